@@ -1,0 +1,63 @@
+// Package translate decides what a node must serve. Its functions are pure: they
+// take Kubernetes objects and settings, and return values of the model.
+package translate
+
+import (
+	"fmt"
+	"net/netip"
+)
+
+// Settings are the parts of the configuration that shape the model.
+type Settings struct {
+	NodeName string
+	// BindAddress stands in for the node's primary address of its family, unless
+	// it is invalid or unspecified.
+	BindAddress netip.Addr
+
+	NodePortAddresses  NodePortAddresses
+	LocalhostNodePorts bool
+	MasqueradeAll      bool
+
+	// DetectLocal says which of the three fields after it recognises pod traffic.
+	DetectLocal     DetectLocal
+	ClusterCIDRs    []netip.Prefix
+	Bridge          string
+	InterfacePrefix string
+
+	DefaultLane LaneChoice
+
+	// DNS is false when the relay treats DNS like any other traffic.
+	DNS bool
+	// DNSServices adds to the ports named dns and dns-tcp in kube-system.
+	DNSServices []DNSPattern
+}
+
+// DetectLocal is a way to recognise pod traffic. Empty means ByClusterCIDR.
+type DetectLocal string
+
+// The values of kube-proxy's detectLocalMode.
+const (
+	ByClusterCIDR     DetectLocal = "ClusterCIDR"
+	ByNodeCIDR        DetectLocal = "NodeCIDR"
+	ByBridge          DetectLocal = "BridgeInterface"
+	ByInterfacePrefix DetectLocal = "InterfaceNamePrefix"
+)
+
+// LaneChoice is a wish for a lane. Empty means AutoLane.
+type LaneChoice string
+
+// The values of --default-lane and of the lane annotation.
+const (
+	AutoLane   LaneChoice = "auto"
+	RelayLane  LaneChoice = "relay"
+	DirectLane LaneChoice = "direct"
+)
+
+// ParseLaneChoice checks a value of --default-lane.
+func ParseLaneChoice(text string) (LaneChoice, error) {
+	switch choice := LaneChoice(text); choice {
+	case AutoLane, RelayLane, DirectLane:
+		return choice, nil
+	}
+	return "", fmt.Errorf("%q is not auto, relay or direct", text)
+}
