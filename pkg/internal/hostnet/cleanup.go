@@ -1,0 +1,57 @@
+package hostnet
+
+import (
+	"errors"
+	"os"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
+
+// Cleanup removes the attachments, links, rules and routes of any release of
+// sluice, whatever its mark and table. It carries on past a failure.
+func Cleanup(pinDir string) error {
+	k, err := openKernel()
+	if err != nil {
+		return err
+	}
+	defer k.close()
+	p := pinsIn(pinDir)
+	// The programs go first, so that no packet is steered down a path half removed.
+	errs := []error{removeFilters(k, p), removePins(p)}
+	for _, family := range model.Families() {
+		errs = append(errs, k.removeRouting(family))
+	}
+	return errors.Join(append(errs, k.deleteTurn())...)
+}
+
+func removeFilters(k *kernel, p pins) error {
+	filters := &clsact{kernel: k, pins: p}
+	hooks, err := filters.attached()
+	errs := []error{err}
+	for _, h := range hooks {
+		errs = append(errs, filters.detach(h))
+	}
+	return errors.Join(errs...)
+}
+
+func removePins(p pins) error {
+	entries, err := p.list()
+	errs := []error{err}
+	for _, entry := range entries {
+		errs = append(errs, unpin(p.path(entry.Name())))
+	}
+	return errors.Join(append(errs, os.RemoveAll(string(p)))...)
+}
+
+func (k *kernel) removeRouting(family model.Family) error {
+	rules, rulesErr := k.ourRules(family)
+	routes, routesErr := k.ourRoutes(family)
+	errs := []error{rulesErr, routesErr}
+	for i := range rules {
+		errs = append(errs, k.deleteRule(&rules[i]))
+	}
+	for i := range routes {
+		errs = append(errs, k.deleteRoute(&routes[i]))
+	}
+	return errors.Join(errs...)
+}

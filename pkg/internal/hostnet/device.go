@@ -1,0 +1,78 @@
+package hostnet
+
+import (
+	"math"
+	"net"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// loopbackIndex is that of lo, in every namespace.
+	loopbackIndex = 1
+	maxLinkIndex  = math.MaxInt32
+)
+
+// device is a link, with what is known of its tc hooks.
+type device struct {
+	*netlink.LinkAttrs
+	kind  string
+	hooks [2]occupancy // by direction
+}
+
+func newDevice(link netlink.Link) *device {
+	return &device{LinkAttrs: link.Attrs(), kind: link.Type()}
+}
+
+func (d *device) isTurn() bool { return d.Name == TurnLink || d.Name == TurnLinkPeer }
+
+func (d *device) isEthernet() bool { return d.EncapType == "ether" }
+
+// isBare reports whether tc sees the device's packets begin at their IP header.
+func (d *device) isBare() bool {
+	switch d.EncapType {
+	case "none", "void", "ipip", "tunnel6", "sit", "gre", "ppp", "unknown519", "unknown823": // ARPHRD_RAWIP, ARPHRD_IP6GRE
+		return true
+	}
+	return false
+}
+
+// hasRemotePeer reports whether d is a veth whose other end is in another namespace.
+func (d *device) hasRemotePeer() bool { return d.kind == "veth" && d.NetNsID >= 0 }
+
+// mayLeadToPod reports whether d is of a kind that container runtimes give to pods.
+func (d *device) mayLeadToPod() bool {
+	return d.kind == "veth" || d.kind == "netkit" || d.kind == "tuntap" && d.isEthernet()
+}
+
+// resolvesNeighbours reports whether a packet waits for ARP or NDP before it leaves by d.
+func (d *device) resolvesNeighbours() bool {
+	return d.RawFlags&(unix.IFF_NOARP|unix.IFF_POINTOPOINT|unix.IFF_LOOPBACK) == 0
+}
+
+// serves reports whether d gets the Egress program, and unless it is TurnLink
+// the Ingress program. The aim is that each packet meets each of them once.
+func (v *inventory) serves(d *device) bool {
+	switch {
+	case d.Name == TurnLinkPeer, !d.isEthernet() && !d.isBare():
+		return false
+	case d.kind == "bridge", d.kind == "vrf": // their ports see all that they do
+		return false
+	case d.kind == "ifb": // it borrows other links' packets to shape them
+		return false
+	case d.kind == "veth" && !d.hasRemotePeer() && d.Flags&net.FlagUp == 0:
+		// A CNI is about to move one end into a pod, where the programs must not follow.
+		return false
+	}
+	master := v.devices[d.MasterIndex]
+	return d.RawFlags&unix.IFF_SLAVE == 0 && (master == nil || master.kind != "team")
+}
+
+// bridgeOf returns the bridge that d is a port of, or nil.
+func (v *inventory) bridgeOf(d *device) *device {
+	if master := v.devices[d.MasterIndex]; master != nil && master.kind == "bridge" {
+		return master
+	}
+	return nil
+}
