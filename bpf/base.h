@@ -1,0 +1,68 @@
+// What every other file builds on.
+#pragma once
+
+#include <linux/bpf.h>
+#include <linux/pkt_cls.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define INLINE static __always_inline
+
+// The verifier checks a global function once, and any other at each call. The
+// price is that it must return an int and test its pointers for NULL. A chain of
+// calls may use 512 bytes of stack, and Linux 6.1 counts at least 32 for each.
+#define GLOBAL __noinline
+
+// NEXT lets the packet go on, to other tc programs first.
+#define NEXT TC_ACT_UNSPEC
+#define DROP TC_ACT_SHOT
+
+#define MILLISECOND 1000000ULL
+#define SECOND (1000 * MILLISECOND)
+#define MINUTE (60 * SECOND)
+#define HOUR (60 * MINUTE)
+
+// ENSURE writes only a change, which leaves other CPUs their copy of the cache line.
+#define ENSURE(field, value)                                        \
+	do {                                                        \
+		if (*(volatile typeof(field) *)&(field) != (value)) \
+			(field) = (value);                          \
+	} while (0)
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+#define AF_INET 2
+#define AF_INET6 10
+#define PACKET_HOST 0
+#define ETH_ALEN 6
+#define ETH_HLEN 14
+#define ETH_P_IP 0x0800
+#define ETH_P_IPV6 0x86dd
+
+#define PROTO_ICMP 1
+#define PROTO_TCP 6
+#define PROTO_UDP 17
+#define PROTO_ICMP6 58
+#define PROTO_SCTP 132
+#define PROTO_RAW 255
+
+// The daemon sets these when it loads the programs.
+volatile const __u32 relay_mark;
+volatile const __u32 flow_slots;
+volatile const __u64 udp_idle;
+volatile const __u16 relay_port;
+
+// now is CLOCK_MONOTONIC_COARSE. Another CPU may have stored a later time, so
+// compare times by adding to the earlier one, never by subtracting.
+INLINE __u64 now(void)
+{
+	return bpf_ktime_get_coarse_ns();
+}
+
+// after compares sequence numbers and timestamps, which wrap.
+INLINE bool after(__u32 a, __u32 b)
+{
+	return (__s32)(a - b) > 0;
+}

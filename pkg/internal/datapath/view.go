@@ -1,0 +1,95 @@
+package datapath
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
+
+// Carrier says who moves a flow's packets.
+type Carrier string
+
+// The carriers. The values appear in metrics and in JSON output.
+const (
+	InGo      Carrier = "relay"
+	HandedOff Carrier = "handoff"
+	Direct    Carrier = "direct"
+	// Remapped is traffic for no Service whose source port eBPF changes, because
+	// a Service flow already has the same addresses and ports.
+	Remapped Carrier = "remapped"
+)
+
+// Flow is one entry of the flow table.
+type Flow struct {
+	Protocol         model.Protocol
+	Client, Frontend netip.AddrPort
+	// Source is the client as Endpoint sees it. Both are invalid until the flow
+	// has an endpoint.
+	Source, Endpoint netip.AddrPort
+	// Service is "namespace/name:port", or empty once the Service is gone.
+	Service string
+	Carrier Carrier
+	// State is "opening", "established", "closing" or "closed".
+	State     string
+	Age, Idle time.Duration
+	// BytesOut counts the client's packets and BytesIn the endpoint's, with headers.
+	BytesOut, BytesIn uint64
+}
+
+// Port is a Service port as the kernel's maps hold it.
+type Port struct {
+	ID                           model.PortID
+	Key                          model.PortKey
+	Frontends                    []model.Frontend
+	Cluster, Local               []netip.AddrPort
+	InternalLocal, ExternalLocal bool
+	Affinity                     time.Duration
+	Lane                         model.Lane
+	LaneReason                   model.LaneReason
+}
+
+// Failure is a recent refusal or drop.
+type Failure struct {
+	Age              time.Duration
+	Protocol         model.Protocol
+	Client, Frontend netip.AddrPort
+	Service          string
+	Reason           Reason
+}
+
+// Explanation is what eBPF would do with a first packet.
+type Explanation struct {
+	// Verdict is "pass", "reject", "drop", "relay" or "direct".
+	Verdict string
+	Reason  Reason
+	// Service is empty when the destination is no frontend. The fields after it
+	// are set only when it is not.
+	Service    string
+	Kind       model.FrontendKind
+	Set        model.Set
+	Endpoints  []netip.AddrPort
+	Masquerade bool
+}
+
+// Stats are the kernel's counters. They live as long as the pinned maps.
+type Stats struct {
+	// Flows counts the flows that started in Go or direct, and those handed off.
+	Flows map[Carrier]uint64
+	// Bytes counts what each carrier moved, in whole packets.
+	Bytes map[Carrier]uint64
+	// Refused and Dropped count packets by cause.
+	Refused, Dropped map[Reason]uint64
+	// Diverted counts flows of the relay lane that went direct, by cause.
+	Diverted map[Reason]uint64
+	// Retries counts the direct flows that moved on to another endpoint.
+	Retries uint64
+	// Maps holds the fill of each table, as of the last sweep or write.
+	Maps []MapFill
+}
+
+// MapFill says how full one map is.
+type MapFill struct {
+	Name              string
+	Entries, Capacity int
+}
