@@ -1,0 +1,168 @@
+package balance
+
+import (
+	"maps"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/meter"
+)
+
+// Port is one Service port and what the relay has learnt of its endpoints. It is
+// safe for concurrent use. A nil or removed Port is one with no endpoints.
+type Port struct {
+	registry *Registry
+	id       model.PortID
+	traffic  *meter.Service
+	spec     atomic.Pointer[model.Port]
+	// clientSpokeFirst is of the latest connection on which anyone spoke.
+	clientSpokeFirst atomic.Bool
+
+	mu      sync.Mutex
+	members [2][]netip.AddrPort // by set; built on first use, as most ports never see a flow
+	failing map[netip.AddrPort]health
+}
+
+var noSpec model.Port
+
+// Spec returns the port's present state. The pointer changes whenever that does.
+func (p *Port) Spec() *model.Port {
+	if p == nil {
+		return &noSpec
+	}
+	return p.spec.Load()
+}
+
+// Traffic returns the counters of the port's Service, or nil.
+func (p *Port) Traffic() *meter.Service {
+	if p == nil {
+		return nil
+	}
+	return p.traffic
+}
+
+// ClientsSpeakFirst guesses whether a new connection will begin with a request.
+func (p *Port) ClientsSpeakFirst() bool { return p != nil && p.clientSpokeFirst.Load() }
+
+// NoteFirstSpeaker records who sent a connection's first bytes.
+func (p *Port) NoteFirstSpeaker(client bool) {
+	if p != nil && p.clientSpokeFirst.Load() != client {
+		p.clientSpokeFirst.Store(client)
+	}
+}
+
+func (p *Port) update(spec *model.Port) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	left := func(addr netip.AddrPort) bool {
+		_, found := spec.Endpoint(addr)
+		return !found
+	}
+	before := p.spec.Swap(spec)
+	p.members = [2][]netip.AddrPort{}
+	maps.DeleteFunc(p.failing, func(addr netip.AddrPort, _ health) bool { return left(addr) })
+	if before != nil && slices.ContainsFunc(before.Endpoints, func(e model.Endpoint) bool { return left(e.Addr) }) {
+		p.registry.departures.Add(1)
+	}
+}
+
+// Choice is an endpoint to try.
+type Choice struct {
+	Endpoint netip.AddrPort
+	// Last is true when no endpoint as promising is left to try after this one.
+	Last bool
+}
+
+// Pick chooses a member of the set that has not been tried, and pins the client
+// to it if the port has affinity. Skipped endpoints come after all others.
+func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (Choice, bool) {
+	if p == nil {
+		return Choice{}, false
+	}
+	// The lock also makes a new client's parallel connections agree on one pin.
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	spec := p.Spec()
+	if p.members[set] == nil {
+		p.members[set] = spec.Members(set)
+	}
+	field := candidates{port: p, members: p.members[set], tried: tried, now: now}
+	count := field.countUpToTwo()
+	if count == 0 {
+		field.admitSkipped = true
+		if count = field.countUpToTwo(); count == 0 {
+			return Choice{}, false
+		}
+	}
+	var endpoint netip.AddrPort
+	if spec.Affinity > 0 {
+		endpoint = p.pickPinned(&field, client)
+	} else {
+		endpoint = field.draw()
+	}
+	p.beginTrial(endpoint, now)
+	return Choice{Endpoint: endpoint, Last: count == 1}, true
+}
+
+func (p *Port) pickPinned(field *candidates, client netip.Addr) netip.AddrPort {
+	endpoint, pinned := p.registry.pins.Pinned(p.id, client)
+	if !pinned || !field.has(endpoint) {
+		endpoint = field.draw()
+	}
+	if err := p.registry.pins.Pin(p.id, client, endpoint); err != nil {
+		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", client, "error", err)
+	}
+	return endpoint
+}
+
+// candidates are the endpoints that one pick may return.
+type candidates struct {
+	port           *Port
+	members, tried []netip.AddrPort
+	now            time.Time
+	admitSkipped   bool
+}
+
+func (c *candidates) admits(member netip.AddrPort) bool {
+	return !slices.Contains(c.tried, member) && (c.admitSkipped || !c.port.failing[member].skipped(c.now))
+}
+
+func (c *candidates) has(addr netip.AddrPort) bool {
+	_, member := slices.BinarySearchFunc(c.members, addr, netip.AddrPort.Compare)
+	return member && c.admits(addr)
+}
+
+func (c *candidates) countUpToTwo() int {
+	count := 0
+	for i := 0; i < len(c.members) && count < 2; i++ {
+		if c.admits(c.members[i]) {
+			count++
+		}
+	}
+	return count
+}
+
+// draw returns each candidate with the same probability. There must be one.
+func (c *candidates) draw() netip.AddrPort {
+	// A few blind draws nearly always hit, and spare a large Service the scan.
+	for range 4 {
+		if member := c.members[rand.IntN(len(c.members))]; c.admits(member) {
+			return member
+		}
+	}
+	var drawn netip.AddrPort
+	seen := 0
+	for _, member := range c.members {
+		if c.admits(member) {
+			if seen++; rand.IntN(seen) == 0 {
+				drawn = member
+			}
+		}
+	}
+	return drawn
+}

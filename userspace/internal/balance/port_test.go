@@ -1,0 +1,160 @@
+package balance
+
+import (
+	"log/slog"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
+
+var (
+	web    = model.ServiceName{Namespace: "default", Name: "web"}
+	client = netip.MustParseAddr("10.244.0.2")
+	epoch  = time.Unix(1e9, 0)
+)
+
+// onePin stands for the kernel's pins, of which these tests need one.
+type onePin struct{ endpoint netip.AddrPort }
+
+func (p *onePin) Pinned(model.PortID, netip.Addr) (netip.AddrPort, bool) {
+	return p.endpoint, p.endpoint.IsValid()
+}
+
+func (p *onePin) Pin(_ model.PortID, _ netip.Addr, endpoint netip.AddrPort) error {
+	p.endpoint = endpoint
+	return nil
+}
+
+func endpoint(i int) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 244, 1, byte(i)}), 8080)
+}
+
+// service has the given endpoints, of which the even ones are local.
+func service(affinity time.Duration, endpoints ...int) *model.Service {
+	port := model.Port{Key: model.PortKey{Service: web, Protocol: model.TCP, Family: model.IPv4}, Affinity: affinity}
+	for _, i := range endpoints {
+		port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: endpoint(i), Ready: true, InCluster: true, InLocal: i%2 == 0})
+	}
+	return &model.Service{Name: web, Ports: []model.Port{port}}
+}
+
+func newPort(s *model.Service) *Port {
+	registry := NewRegistry(new(onePin), slog.New(slog.DiscardHandler), false)
+	registry.Apply(s)
+	return registry.Port(s.Ports[0].Key.ID())
+}
+
+func (p *Port) strikeOut(addr netip.AddrPort, now time.Time) {
+	for range strikesToSkip {
+		p.Failed(addr, now)
+	}
+}
+
+func (p *Port) tally(picks int, now time.Time) map[netip.AddrPort]int {
+	counts := map[netip.AddrPort]int{}
+	for range picks {
+		choice, _ := p.Pick(model.ClusterSet, client, nil, now)
+		counts[choice.Endpoint]++
+	}
+	return counts
+}
+
+func TestRetriesVisitEachMemberOnceAndTheSkippedLast(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 500 {
+		numbers := slices.Sorted(slices.Values(random.Perm(20)[:random.IntN(12)]))
+		port, set := newPort(service(0, numbers...)), model.Set(random.IntN(2))
+		var fit, skipped, tried []netip.AddrPort
+		for _, member := range port.Spec().Members(set) {
+			if random.IntN(3) == 0 {
+				port.strikeOut(member, epoch)
+				skipped = append(skipped, member)
+			} else {
+				fit = append(fit, member)
+			}
+		}
+		for _, left := range [][]netip.AddrPort{fit, skipped} {
+			for len(left) > 0 {
+				choice, _ := port.Pick(set, client, tried, epoch)
+				at := slices.Index(left, choice.Endpoint)
+				if at < 0 || choice.Last != (len(left) == 1) {
+					t.Fatalf("after %v came %+v, want one of %v", tried, choice, left)
+				}
+				tried, left = append(tried, choice.Endpoint), slices.Delete(left, at, at+1)
+			}
+		}
+		if choice, found := port.Pick(set, client, tried, epoch); found {
+			t.Fatalf("after all of %v came %+v", tried, choice)
+		}
+	}
+}
+
+func TestTheShareOfSkippedEndpointsIsSpreadEvenly(t *testing.T) {
+	port := newPort(service(0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9))
+	for i := range 8 {
+		port.strikeOut(endpoint(i), epoch)
+	}
+	// The bounds are ten standard deviations out.
+	counts := port.tally(10_000, epoch)
+	if share := counts[endpoint(8)]; len(counts) != 2 || share < 4500 || share > 5500 {
+		t.Errorf("the picks were %v", counts)
+	}
+}
+
+func TestASkipDoublesWithEachFailedTrial(t *testing.T) {
+	port, bad, now := newPort(service(0, 1, 2)), endpoint(1), epoch
+	port.strikeOut(bad, now)
+	for _, seconds := range []time.Duration{2, 4, 8, 16, 30, 30} {
+		port.Failed(bad, now) // a dial that was under way already
+		now = now.Add(seconds * time.Second)
+		if picks := port.tally(100, now.Add(-1))[bad]; picks != 0 {
+			t.Fatalf("it got %d flows within a skip of %d s", picks, seconds)
+		}
+		if picks := port.tally(100, now)[bad]; picks != 1 {
+			t.Fatalf("it got %d flows after a skip of %d s, want one trial", picks, seconds)
+		}
+		port.Failed(bad, now)
+	}
+	port.Answered(bad)
+	port.Failed(bad, now)
+	if picks := port.tally(100, now)[bad]; picks < 2 {
+		t.Errorf("after an answer and one failure it got %d flows of 100", picks)
+	}
+}
+
+func TestAnEndpointThatReturnsStartsAfresh(t *testing.T) {
+	port := newPort(service(0, 1, 2))
+	port.strikeOut(endpoint(1), epoch)
+	port.registry.Apply(service(0, 2))
+	port.strikeOut(endpoint(1), epoch)
+	port.registry.Apply(service(0, 1, 2))
+	if counts, departures := port.tally(100, epoch), port.registry.Departures(); len(counts) != 2 || departures != 1 {
+		t.Errorf("the picks were %v, after %d departures", counts, departures)
+	}
+}
+
+func TestAPinFollowsARetry(t *testing.T) {
+	port := newPort(service(time.Hour, 1, 2, 3))
+	first, _ := port.Pick(model.ClusterSet, client, nil, epoch)
+	if counts := port.tally(100, epoch); counts[first.Endpoint] != 100 {
+		t.Fatalf("pinned to %s, the client got %v", first.Endpoint, counts)
+	}
+	second, _ := port.Pick(model.ClusterSet, client, []netip.AddrPort{first.Endpoint}, epoch)
+	if counts := port.tally(100, epoch); second == first || counts[second.Endpoint] != 100 {
+		t.Errorf("after a retry on %s, the client got %v", second.Endpoint, counts)
+	}
+}
+
+func TestADeletedServiceLeavesItsFlowsNoEndpoint(t *testing.T) {
+	held := newPort(service(0, 1))
+	held.registry.Apply(&model.Service{Name: web})
+	for _, port := range []*Port{held, held.registry.Port(held.id)} {
+		if choice, found := port.Pick(model.ClusterSet, client, nil, epoch); found {
+			t.Errorf("it picked %+v", choice)
+		}
+	}
+}

@@ -1,0 +1,102 @@
+// Package balance chooses endpoints: at random within the traffic policy's set,
+// by ClientIP affinity, and around those that keep failing.
+package balance
+
+import (
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/meter"
+)
+
+// Registry holds the Service ports. It is safe for concurrent use.
+type Registry struct {
+	pins       relay.Pins
+	log        *slog.Logger
+	perService bool
+	skips      atomic.Uint64
+	departures atomic.Uint64
+
+	mu       sync.RWMutex
+	ports    map[model.PortID]*Port
+	services map[model.ServiceName][]*Port
+}
+
+// NewRegistry returns an empty registry. With perService, each Service's ports
+// share a set of counters.
+func NewRegistry(pins relay.Pins, log *slog.Logger, perService bool) *Registry {
+	return &Registry{
+		pins: pins, log: log, perService: perService,
+		ports: map[model.PortID]*Port{}, services: map[model.ServiceName][]*Port{},
+	}
+}
+
+// Port returns the port with the ID, or nil.
+func (r *Registry) Port(id model.PortID) *Port {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.ports[id]
+}
+
+// Apply replaces the Service.
+func (r *Registry) Apply(service *model.Service) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	before := r.services[service.Name]
+	traffic := r.trafficOf(before)
+	var after []*Port
+	for i := range service.Ports {
+		spec := &service.Ports[i]
+		id := spec.Key.ID()
+		port := r.ports[id]
+		if port == nil {
+			port = &Port{registry: r, id: id, traffic: traffic}
+			r.ports[id] = port
+		}
+		port.update(spec)
+		after = append(after, port)
+	}
+	for _, port := range before {
+		if !slices.Contains(after, port) {
+			port.update(&model.Port{Key: port.Spec().Key})
+			delete(r.ports, port.id)
+		}
+	}
+	if r.services[service.Name] = after; after == nil {
+		delete(r.services, service.Name)
+	}
+}
+
+func (r *Registry) trafficOf(ports []*Port) *meter.Service {
+	switch {
+	case !r.perService:
+		return nil
+	case len(ports) > 0:
+		return ports[0].traffic
+	}
+	return new(meter.Service)
+}
+
+// Departures grows whenever an endpoint leaves a port.
+func (r *Registry) Departures() uint64 { return r.departures.Load() }
+
+// AddTo fills in the figures on skipped endpoints and on each Service.
+func (r *Registry) AddTo(stats *relay.Stats, now time.Time) {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	stats.Skips = r.skips.Load()
+	for _, port := range r.ports {
+		stats.Skipped += port.countSkipped(now)
+	}
+	if r.perService {
+		stats.Services = make(map[model.ServiceName]relay.ServiceTraffic, len(r.services))
+		for name, ports := range r.services {
+			stats.Services[name] = ports[0].traffic.Read()
+		}
+	}
+}

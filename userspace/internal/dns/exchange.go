@@ -1,0 +1,135 @@
+package dns
+
+import (
+	"bytes"
+	"time"
+)
+
+const (
+	// hedgeDelay is how long an endpoint has before the next one is asked too.
+	// It leaves room for scheduling within the promised 300 ms.
+	hedgeDelay = 250 * time.Millisecond
+	// queryPatience is when a query is forgotten: twice the resolvers' timeout.
+	// An answer that comes later still reaches the client.
+	queryPatience = 10 * time.Second
+	// failurePatience is how long an endpoint may still answer after a further
+	// one has failed. musl asks again after 2.5 s.
+	failurePatience = 2 * time.Second
+	// maxHeldSize bounds a reply that is kept while a better one is sought.
+	maxHeldSize = 4096
+)
+
+// exchange is one question on its way to the endpoints.
+type exchange struct {
+	sent  message
+	first Leg
+	tried legs
+	// unheard counts the copies sent that no reply has come for.
+	unheard  int
+	began    time.Time
+	deadline time.Time
+	// failure is a further endpoint's error, held back because the first may be
+	// only slow.
+	failure []byte
+}
+
+// legs is a set.
+type legs uint8
+
+func (l legs) has(leg Leg) bool { return l&(1<<leg) != 0 }
+func (l *legs) add(leg Leg)     { *l |= 1 << leg }
+
+// ask starts an exchange. It ends in one call of concluded or timedOut.
+func (q *query) ask(question message, deadline, now time.Time) {
+	s := q.session
+	s.sendFirst(question.bytes)
+	q.exchange = exchange{sent: question, first: s.favourite, unheard: 1, began: now, deadline: deadline}
+	q.exchange.tried.add(s.favourite)
+	s.loop.wakeAt(q, earlier(now.Add(hedgeDelay), deadline))
+}
+
+// resend passes on a client's retransmission.
+func (q *query) resend() {
+	s, x := q.session, &q.exchange
+	s.sendFirst(x.sent.bytes)
+	x.tried.add(s.favourite)
+	x.unheard++
+}
+
+func (q *query) wake(now time.Time) {
+	x := &q.exchange
+	switch {
+	case now.Before(x.deadline) && q.hedge():
+		q.session.loop.wakeAt(q, earlier(now.Add(hedgeDelay), x.deadline))
+	case now.Before(x.deadline):
+		// The client cannot know of a lost probe, so it gets a second chance here.
+		if q.walk != nil && !q.session.stream && x.unheard == 1 {
+			q.resend()
+		}
+		q.session.loop.wakeAt(q, x.deadline)
+	case x.failure != nil:
+		q.concluded(x.failure, now)
+	default:
+		q.timedOut(now)
+	}
+}
+
+// hedge sends the question to one more endpoint, if there is one.
+func (q *query) hedge() bool {
+	x := &q.exchange
+	for leg := range Leg(MaxLegs) {
+		if !x.tried.has(leg) && q.session.link.ToEndpoint(leg, x.sent.bytes) {
+			x.tried.add(leg)
+			x.unheard++
+			q.resolver().counts.hedges.Add(1)
+			return true
+		}
+	}
+	return false
+}
+
+func (q *query) heard(leg Leg, reply []byte, now time.Time) {
+	s, x := q.session, &q.exchange
+	x.unheard--
+	if leg != x.first {
+		if isFailure(reply) && len(reply) <= maxHeldSize {
+			x.failure = bytes.Clone(reply)
+			x.deadline = earlier(x.deadline, x.began.Add(failurePatience))
+			s.loop.wakeAt(q, earlier(q.wakeAt, x.deadline))
+			return
+		}
+		q.resolver().counts.hedgesWon.Add(1)
+		s.link.Outrun(x.first)
+		s.favourite = leg
+	}
+	q.concluded(reply, now)
+}
+
+func (q *query) concluded(reply []byte, now time.Time) {
+	if q.exchange.unheard > 0 {
+		q.session.noteStale(q.exchange.sent.id())
+	}
+	switch {
+	case q.walk != nil:
+		q.walk.probed(reply, now)
+	case !isDenial(reply) || !q.search(reply, now):
+		q.answer(reply, now)
+	}
+}
+
+func (q *query) timedOut(now time.Time) {
+	if q.walk != nil {
+		q.session.noteStale(q.exchange.sent.id())
+		q.walk.probed(nil, now)
+		return
+	}
+	q.resolver().counts.unanswered.Add(1)
+	q.session.finish(q)
+}
+
+func earlier(a, b time.Time) time.Time {
+	if b.Before(a) {
+		return b
+	}
+	return a
+}

@@ -1,0 +1,89 @@
+package dns
+
+import (
+	"encoding/binary"
+	"hash/maphash"
+	"net/netip"
+	"sync"
+	"time"
+)
+
+// historySpan is how long an event counts. It outlasts a walk of ours, and the
+// gap between two steps of a client's.
+const historySpan = walkPatience + time.Second
+
+// happening is something that became of a client's question.
+type happening uint8
+
+const (
+	// missed: the client got an empty reply.
+	missed happening = iota
+	// settled and gaveUp: a walk found a name, or failed.
+	settled
+	gaveUp
+)
+
+type event struct {
+	what   happening
+	client netip.Addr
+	about  name
+	qtype  uint16
+}
+
+// history remembers recent events across flows, since a resolver opens a new
+// socket for each step of its walk. It has a fixed size, and a collision forgets
+// the older event, which costs at most a few queries.
+type history struct {
+	seed  maphash.Seed
+	epoch time.Time
+
+	mu    sync.Mutex
+	slots [16384]historySlot
+}
+
+type historySlot struct {
+	hash    uint64
+	expires time.Duration
+	// count lets each of several parallel lookups of one name take its own.
+	count int
+}
+
+func newHistory() *history { return &history{seed: maphash.MakeSeed(), epoch: time.Now()} }
+
+func (h *history) note(e event, now time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	slot, hash, live := h.find(e, now)
+	if !live {
+		*slot = historySlot{hash: hash}
+	}
+	slot.count++
+	slot.expires = now.Sub(h.epoch) + historySpan
+}
+
+func (h *history) has(e event, now time.Time) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	_, _, live := h.find(e, now)
+	return live
+}
+
+// take is like has, and uses the event up.
+func (h *history) take(e event, now time.Time) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	slot, _, live := h.find(e, now)
+	if live {
+		slot.count--
+	}
+	return live
+}
+
+func (h *history) find(e event, now time.Time) (slot *historySlot, hash uint64, live bool) {
+	var buffer [16 + 3 + maxNameSize]byte
+	client := e.client.As16()
+	key := append(append(buffer[:0], client[:]...), byte(e.what))
+	hash = maphash.Bytes(h.seed, e.about.appendLower(binary.BigEndian.AppendUint16(key, e.qtype)))
+	slot = &h.slots[hash%uint64(len(h.slots))]
+	return slot, hash, slot.hash == hash && slot.count > 0 && now.Sub(h.epoch) < slot.expires
+}

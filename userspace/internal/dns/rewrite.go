@@ -1,0 +1,87 @@
+package dns
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/miekg/dns"
+)
+
+// foundReply makes the reply about the candidate into one about the client's name.
+func (w *walk) foundReply(found *reply, now time.Time) *dns.Msg {
+	msg := found.aged(now)
+	// The endpoint vouched for the candidate, not for our CNAME.
+	msg.AuthenticatedData = false
+	if msg.Rcode == dns.RcodeNameError {
+		// It exists for A, so a server that denies it for AAAA only has no such address.
+		msg.Rcode = dns.RcodeSuccess
+	}
+	// In a shortcut, the pod must go on as it would have on an empty reply. glibc
+	// tries its next suffix then, but stops at a CNAME that leads to no address.
+	if msg.Rcode != dns.RcodeSuccess || w.shortcut && found.isEmpty() {
+		return msg
+	}
+	if found.received.Before(now) {
+		shuffleAddresses(msg.Answer)
+	}
+	alias := &dns.CNAME{
+		Hdr: dns.RR_Header{
+			Name:   w.query.asked.name().String(),
+			Rrtype: dns.TypeCNAME,
+			Class:  dns.ClassINET,
+			Ttl:    min(w.ttl, found.remaining(now)),
+		},
+		Target: w.candidate.String(),
+	}
+	msg.Answer = slices.Insert(msg.Answer, 0, dns.RR(alias))
+	return msg
+}
+
+// failureReply is SERVFAIL, with the flags and EDNS options of the denial.
+func (w *walk) failureReply(now time.Time) *dns.Msg {
+	msg := w.denial.aged(now)
+	msg.Rcode, msg.Authoritative, msg.AuthenticatedData = dns.RcodeServerFailure, false, false
+	msg.Ns = nil
+	return msg
+}
+
+// shuffleAddresses keeps a cached answer from sending every client to one address.
+// They come last, after any CNAMEs, whose order matters.
+func shuffleAddresses(answer []dns.RR) {
+	start := len(answer)
+	for ; start > 0; start-- {
+		if rrtype := answer[start-1].Header().Rrtype; rrtype != dns.TypeA && rrtype != dns.TypeAAAA {
+			break
+		}
+	}
+	addresses := answer[start:]
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
+}
+
+// encode gives msg the client's ID and question, and fits it to the client's
+// limit. Records that cannot be encoded again make it a SERVFAIL.
+func (q *query) encode(msg *dns.Msg) []byte {
+	limit := dns.MaxMsgSize
+	if !q.session.stream {
+		limit = q.asked.datagramLimit()
+	}
+	msg.Id = q.asked.id()
+	msg.Question = []dns.Question{{Name: q.asked.name().String(), Qtype: q.asked.qtype(), Qclass: dns.ClassINET}}
+	msg.Truncate(limit)
+	if packed, err := msg.Pack(); err == nil && len(packed) <= limit {
+		return packed
+	}
+	failure := bytes.Clone(q.asked.bytes[:q.asked.nameEnd+4])
+	binary.BigEndian.PutUint16(failure[flagsOffset:], q.asked.flags()&^maskRcode|flagResponse|dns.RcodeServerFailure)
+	binary.BigEndian.PutUint16(failure[additionalsOffset:], 0)
+	return failure
+}
+
+// String returns the name in presentation format.
+func (n name) String() string {
+	text, _, _ := dns.UnpackDomainName(n, 0) // A name is valid by construction.
+	return text
+}

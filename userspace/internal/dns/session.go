@@ -1,0 +1,193 @@
+package dns
+
+import (
+	"bytes"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
+
+// Leg names one of the endpoints that a flow talks to. Leg 0 is the flow's own,
+// and each further leg is a different endpoint, opened on first use.
+type Leg uint8
+
+// MaxLegs is the most endpoints that one flow talks to.
+const MaxLegs = 3
+
+// Link is a session's way out. A message is valid only during the call, and the
+// methods must not call back into the session.
+type Link interface {
+	// ToEndpoint reports false when there is no endpoint for the leg.
+	ToEndpoint(leg Leg, msg []byte) bool
+	ToClient(msg []byte)
+	// Outrun says that the leg kept silent while another one answered.
+	Outrun(leg Leg)
+}
+
+// maxStaleIDs bounds Session.stale. A late reply that is forgotten reaches the
+// client, which has no query for it any more.
+const maxStaleIDs = 64
+
+// Session is the DNS state of one flow.
+type Session struct {
+	loop   *Loop
+	link   Link
+	client netip.Addr
+	port   model.PortID
+	share  *atomic.Int32
+
+	pending []*query
+	// stale holds the IDs of finished exchanges that an endpoint may still answer.
+	stale []uint16
+	// favourite is where questions go first: the leg that answered last.
+	favourite Leg
+	// stream is true over TCP.
+	stream bool
+	// unfollowed is true once a message was forwarded without being followed.
+	unfollowed bool
+	// pair backs pending for the usual A and AAAA.
+	pair [2]*query
+}
+
+// query is a client's question that has no answer yet.
+type query struct {
+	session *Session
+	asked   message
+	// exchange is about asked itself, until there is a walk.
+	exchange exchange
+	walk     *walk
+
+	wakeAt time.Time
+	timer  int
+}
+
+// NewSession starts the session of a UDP flow.
+func (l *Loop) NewSession(client netip.Addr, port model.PortID, link Link) *Session {
+	client = client.Unmap()
+	s := &Session{loop: l, link: link, client: client, port: port, share: l.resolver.budget.shareOf(client)}
+	s.pending = s.pair[:0]
+	return s
+}
+
+// Query takes a message from the client. It does not keep msg.
+func (s *Session) Query(msg []byte, now time.Time) {
+	r := s.loop.resolver
+	asked, ok := parseQuery(msg)
+	if !ok {
+		r.counts.opaque.Add(1)
+		s.forward(msg)
+		return
+	}
+	if q := s.repeated(asked); q != nil {
+		r.counts.queries.Add(1)
+		q.resend()
+		return
+	}
+	if len(s.pending) >= maxPendingOfSession || !r.budget.take(s.share) {
+		r.counts.overflow.Add(1)
+		s.forward(msg)
+		return
+	}
+	r.counts.queries.Add(1)
+	q := s.loop.newQuery()
+	q.session = s
+	q.asked = message{append(q.asked.bytes, msg...), asked.nameEnd}
+	s.pending = append(s.pending, q)
+	if !q.shortcutFromCache(now) {
+		q.ask(q.asked, now.Add(queryPatience), now)
+	}
+}
+
+// Reply takes a message from a leg's endpoint. It does not keep msg.
+func (s *Session) Reply(leg Leg, msg []byte, now time.Time) {
+	if len(msg) < 2 {
+		s.link.ToClient(msg)
+		return
+	}
+	id := uint16At(msg, 0)
+	// Servers leave the question out of some errors, so the ID has to do for those.
+	reply, hasQuestion := parseMessage(msg)
+	impostor := false
+	for _, q := range s.pending {
+		if q.exchange.sent.id() != id {
+			continue
+		}
+		if q.exchange.tried.has(leg) && (!hasQuestion || reply.sameQuestion(q.exchange.sent)) {
+			q.heard(leg, msg, now)
+			return
+		}
+		impostor = true
+	}
+	// What is left answers a query that was not followed, or that another daemon forwarded.
+	if (!impostor || s.unfollowed) && !slices.Contains(s.stale, id) {
+		s.link.ToClient(msg)
+	}
+}
+
+// Close forgets the pending queries.
+func (s *Session) Close() {
+	for len(s.pending) > 0 {
+		s.finish(s.pending[len(s.pending)-1])
+	}
+}
+
+func (s *Session) forward(msg []byte) {
+	s.unfollowed = true
+	if len(msg) >= 2 {
+		s.stale = slices.DeleteFunc(s.stale, func(id uint16) bool { return id == uint16At(msg, 0) })
+	}
+	s.sendFirst(msg)
+}
+
+// sendFirst sends msg on the favourite leg, or on the flow's own if that one is gone.
+func (s *Session) sendFirst(msg []byte) {
+	if !s.link.ToEndpoint(s.favourite, msg) && s.favourite != 0 {
+		s.favourite = 0
+		s.link.ToEndpoint(0, msg)
+	}
+}
+
+// repeated returns the pending query that asked is a retransmission of.
+func (s *Session) repeated(asked message) *query {
+	if s.stream {
+		return nil
+	}
+	for _, q := range s.pending {
+		if q.asked.id() == asked.id() && bytes.Equal(q.asked.bytes, asked.bytes) {
+			return q
+		}
+	}
+	return nil
+}
+
+func (s *Session) noteStale(id uint16) {
+	if len(s.stale) == maxStaleIDs {
+		s.stale = slices.Delete(s.stale, 0, 1)
+	}
+	s.stale = append(s.stale, id)
+}
+
+func (s *Session) finish(q *query) {
+	i := slices.Index(s.pending, q)
+	s.pending = slices.Delete(s.pending, i, i+1)
+	s.loop.resolver.budget.release(s.share)
+	s.loop.recycle(q)
+}
+
+// answer gives the client its reply, which ends the query.
+func (q *query) answer(reply []byte, now time.Time) {
+	if isEmpty(reply) {
+		q.resolver().history.note(q.event(missed, q.asked.name()), now)
+	}
+	q.session.link.ToClient(reply)
+	q.session.finish(q)
+}
+
+func (q *query) resolver() *Resolver { return q.session.loop.resolver }
+
+func (q *query) event(what happening, about name) event {
+	return event{what, q.session.client, about, q.asked.qtype()}
+}

@@ -1,0 +1,212 @@
+package dns
+
+import (
+	"crypto/rand"
+	"slices"
+	"time"
+
+	"github.com/miekg/dns"
+)
+
+// walkPatience is how long a walk may look for a name before the client gets the
+// denial that it would have had at once. musl asks again after 2.5 s.
+const walkPatience = 2 * time.Second
+
+// stage is what a walk's current question is for.
+//
+// A and AAAA must settle on one name, also when they come from two sockets and
+// when a server treats them differently. So questions of type A decide for both,
+// and AAAA has a stage before the search and one after it.
+type stage uint8
+
+const (
+	// confirming: is the name that the client asked for missing for A as well?
+	confirming stage = iota
+	// searching: does the candidate exist?
+	searching
+	// fetching: what AAAA records has the name that exists?
+	fetching
+)
+
+// walk looks for the first suffix under which a name exists.
+type walk struct {
+	query     *query
+	shortcut  bool
+	namespace string
+	counts    *walkCounts
+
+	base      stem
+	ahead     []name
+	candidate name
+	stage     stage
+	deadline  time.Time
+
+	// denial is the reply to the client's own question. denialBytes is nil when
+	// it came from the cache.
+	denial      *reply
+	denialBytes []byte
+	// ttl is how long the names passed over are known to stay missing.
+	ttl   uint32
+	probe []byte
+}
+
+func (w *walk) start(denial *reply, now time.Time) {
+	w.query.walk = w
+	w.denial, w.ttl, w.deadline = denial, denial.remaining(now), now.Add(walkPatience)
+	if w.query.asked.qtype() == dns.TypeAAAA {
+		w.stage, w.candidate = confirming, w.query.asked.name()
+		w.look(now)
+		return
+	}
+	w.advance(now)
+}
+
+func (w *walk) advance(now time.Time) {
+	for len(w.ahead) > 0 {
+		candidate, fits := w.base.join(w.ahead[0])
+		w.ahead = w.ahead[1:]
+		if fits {
+			w.stage, w.candidate = searching, candidate
+			w.look(now)
+			return
+		}
+	}
+	w.counts.absent.Add(1)
+	w.deny(now)
+}
+
+func (w *walk) qtype() uint16 {
+	if qtype := w.query.asked.qtype(); qtype != dns.TypeAAAA || w.stage == fetching {
+		return qtype
+	}
+	return dns.TypeA
+}
+
+// look puts the stage's question to the cache, and then to the endpoints.
+func (w *walk) look(now time.Time) {
+	if known := w.recall(w.candidate, w.qtype(), now); known != nil {
+		w.learned(known, now)
+		return
+	}
+	q := w.query
+	q.resolver().counts.probes.Add(1)
+	probe := q.asked.reask(w.probe, q.session.freshID(), w.candidate, w.qtype())
+	w.probe = probe.bytes
+	q.ask(probe, w.deadline, now)
+}
+
+// probed takes the reply to a probe, which is nil if none came.
+func (w *walk) probed(bytes []byte, now time.Time) {
+	got := decode(bytes, now)
+	if got != nil {
+		w.remember(w.candidate, w.qtype(), got)
+	}
+	w.learned(got, now)
+}
+
+func (w *walk) learned(got *reply, now time.Time) {
+	switch {
+	case w.stage == fetching:
+		w.deliver(got, now)
+	case got != nil && got.msg.Rcode == dns.RcodeNameError:
+		w.ttl = min(w.ttl, got.remaining(now))
+		w.advance(now)
+	case got == nil || got.msg.Rcode != dns.RcodeSuccess:
+		w.fail(now)
+	case w.stage == confirming:
+		w.counts.absent.Add(1)
+		w.deny(now)
+	default:
+		w.settle(got, now)
+	}
+}
+
+func (w *walk) settle(found *reply, now time.Time) {
+	if w.agreeWithTwin(settled, now) == gaveUp {
+		w.counts.failed.Add(1)
+		w.deny(now)
+		return
+	}
+	w.counts.found.Add(1)
+	if w.query.asked.qtype() != dns.TypeAAAA {
+		w.deliver(found, now)
+		return
+	}
+	// The client would wait for this question if it had asked it itself.
+	w.stage, w.deadline = fetching, now.Add(queryPatience)
+	w.look(now)
+}
+
+func (w *walk) fail(now time.Time) {
+	w.counts.failed.Add(1)
+	if w.agreeWithTwin(gaveUp, now) == settled {
+		w.send(w.failureReply(now), now)
+		return
+	}
+	w.deny(now)
+}
+
+// agreeWithTwin returns how the walk of the other address type ended, or
+// outcome if this one is first. One may meet a passing fault that the other does
+// not, and musl throws away the addresses of a name that it also got NXDOMAIN for.
+func (w *walk) agreeWithTwin(outcome happening, now time.Time) happening {
+	q := w.query
+	twin := q.event(outcome, q.asked.name())
+	switch twin.qtype {
+	case dns.TypeA:
+		twin.qtype = dns.TypeAAAA
+	case dns.TypeAAAA:
+		twin.qtype = dns.TypeA
+	default:
+		return outcome
+	}
+	history := q.resolver().history
+	for _, twin.what = range [...]happening{settled, gaveUp} {
+		if history.take(twin, now) {
+			return twin.what
+		}
+	}
+	history.note(q.event(outcome, q.asked.name()), now)
+	return outcome
+}
+
+// deliver answers from the reply about the name that exists.
+func (w *walk) deliver(found *reply, now time.Time) {
+	qtype := w.query.asked.qtype()
+	switch {
+	case found == nil:
+		w.send(w.failureReply(now), now)
+	case w.shortcut && found.isEmpty() && qtype != dns.TypeA && qtype != dns.TypeAAAA:
+		w.deny(now)
+	default:
+		w.send(w.foundReply(found, now), now)
+	}
+}
+
+// deny gives the client the reply that it would have had without the walk.
+func (w *walk) deny(now time.Time) {
+	if w.denialBytes != nil {
+		w.query.answer(w.denialBytes, now)
+		return
+	}
+	w.send(w.denial.aged(now), now)
+}
+
+func (w *walk) send(msg *dns.Msg, now time.Time) {
+	w.query.answer(w.query.encode(msg), now)
+}
+
+// freshID returns an ID that no one can guess and no open question has.
+func (s *Session) freshID() uint16 {
+	for {
+		var random [2]byte
+		_, _ = rand.Read(random[:]) // It never fails.
+		id := uint16At(random[:], 0)
+		inUse := func(q *query) bool {
+			return q.asked.id() == id || q.exchange.sent.bytes != nil && q.exchange.sent.id() == id
+		}
+		if !slices.ContainsFunc(s.pending, inUse) {
+			return id
+		}
+	}
+}

@@ -1,0 +1,48 @@
+package poll
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Go's scheduler takes a goroutine's processor away 20 µs into a system call, and
+// wakes other threads to do it. That cost a busy loop a tenth of its speed. So a
+// loop that has just had events waits for the next without telling the scheduler,
+// and brings a processor of its own, which no other goroutine then misses.
+
+// briefWait bounds such a wait, in milliseconds.
+const briefWait = 2
+
+var processors sync.Mutex
+
+func addProcessors(count int) {
+	processors.Lock()
+	defer processors.Unlock()
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + count)
+}
+
+// wait returns the number of events that it has filled in.
+func (l *Loop) wait(events []unix.EpollEvent) int {
+	timeout := l.millisecondsToTimer()
+	if l.load > 0 {
+		if timeout < 0 || timeout > briefWait {
+			timeout = briefWait
+		}
+		// The garbage collector's signal ends the wait. Any other error recurs below.
+		n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), uintptr(timeout), 0, 0)
+		return max(int(n), 0)
+	}
+	n, err := unix.EpollWait(int(l.epoll), events, timeout)
+	if errors.Is(err, unix.EINTR) {
+		return 0
+	}
+	if err != nil {
+		panic(fmt.Errorf("wait for events: %w", err)) // only a closed epoll descriptor can cause this
+	}
+	return n
+}

@@ -1,0 +1,158 @@
+package sock
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/checksum"
+)
+
+const (
+	batchSize     = 32
+	largestPacket = 1 << 16
+	udpHeaderSize = 8
+)
+
+// mmsghdr is the kernel's struct of that name.
+type mmsghdr struct {
+	header unix.Msghdr
+	length uint32
+}
+
+// batch holds the arguments of recvmmsg or sendmmsg. It must not be copied.
+type batch struct {
+	messages [batchSize]mmsghdr
+	vectors  [batchSize]unix.Iovec
+	peers    [batchSize]Addr
+	// Words keep the control messages aligned.
+	controls [batchSize][8]uint64
+}
+
+func (b *batch) control(i int) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(&b.controls[i])), unsafe.Sizeof(b.controls[i]))
+}
+
+func (b *batch) describe(i int, data []byte, controlLength int) {
+	b.vectors[i].Base = unsafe.SliceData(data)
+	b.vectors[i].SetLen(len(data))
+	header := &b.messages[i].header
+	header.Name, header.Namelen = (*byte)(unsafe.Pointer(&b.peers[i])), AddrSize
+	header.Iov, header.Control = &b.vectors[i], &b.control(i)[0]
+	header.SetIovlen(1)
+	header.SetControllen(controlLength)
+}
+
+func (b *batch) call(trap uintptr, fd FD, first, count int) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(&b.messages[first])), uintptr(count), 0, 0, 0)
+	return int(n), errno
+}
+
+// Inbox receives datagrams, many with one system call.
+type Inbox struct {
+	batch
+	// Only the pages that datagrams reach take memory.
+	buffers [batchSize][largestPacket]byte
+	used    int
+}
+
+// NewInbox returns an Inbox.
+func NewInbox() *Inbox { return &Inbox{used: batchSize} }
+
+// Receive returns how many datagrams it has read from a socket that reports their
+// original destination. They replace those read before.
+func (in *Inbox) Receive(fd FD) int {
+	for i := range in.used {
+		in.describe(i, in.buffers[i][:], len(in.control(i)))
+	}
+	n, errno := in.call(unix.SYS_RECVMMSG, fd, 0, batchSize)
+	if errno != 0 {
+		n = 0
+	}
+	in.used = n
+	return n
+}
+
+// Datagram returns one of the datagrams that were read.
+func (in *Inbox) Datagram(i int) (from, to netip.AddrPort, payload []byte) {
+	// The destination is the only control message that the socket asks for.
+	destination := (*Addr)(unsafe.Pointer(&in.control(i)[unix.SizeofCmsghdr]))
+	return in.peers[i].AddrPort(), destination.AddrPort(), in.buffers[i][:in.messages[i].length]
+}
+
+// Outbox sends datagrams from any address and port, many with one system call.
+// A UDP socket can only speak from its own port, so this takes a raw one.
+type Outbox struct {
+	batch
+	fd      FD
+	count   int
+	packets []byte
+	lost    func(unix.Errno)
+}
+
+// NewOutbox returns an Outbox for a raw UDP socket with SO_TXTIME. It calls lost
+// for each datagram that the kernel refuses.
+func NewOutbox(fd FD, lost func(unix.Errno)) *Outbox {
+	return &Outbox{fd: fd, packets: make([]byte, 0, 2*largestPacket), lost: lost}
+}
+
+// Add queues a copy of the payload. A tag other than zero is its transmit time.
+func (out *Outbox) Add(from, to netip.AddrPort, payload []byte, tag uint64) {
+	size := udpHeaderSize + len(payload)
+	if out.count == batchSize || len(out.packets)+size > cap(out.packets) {
+		out.Flush()
+	}
+	start := len(out.packets)
+	for _, field := range [...]uint16{from.Port(), to.Port(), uint16(size), 0} {
+		out.packets = binary.BigEndian.AppendUint16(out.packets, field)
+	}
+	out.packets = append(out.packets, payload...)
+	packet := out.packets[start:]
+	binary.BigEndian.PutUint16(packet[udpHeaderSize-2:], checksum.Transport(unix.IPPROTO_UDP, from.Addr(), to.Addr(), packet))
+
+	// A raw socket would take a port for a protocol number.
+	out.peers[out.count] = AddrOf(netip.AddrPortFrom(to.Addr(), 0))
+	control := appendSource(out.control(out.count)[:0], from.Addr())
+	if tag != 0 {
+		var time [8]byte
+		binary.NativeEndian.PutUint64(time[:], tag)
+		control = appendControl(control, unix.SOL_SOCKET, unix.SCM_TXTIME, time[:])
+	}
+	out.describe(out.count, packet, len(control))
+	out.count++
+}
+
+func appendSource(control []byte, source netip.Addr) []byte {
+	var info [unix.SizeofInet6Pktinfo]byte
+	if source.Is4() {
+		*(*[4]byte)(info[unsafe.Offsetof(unix.Inet4Pktinfo{}.Spec_dst):]) = source.As4()
+		return appendControl(control, unix.SOL_IP, unix.IP_PKTINFO, info[:unix.SizeofInet4Pktinfo])
+	}
+	*(*[16]byte)(info[:]) = source.As16()
+	return appendControl(control, unix.SOL_IPV6, unix.IPV6_PKTINFO, info[:])
+}
+
+// appendControl needs control to have the capacity.
+func appendControl(control []byte, level, kind int32, data []byte) []byte {
+	added := control[len(control) : len(control)+unix.CmsgSpace(len(data))]
+	header := (*unix.Cmsghdr)(unsafe.Pointer(&added[0]))
+	header.Level, header.Type = level, kind
+	header.SetLen(unix.CmsgLen(len(data)))
+	copy(added[unix.SizeofCmsghdr:], data)
+	return control[:len(control)+len(added)]
+}
+
+// Flush sends what is queued. It never waits: what does not fit is lost.
+func (out *Outbox) Flush() {
+	for sent := 0; sent < out.count; {
+		n, errno := out.call(unix.SYS_SENDMMSG, out.fd, sent, out.count-sent)
+		if errno != 0 {
+			n = 1
+			out.lost(errno)
+		}
+		sent += n
+	}
+	out.count, out.packets = 0, out.packets[:0]
+}

@@ -1,0 +1,164 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
+)
+
+type phase uint8
+
+const (
+	dialing  phase = iota
+	copying        // both peers are connected
+	flushing       // one peer has failed, and the other is owed its last bytes and a reset
+	ended
+)
+
+// conn is one relayed connection.
+type conn struct {
+	worker           *worker
+	index            int // in worker.conns
+	flow             relay.Flow
+	port             *balance.Port
+	client, endpoint side
+	phase            phase
+	started          time.Time
+	// timer serves the phase: a dial's timeout, the acknowledgements owed, the next
+	// offer, or the next look at a flush.
+	timer   poll.Timer
+	tried   []netip.AddrPort // the endpoints that failed
+	clashes uint8
+	offer   offer
+	flush   progress
+	// probed is true once the endpoint's socket sends keepalives, which most
+	// connections do not live to need.
+	probed   bool
+	owesAcks bool
+	// suspicion is set while the endpoint is no longer in its Service.
+	suspicion *poll.Timer
+}
+
+// side is one socket, and the stream that is read from it.
+type side struct {
+	conn *conn
+	fd   sock.FD
+	// readable and writable remember epoll's edges until a call finds them spent.
+	readable, writable bool
+	watched            bool
+	// hungUp: nothing more will arrive. spent: all that did has been read.
+	// passed: the other side has been sent a FIN after it.
+	hungUp, spent, passed bool
+	urgent                bool // the peer uses urgent data
+	bulk                  bool // the stream is worth splicing
+	// writes counts up to two. Nagle's algorithm cannot delay a socket's first.
+	writes uint8
+	// fault is the socket's first error. The kernel reports it only once.
+	fault unix.Errno
+	// At most one of held and pipe has bytes that the other side would not take.
+	held  []byte
+	pipe  *pipe
+	bytes uint64
+}
+
+const sideEvents = unix.EPOLLIN | unix.EPOLLOUT | unix.EPOLLPRI | unix.EPOLLRDHUP | unix.EPOLLET
+
+// newConn may be called from any loop. The caller has taken the client's quota.
+func (w *worker) newConn(client sock.FD, flow relay.Flow, now time.Time) *conn {
+	c := &conn{worker: w, flow: flow, port: w.registry.Port(flow.Port), started: now}
+	c.client = side{conn: c, fd: client, writable: true, writes: 2}
+	c.endpoint = side{conn: c, fd: sock.None}
+	c.timer.Alarm = c
+	w.load.Add(1)
+	return c
+}
+
+func (s *side) other() *side {
+	if s == &s.conn.client {
+		return &s.conn.endpoint
+	}
+	return &s.conn.client
+}
+
+func (s *side) watch() error {
+	s.watched = true
+	return s.conn.worker.loop.Watch(s.fd, sideEvents, s)
+}
+
+// Ready handles the socket's events.
+func (s *side) Ready(events uint32) {
+	if events&unix.EPOLLERR != 0 {
+		s.noteError(s.fd.TakeError())
+	}
+	s.readable = s.readable || events&(unix.EPOLLIN|unix.EPOLLPRI|unix.EPOLLHUP) != 0
+	s.writable = s.writable || events&unix.EPOLLOUT != 0
+	s.hungUp = s.hungUp || events&unix.EPOLLRDHUP != 0
+	s.urgent = s.urgent || events&unix.EPOLLPRI != 0
+	if s.conn.phase == dialing {
+		s.conn.checkDial()
+	} else {
+		s.conn.advance()
+	}
+}
+
+func (s *side) noteError(err error) {
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		s.noteFault(errno)
+	}
+}
+
+func (s *side) noteFault(errno unix.Errno) {
+	if s.fault == 0 && errno != 0 {
+		s.fault, s.readable = errno, true
+	}
+}
+
+// Due handles the timer.
+func (c *conn) Due() {
+	switch c.phase {
+	case dialing:
+		c.dialFailed(unix.ETIMEDOUT)
+	case copying:
+		c.mature()
+	case flushing:
+		c.checkFlush()
+	case ended:
+	}
+}
+
+// mature looks after a connection that has outlived its first moments.
+func (c *conn) mature() {
+	if c.owesAcks {
+		c.flushAcks()
+		c.worker.loop.After(&c.timer, c.worker.config.HandoffDelay-ackPatience)
+		return
+	}
+	if c.worker.config.Handoff {
+		c.pursueHandoff()
+	}
+	if c.phase == copying && !c.probed {
+		c.probed = true
+		c.endpoint.fd.Tune(keepalive...)
+	}
+}
+
+// logs guards each call of log, whose arguments would allocate.
+func (c *conn) logs() bool { return c.worker.config.Log.Enabled(context.Background(), relay.LevelFlow) }
+
+func (c *conn) log(message string, attrs ...slog.Attr) {
+	c.worker.config.Log.LogAttrs(context.Background(), relay.LevelFlow, message, append([]slog.Attr{
+		slog.String("service", c.port.Spec().Key.String()),
+		slog.String("client", c.flow.Client.String()),
+		slog.String("frontend", c.flow.Frontend.String()),
+		slog.String("endpoint", c.flow.Endpoint.String()),
+	}, attrs...)...)
+}

@@ -1,0 +1,138 @@
+package tcp
+
+import (
+	"log/slog"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
+)
+
+// flushPatience is how long a reset waits behind bytes that do not move.
+const flushPatience = 2 * time.Second
+
+// finish ends a connection whose two streams have both ended in order.
+func (c *conn) finish() {
+	c.end("closed", nil, func() {
+		// If this fails the peer gets a reset, which is the safe way to be wrong.
+		_ = c.client.fd.ResetOnClose(false)
+		_ = c.endpoint.fd.ResetOnClose(false)
+	})
+}
+
+// fail resets a connection that the relay cannot serve.
+func (c *conn) fail(why relay.Failure, cause error) {
+	if c.end(string(why), cause, nil) {
+		c.worker.meter.Failure(c.port.Traffic(), c.flow.Frontend, why)
+	}
+}
+
+// beginFlush passes on a peer's failure, behind the bytes that came before it: a
+// server may answer and then reset, and the client must get the answer.
+func (c *conn) beginFlush() {
+	if c.phase != flushing {
+		c.phase, c.flush = flushing, progress{at: c.worker.loop.Now()}
+		c.checkFlush()
+	}
+}
+
+func (c *conn) checkFlush() {
+	broken := &c.client
+	if broken.fault == 0 {
+		broken = &c.endpoint
+	}
+	broken.pump()
+	now := c.worker.loop.Now()
+	backlog := broken.backlog()
+	still := c.flush.note(backlog, now)
+	if backlog > 0 && broken.other().fault == 0 && still < flushPatience {
+		c.worker.loop.After(&c.timer, min(max(still, time.Millisecond), 100*time.Millisecond))
+		return
+	}
+	if c.end("reset", broken.fault, nil) && broken.fault == unix.ETIMEDOUT {
+		c.expireFlow()
+	}
+}
+
+// progress watches a backlog.
+type progress struct {
+	backlog int
+	at      time.Time
+}
+
+// note returns how long the backlog has been the same.
+func (p *progress) note(backlog int, now time.Time) time.Duration {
+	if backlog != p.backlog {
+		*p = progress{backlog, now}
+	}
+	return now.Sub(p.at)
+}
+
+// end closes both sockets, with a reset unless prepare arranges otherwise. It
+// reports false if the kernel turns out to have taken the connection, which then
+// lives on.
+func (c *conn) end(how string, cause error, prepare func()) bool {
+	if c.isTaken() {
+		c.completeHandoff()
+		return false
+	}
+	if prepare != nil {
+		prepare()
+	}
+	c.release()
+	// The kernel may have switched since the last look, and then discarded what
+	// the sockets sent as they closed.
+	if c.isTaken() {
+		c.settle()
+		return false
+	}
+	c.logEnd(how, cause)
+	return true
+}
+
+// expireFlow is for an end that the flow table may not have seen both halves of.
+func (c *conn) expireFlow() {
+	if err := c.worker.config.Kernel.Close(c.flow.ID); err != nil && c.logs() {
+		c.log("cannot expire a flow", slog.String("error", err.Error()))
+	}
+}
+
+// release frees all that the connection holds.
+func (c *conn) release() {
+	w := c.worker
+	c.phase = ended
+	c.client.close()
+	c.endpoint.close()
+	w.loop.Cancel(&c.timer)
+	c.dropSuspicion()
+	w.remove(c)
+	w.quota.give(c.flow.Client.Addr())
+}
+
+func (s *side) close() {
+	s.conn.worker.loop.Forget(s.fd)
+	s.fd.Close()
+	s.fd = sock.None
+	s.dropPipe()
+	if s.held != nil {
+		s.hold(nil)
+	}
+}
+
+func (c *conn) logEnd(how string, cause error) {
+	if !c.logs() {
+		return
+	}
+	attrs := []slog.Attr{
+		slog.String("end", how),
+		slog.Uint64("bytesOut", c.client.bytes),
+		slog.Uint64("bytesIn", c.endpoint.bytes),
+		slog.Duration("age", c.worker.loop.Now().Sub(c.started)),
+	}
+	if cause != nil {
+		attrs = append(attrs, slog.String("error", cause.Error()))
+	}
+	c.log("connection left the relay", attrs...)
+}

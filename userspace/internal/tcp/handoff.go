@@ -1,0 +1,176 @@
+package tcp
+
+import (
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/relay"
+)
+
+const (
+	// An offer is polled at intervals that double. The kernel does not wait for
+	// the poll, so a late one only delays the closing of two sockets.
+	firstPoll   = 2 * time.Millisecond
+	slowestPoll = 2 * time.Second
+	// A stream has this long to fall quiet by itself. The rest between drains then
+	// doubles, so a pair that never converges loses next to none of its time.
+	firstRest   = 25 * time.Millisecond
+	longestRest = 30 * time.Second
+	drainPoll   = 5 * time.Millisecond
+	// drainTime bounds a drain that leaves a receiver with nothing to read.
+	drainTime      = 100 * time.Millisecond
+	drainDoublings = 4
+	// feedTime is how long a drain waits on bytes that do not move. Its
+	// receiver is fed all the while, so it is no stall.
+	feedTime = time.Second
+)
+
+// offer is a connection's way to the kernel.
+type offer struct {
+	// open is true from the first offer until a final outcome.
+	open, refused bool
+	poll, rest    time.Duration
+	drain         relay.Drain
+	drains        int
+	// since is when the present drain or rest began, and the two counts are how far
+	// the streams had come by then.
+	since                      time.Time
+	clientBytes, endpointBytes uint64
+	progress                   progress
+	// fed is when every receiver last had something left to read.
+	fed time.Time
+}
+
+func (o *offer) draining() bool { return o.drain.Client || o.drain.Endpoint }
+
+// pursueHandoff makes or repeats the offer, and sets the timer for the next.
+func (c *conn) pursueHandoff() {
+	o, w := &c.offer, c.worker
+	if o.refused {
+		return
+	}
+	c.planDrain(w.loop.Now())
+	outcome, err := w.config.Kernel.Offer(c.flow.ID, o.drain)
+	switch {
+	case errors.Is(err, relay.ErrNoFlow):
+		// Without its record no packet of the connection reaches the relay again.
+		o.open = false
+		c.fail(relay.FailedNoFlow, err)
+	case err != nil:
+		w.config.Log.Warn("cannot offer a connection to the kernel", "error", err)
+		w.loop.After(&c.timer, o.nextPoll())
+	case outcome == relay.Waiting:
+		w.loop.After(&c.timer, o.nextPoll())
+	case outcome == relay.Taken:
+		c.completeHandoff()
+	default:
+		c.stay(outcome)
+	}
+}
+
+func (o *offer) nextPoll() time.Duration {
+	if o.draining() {
+		return drainPoll
+	}
+	o.poll = min(max(2*o.poll, firstPoll), slowestPoll)
+	return o.poll
+}
+
+func (c *conn) planDrain(now time.Time) {
+	o := &c.offer
+	switch {
+	case !o.open:
+		o.open, o.rest = true, firstRest
+		c.setDrain(relay.Drain{}, now)
+	case o.draining():
+		if c.drainIsOver(now) {
+			o.rest = min(2*o.rest, longestRest)
+			o.poll = o.rest / 4
+			c.setDrain(relay.Drain{}, now)
+		}
+	case now.Sub(o.since) >= o.rest:
+		// Only a sender that is getting somewhere needs to be held back.
+		drain := relay.Drain{Client: c.client.bytes != o.clientBytes, Endpoint: c.endpoint.bytes != o.endpointBytes}
+		drain.EndpointFirst = drain.Client && drain.Endpoint && o.drains%2 == 1
+		if c.setDrain(drain, now); o.draining() {
+			o.drains++
+			c.worker.meter.Drains.Add(1)
+		}
+	}
+}
+
+func (c *conn) setDrain(drain relay.Drain, now time.Time) {
+	o := &c.offer
+	o.drain, o.since, o.fed, o.progress = drain, now, now, progress{at: now}
+	o.clientBytes, o.endpointBytes = c.client.bytes, c.endpoint.bytes
+}
+
+// drainIsOver reports whether the drain has stuck, or has starved a receiver for too long.
+func (c *conn) drainIsOver(now time.Time) bool {
+	o := &c.offer
+	total, starving := 0, false
+	for _, s := range [...]*side{&c.client, &c.endpoint} {
+		if s == &c.client && o.drain.Client || s == &c.endpoint && o.drain.Endpoint {
+			backlog := s.backlog()
+			total, starving = total+backlog, starving || backlog == 0
+		}
+	}
+	if !starving {
+		o.fed = now
+	}
+	// Streams in both directions drain in turn, so slow readers need a longer try.
+	patience := drainTime
+	if o.drain.Client && o.drain.Endpoint && total > 0 {
+		patience <<= min(o.drains-1, drainDoublings)
+	}
+	return o.progress.note(total, now) >= feedTime || now.Sub(o.fed) >= patience
+}
+
+// hurry starts the offer afresh, with no rest before the next drain.
+func (c *conn) hurry() {
+	if c.phase == copying {
+		c.flushAcks()
+		c.offer.poll, c.offer.rest = 0, firstRest
+		c.worker.loop.After(&c.timer, 0)
+	}
+}
+
+func (c *conn) stay(why relay.Outcome) {
+	if c.offer.draining() {
+		c.isTaken() // lifts the drain
+	}
+	c.offer = offer{refused: true}
+	c.worker.meter.Stay(why)
+	if c.logs() {
+		c.log("connection stays in the relay", slog.String("reason", string(why)))
+	}
+}
+
+// isTaken lifts any drain, and reports whether the kernel carries the connection.
+func (c *conn) isTaken() bool {
+	if !c.offer.open {
+		return false
+	}
+	c.offer.drain = relay.Drain{}
+	outcome, err := c.worker.config.Kernel.Offer(c.flow.ID, c.offer.drain)
+	return err == nil && outcome == relay.Taken
+}
+
+func (c *conn) completeHandoff() {
+	for _, s := range [...]*side{&c.client, &c.endpoint} {
+		s.fd.FlushAck()
+		s.fd.Silence()
+	}
+	c.release()
+	c.settle()
+}
+
+func (c *conn) settle() {
+	w := c.worker
+	w.meter.Handoffs.Add(1)
+	if err := w.config.Kernel.Settle(c.flow.ID); err != nil && !errors.Is(err, relay.ErrNoFlow) {
+		w.config.Log.Warn("cannot settle a hand-off", "error", err)
+	}
+	c.logEnd("handoff", nil)
+}

@@ -1,0 +1,105 @@
+package tcp
+
+import (
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+)
+
+const (
+	// The lane closes with room to spare, for the handshakes that are under way
+	// and for localhost NodePorts, which cannot go direct.
+	closePercent  = 80
+	reopenPercent = 70
+	// shortageTime keeps the lane closed after the kernel denied a resource.
+	shortageTime = time.Second
+	// patience is how long a connection may wait in the backlog for room.
+	patience = time.Second
+)
+
+// quota shares out the connections that the descriptor limit allows. It is safe
+// for concurrent use.
+type quota struct {
+	capacity int
+	gate     *lane.Gate
+
+	mu         sync.Mutex
+	used       int
+	byClient   map[netip.Addr]int
+	full       bool
+	shortUntil time.Time
+	// exhaustedAt is when the last place went, or zero while there is one.
+	exhaustedAt time.Time
+}
+
+func newQuota(capacity int, gate *lane.Gate) *quota {
+	return &quota{capacity: capacity, gate: gate, byClient: map[netip.Addr]int{}}
+}
+
+// room says whether a connection fits, and if not, whether it should wait.
+func (q *quota) room(now time.Time) (fits, wait bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.used < q.capacity {
+		q.exhaustedAt = time.Time{}
+		return true, false
+	}
+	if q.exhaustedAt.IsZero() {
+		q.exhaustedAt = now
+	}
+	return false, now.Sub(q.exhaustedAt) < patience
+}
+
+// take counts a connection, and reports whether the client is within its share.
+func (q *quota) take(client netip.Addr) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.used++
+	q.byClient[client]++
+	if !q.full && q.used*100 >= q.capacity*closePercent {
+		q.setFull(true)
+	}
+	return q.byClient[client] <= q.capacity/2
+}
+
+func (q *quota) give(client netip.Addr) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.used--
+	if count := q.byClient[client]; count > 1 {
+		q.byClient[client] = count - 1
+	} else {
+		delete(q.byClient, client)
+	}
+}
+
+// shortage closes the lane for a while, because the kernel ran out of something
+// before the quota did.
+func (q *quota) shortage(now time.Time) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.shortUntil = now.Add(shortageTime)
+	q.setFull(true)
+}
+
+// review reopens the lane once there is room.
+func (q *quota) review(now time.Time) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.full && q.used*100 <= q.capacity*reopenPercent && now.After(q.shortUntil) {
+		q.setFull(false)
+	}
+}
+
+func (q *quota) setFull(full bool) {
+	q.full = full
+	q.gate.SetFull(full)
+}
+
+func (q *quota) inUse() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.used
+}

@@ -1,0 +1,84 @@
+package tcp
+
+import (
+	"log/slog"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+)
+
+var (
+	greedy = netip.MustParseAddr("10.244.0.2")
+	modest = netip.MustParseAddr("10.244.0.3")
+	epoch  = time.Unix(1e9, 0)
+)
+
+// newIdleQuota has a gate that is never enabled, and so steers nothing.
+func newIdleQuota(t *testing.T, capacity int) *quota {
+	loop, err := poll.New()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(loop.Close)
+	gate := lane.NewGate(nil, slog.New(slog.DiscardHandler))
+	gate.Monitor(loop, func() {})
+	return newQuota(capacity, gate)
+}
+
+func TestTheLaneClosesEarlyAndReopensLate(t *testing.T) {
+	q := newIdleQuota(t, 100)
+	for used := 1; used <= 90; used++ {
+		if q.take(greedy); q.full != (used >= 80) {
+			t.Fatalf("rising to %d of 100, full is %t", used, q.full)
+		}
+	}
+	for used := 89; used >= 0; used-- {
+		q.give(greedy)
+		if q.review(epoch); q.full != (used > 70) {
+			t.Fatalf("falling to %d of 100, full is %t", used, q.full)
+		}
+	}
+	var stats relay.Stats
+	if q.gate.AddTo(&stats, epoch); stats.Overloads != 1 {
+		t.Errorf("it counts as %d overloads", stats.Overloads)
+	}
+}
+
+func TestOneClientGetsHalf(t *testing.T) {
+	q := newIdleQuota(t, 100)
+	for taken := 1; taken <= 60; taken++ {
+		if within := q.take(greedy); within != (taken <= 50) {
+			t.Fatalf("connection %d is within the share: %t", taken, within)
+		}
+	}
+	if !q.take(modest) {
+		t.Error("another client is refused")
+	}
+	for range 60 {
+		q.give(greedy)
+	}
+	if len(q.byClient) != 1 || q.inUse() != 1 {
+		t.Errorf("%d connections are left, by %v", q.inUse(), q.byClient)
+	}
+}
+
+func TestAConnectionWaitsASecondForRoom(t *testing.T) {
+	q := newIdleQuota(t, 1)
+	expect := func(after time.Duration, wantFits, wantWait bool) {
+		t.Helper()
+		if fits, wait := q.room(epoch.Add(after)); fits != wantFits || wait != wantWait {
+			t.Errorf("after %s, fits is %t and wait is %t", after, fits, wait)
+		}
+	}
+	q.take(greedy)
+	expect(0, false, true)
+	expect(time.Second, false, false)
+	q.give(greedy)
+	expect(time.Second, true, false)
+	q.take(greedy)
+	expect(time.Minute, false, true)
+}

@@ -1,0 +1,182 @@
+// Package tcp relays connections. Each lives on one event loop and passes through
+// accept.go, dial.go and copy.go, until handoff.go or end.go lets go of it.
+package tcp
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
+	"github.com/sluice-proxy/sluice/userspace/internal/dns"
+	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/meter"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
+)
+
+// Server is the TCP half of the relay. Hurry, Active and AddTo are safe at any
+// time. The other methods need its loops to be stopped.
+type Server struct {
+	config         relay.Config
+	longestTimeout time.Duration
+	registry       *balance.Registry
+	gate           *lane.Gate
+	quota          *quota
+	held           atomic.Int64 // bytes in memory that wait for slow readers
+	listeners      map[model.Family]sock.FD
+	workers        []*worker
+	streams        *dnsStreams
+}
+
+// NewServer returns a server that keeps within the given number of descriptors.
+// The config has its defaults filled in.
+func NewServer(config relay.Config, registry *balance.Registry, gate *lane.Gate, resolver *dns.Resolver, descriptors int) *Server {
+	pipes := min(mostPipes, descriptors/64/config.Loops)
+	s := &Server{
+		config: config, longestTimeout: slices.Max(config.DialTimeouts), registry: registry, gate: gate,
+		quota:     newQuota(descriptors/2-pipes*config.Loops, gate),
+		listeners: map[model.Family]sock.FD{},
+		streams:   newDNSStreams(resolver),
+	}
+	for range config.Loops {
+		s.workers = append(s.workers, newWorker(s, pipes))
+	}
+	return s
+}
+
+// Attach gives the server its loops, one for each of Config.Loops.
+func (s *Server) Attach(loops []*poll.Loop) {
+	for i, w := range s.workers {
+		w.loop = loops[i]
+		s.gate.Monitor(w.loop, w.chores)
+	}
+}
+
+// keepalive finds a peer that has vanished within three minutes. The peers' own
+// probes end at the relay, so they cannot find each other's death.
+var keepalive = []sock.Option{
+	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPIDLE, Value: 60},
+	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPINTVL, Value: 15},
+	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPCNT, Value: 8},
+	{Level: unix.SOL_SOCKET, Name: unix.SO_KEEPALIVE, Value: 1},
+}
+
+var (
+	reuseAddress = sock.Option{Level: unix.SOL_SOCKET, Name: unix.SO_REUSEADDR, Value: 1}
+	noDelay      = sock.Option{Level: unix.SOL_TCP, Name: unix.TCP_NODELAY, Value: 1}
+	// Without this a read would drop an urgent byte from the stream.
+	urgentInline = sock.Option{Level: unix.SOL_SOCKET, Name: unix.SO_OOBINLINE, Value: 1}
+)
+
+// openSocket makes a socket that resets its connection when the daemon is
+// killed. An orderly end would hide the bytes that died with it.
+func (s *Server) openSocket(family model.Family) (sock.FD, error) {
+	fd, err := sock.Open(family, unix.SOCK_STREAM, unix.IPPROTO_TCP, s.config.Mark)
+	if err != nil {
+		return sock.None, err
+	}
+	if err = fd.Set(reuseAddress, urgentInline); err == nil {
+		err = fd.ResetOnClose(true)
+	}
+	if err != nil {
+		fd.Close()
+		return sock.None, err
+	}
+	return fd, nil
+}
+
+// Listen serves the family, on an imported listener if there is one.
+func (s *Server) Listen(family model.Family) (sock.FD, error) {
+	listener, imported := s.listeners[family]
+	if !imported {
+		var err error
+		if listener, err = s.openListener(family); err != nil {
+			return sock.None, err
+		}
+		s.listeners[family] = listener
+	}
+	// Accepted sockets inherit all of this, at no cost for each connection.
+	if err := listener.Set(append([]sock.Option{sock.MarkOption(s.config.Mark), noDelay, deferRequestAck}, keepalive...)...); err != nil {
+		return sock.None, err
+	}
+	for _, w := range s.workers {
+		if err := w.watchListener(listener); err != nil {
+			return sock.None, err
+		}
+	}
+	return listener, nil
+}
+
+func (s *Server) openListener(family model.Family) (sock.FD, error) {
+	const backlog = 65535 // net.core.somaxconn has the last word
+	fd, err := s.openSocket(family)
+	if err != nil {
+		return sock.None, err
+	}
+	addr := netip.AddrPortFrom(sock.Loopback(family), s.config.Port)
+	if err = fd.Bind(addr); err == nil {
+		err = unix.Listen(int(fd), backlog)
+	}
+	if err != nil {
+		fd.Close()
+		return sock.None, fmt.Errorf("listen on TCP %s (--relay-port chooses another port): %w", addr, err)
+	}
+	return fd, nil
+}
+
+// Hurry offers every connection to the kernel now, whatever came of earlier offers.
+func (s *Server) Hurry() {
+	s.streams.end()
+	for _, w := range s.workers {
+		w.loop.Post(func() { w.each((*conn).hurry) })
+	}
+}
+
+// Reset ends every connection with a reset.
+func (s *Server) Reset() {
+	for _, w := range s.workers {
+		w.loop.RunPosted()
+		w.each(func(c *conn) { c.fail(relay.FailedShutdown, nil) })
+	}
+}
+
+// Close closes every descriptor. A socket lives on if another process holds it.
+func (s *Server) Close() {
+	s.streams.end()
+	for _, w := range s.workers {
+		w.each((*conn).release)
+		w.pipes.trim()
+	}
+	for _, listener := range s.listeners {
+		listener.Close()
+	}
+	clear(s.listeners)
+}
+
+// Wait returns once the DNS connections have ended, which takes a moment after Close.
+func (s *Server) Wait() { s.streams.running.Wait() }
+
+// Active returns the number of connections.
+func (s *Server) Active() int { return s.quota.inUse() }
+
+// Meters returns the server's counters.
+func (s *Server) Meters() []*meter.Meter {
+	meters := make([]*meter.Meter, len(s.workers))
+	for i, w := range s.workers {
+		meters[i] = w.meter
+	}
+	return meters
+}
+
+// AddTo fills in the server's gauges.
+func (s *Server) AddTo(stats *relay.Stats) {
+	stats.TCP.Active, stats.TCP.Capacity = s.Active(), s.quota.capacity
+	stats.Buffered = int(s.held.Load())
+}

@@ -1,0 +1,71 @@
+package tcp
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
+)
+
+// An endpoint that has left its Service keeps its connections for as long as it
+// answers. One that died with its node never says so, and TCP would take a
+// quarter of an hour to give up on it.
+const (
+	silenceLimit = 10 * time.Second
+	silenceCheck = time.Second
+)
+
+var eagerKeepalive = []sock.Option{
+	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPIDLE, Value: 3},
+	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPINTVL, Value: 2},
+	{Level: unix.SOL_SOCKET, Name: unix.SO_KEEPALIVE, Value: 1},
+}
+
+func (c *conn) hasDeparted() bool {
+	if _, listed := c.port.Spec().Endpoint(c.flow.Endpoint); listed {
+		return false
+	}
+	// A Service that was deleted and made again has a new port.
+	_, listed := c.worker.registry.Port(c.flow.Port).Spec().Endpoint(c.flow.Endpoint)
+	return !listed
+}
+
+func (c *conn) suspectIfDeparted() {
+	if c.phase != copying || c.suspicion != nil || !c.hasDeparted() {
+		return
+	}
+	c.probed = true
+	c.endpoint.fd.Tune(eagerKeepalive...)
+	c.suspicion = &poll.Timer{Alarm: poll.AlarmFunc(c.checkSilence)}
+	c.worker.loop.After(c.suspicion, silenceCheck)
+}
+
+func (c *conn) checkSilence() {
+	switch {
+	case !c.hasDeparted():
+		c.dropSuspicion()
+		c.endpoint.fd.Tune(keepalive...)
+	case isSilent(c.endpoint.fd):
+		c.fail(relay.FailedEndpointGone, nil)
+	default:
+		c.worker.loop.After(c.suspicion, silenceCheck)
+	}
+}
+
+// isSilent reports whether the peer has ignored repeated probes or retransmissions.
+// TCP_USER_TIMEOUT would also cut a live peer that keeps its window closed.
+func isSilent(fd sock.FD) bool {
+	info, err := unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO)
+	return err == nil && max(info.Probes, info.Retransmits) >= 3 &&
+		time.Duration(info.Last_ack_recv)*time.Millisecond >= silenceLimit
+}
+
+func (c *conn) dropSuspicion() {
+	if c.suspicion != nil {
+		c.worker.loop.Cancel(c.suspicion)
+		c.suspicion = nil
+	}
+}

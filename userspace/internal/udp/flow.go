@@ -1,0 +1,195 @@
+package udp
+
+import (
+	"errors"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
+	"github.com/sluice-proxy/sluice/userspace/internal/dns"
+)
+
+const (
+	// trust is how long a cached flow is used before the kernel is asked again.
+	trust = 250 * time.Millisecond
+	// A flow has more datagrams than a query or two before it is worth handing off.
+	handoffDatagrams = 5
+)
+
+// flow is a cached entry of the kernel's table.
+type flow struct {
+	relay.Flow
+	server *Server
+	port   *balance.Port
+	// spec is the port's state when the flow was last checked.
+	spec                   *model.Port
+	started, used, checked time.Time
+	datagrams              int
+	bytesOut, bytesIn      uint64
+	// offered is true once the flow has had its one chance of a hand-off.
+	offered bool
+	// session and branches are for DNS.
+	session        *dns.Session
+	branches       []relay.Flow
+	previous, next *flow
+}
+
+func (s *Server) fromClient(client, frontend netip.AddrPort, payload []byte) {
+	f := s.cache.byClient[path{client, frontend}]
+	if f == nil || !s.isCurrent(f) {
+		if f = s.admit(client, frontend); f == nil {
+			return
+		}
+	}
+	f.bytesOut += uint64(len(payload))
+	s.count(f, true, payload)
+	if f.session != nil {
+		f.session.Query(payload, s.loop.Now())
+		return
+	}
+	s.send(f.Source, f.Endpoint, payload, f.ID.Tag())
+}
+
+func (s *Server) fromEndpoint(endpoint, source netip.AddrPort, payload []byte) {
+	f := s.cache.byEndpoint[path{endpoint, source}]
+	if f == nil || !s.isCurrent(f) {
+		s.passOn(endpoint, source, payload)
+		return
+	}
+	f.bytesIn += uint64(len(payload))
+	s.count(f, false, payload)
+	if f.session != nil {
+		f.port.Answered(endpoint)
+		f.session.Reply(f.legOf(endpoint), payload, s.loop.Now())
+		return
+	}
+	s.send(f.Frontend, f.Client, payload, 0)
+}
+
+// passOn forwards a reply for a flow that the cache does not hold.
+func (s *Server) passOn(endpoint, source netip.AddrPort, payload []byte) {
+	found, err := s.config.Kernel.Find(model.UDP, endpoint, source)
+	if err != nil {
+		s.meter.Failure(nil, netip.AddrPort{}, relay.FailedNoFlow)
+		return
+	}
+	s.meter.Bytes(s.registry.Port(found.Port).Traffic(), false, len(payload))
+	s.send(found.Frontend, found.Client, payload, 0)
+}
+
+func (s *Server) count(f *flow, fromClient bool, payload []byte) {
+	f.used = s.loop.Now()
+	f.datagrams++
+	s.cache.touch(f)
+	s.meter.Bytes(f.port.Traffic(), fromClient, len(payload))
+	if s.config.Handoff && !f.offered && f.session == nil &&
+		f.datagrams >= handoffDatagrams && f.used.Sub(f.started) >= s.config.HandoffDelay {
+		f.offered = true
+		s.ripe = append(s.ripe, f)
+	}
+}
+
+// isCurrent reports whether the kernel and the Service still agree with the
+// cached flow, and removes one that they do not.
+func (s *Server) isCurrent(f *flow) bool {
+	now, spec := s.loop.Now(), f.port.Spec()
+	if spec == f.spec && now.Sub(f.checked) < trust {
+		return true
+	}
+	found, err := s.config.Kernel.Find(model.UDP, f.Client, f.Frontend)
+	if err != nil || found.ID != f.ID || found.Clashed || !keepsFlows(spec, f.Endpoint) || spec.DNS != f.spec.DNS {
+		s.drop(f, "outdated")
+		return false
+	}
+	f.spec, f.checked = spec, now
+	return true
+}
+
+func keepsFlows(spec *model.Port, addr netip.AddrPort) bool {
+	endpoint, listed := spec.Endpoint(addr)
+	return listed && endpoint.KeepsFlows()
+}
+
+// admit caches a client's flow, and gives it an endpoint unless it has a good one.
+func (s *Server) admit(client, frontend netip.AddrPort) *flow {
+	found, err := s.config.Kernel.Find(model.UDP, client, frontend)
+	if err != nil {
+		s.meter.Failure(nil, frontend, relay.FailedNoFlow)
+		return nil
+	}
+	now, port := s.loop.Now(), s.registry.Port(found.Port)
+	f := &flow{Flow: found, server: s, port: port, spec: port.Spec(), started: now, checked: now}
+	// The kernel may know a port that the relay does not, and then has the last word.
+	if !f.Endpoint.IsValid() || f.Clashed || port != nil && !f.InKernel && !keepsFlows(f.spec, f.Endpoint) {
+		if failure := s.connect(f); failure != "" {
+			s.meter.Failure(port.Traffic(), frontend, failure)
+			return nil
+		}
+	}
+	if s.config.DNS.Mode.On() && f.spec.DNS && !f.InKernel {
+		f.session = s.dns.NewSession(client.Addr(), f.Port, f)
+	}
+	if len(s.cache.byClient) >= s.config.UDPFlows {
+		s.meter.Evictions.Add(1)
+		s.drop(s.cache.oldest(), "evicted")
+	}
+	s.cache.add(f)
+	return f
+}
+
+func (s *Server) connect(f *flow) relay.Failure {
+	s.meter.Flow(f.port.Traffic(), f.Frontend)
+	choice, found := f.port.Pick(f.Set, f.Client.Addr(), nil, s.loop.Now())
+	if !found {
+		return relay.FailedNoEndpoint
+	}
+	var err error
+	f.Endpoint = choice.Endpoint
+	switch f.Source, err = s.config.Kernel.Connect(f.ID, f.Endpoint); {
+	case errors.Is(err, relay.ErrNoPort):
+		return relay.FailedNoPort
+	case errors.Is(err, relay.ErrNoFlow):
+		return relay.FailedNoFlow
+	case err != nil:
+		f.port.Failed(f.Endpoint, s.loop.Now())
+		return relay.FailedDial
+	}
+	if s.logs() {
+		s.log(f, "UDP flow relayed", slog.String("source", f.Source.String()))
+	}
+	return ""
+}
+
+func (s *Server) handOff(f *flow) {
+	if outcome, err := s.config.Kernel.Offer(f.ID, relay.Drain{}); err != nil || outcome != relay.Taken {
+		return
+	}
+	if !f.InKernel {
+		s.meter.Handoffs.Add(1)
+	}
+	s.drop(f, "handoff")
+}
+
+func (s *Server) expire() {
+	for f := s.cache.oldest(); f != nil && s.loop.Now().Sub(f.used) >= s.config.UDPIdle; f = s.cache.oldest() {
+		s.drop(f, "idle")
+	}
+}
+
+// drop takes a flow out of the cache, and leaves it in the kernel.
+func (s *Server) drop(f *flow, why string) {
+	if !s.cache.holds(f) {
+		return
+	}
+	s.cache.remove(f)
+	if f.session != nil {
+		f.session.Close()
+	}
+	if s.logs() {
+		s.log(f, "UDP flow left the relay", slog.String("end", why), slog.Uint64("bytesOut", f.bytesOut),
+			slog.Uint64("bytesIn", f.bytesIn), slog.Duration("age", s.loop.Now().Sub(f.started)))
+	}
+}

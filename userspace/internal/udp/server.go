@@ -1,0 +1,136 @@
+// Package udp relays datagrams, on one event loop and a few shared sockets.
+//
+// The kernel's flow table is the record of which client has which endpoint and
+// source port. The cache here only saves asking it, so an eviction, a restart or
+// a takeover moves no flow.
+package udp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
+	"github.com/sluice-proxy/sluice/userspace/internal/dns"
+	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/meter"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
+)
+
+// Server is the UDP half of the relay. Meter and AddTo are safe at any time. The
+// other methods need its loop to be stopped.
+type Server struct {
+	config   relay.Config
+	registry *balance.Registry
+	meter    *meter.Meter
+	loop     *poll.Loop
+	sockets  map[model.Family]*sockets
+	inbox    *sock.Inbox
+	cache    cache
+	dns      *dns.Loop
+	dnsTimer poll.Timer
+	// ripe holds the flows to hand off once their queued datagrams have left.
+	ripe []*flow
+}
+
+// NewServer returns a server without sockets. The config has its defaults filled in.
+func NewServer(config relay.Config, registry *balance.Registry, resolver *dns.Resolver) *Server {
+	s := &Server{
+		config: config, registry: registry, meter: meter.New(model.UDP),
+		sockets: map[model.Family]*sockets{}, inbox: sock.NewInbox(), dns: resolver.NewLoop(),
+	}
+	s.cache.init()
+	s.dnsTimer.Alarm = poll.AlarmFunc(s.finishTurn)
+	return s
+}
+
+// Attach gives the server its loop.
+func (s *Server) Attach(loop *poll.Loop, gate *lane.Gate) {
+	s.loop = loop
+	gate.Monitor(loop, s.expire)
+}
+
+// Listen serves the family, on imported sockets if there are any.
+func (s *Server) Listen(family model.Family) (clients, endpoints sock.FD, err error) {
+	set := s.sockets[family]
+	if set == nil {
+		set = newSockets()
+		s.sockets[family] = set
+	}
+	if err := set.open(family, s.config, s.sendFailed); err != nil {
+		return sock.None, sock.None, fmt.Errorf("open the relay's %s UDP sockets: %w", family, err)
+	}
+	return set.clients, set.endpoints, errors.Join(s.watch(set.clients, s.fromClient), s.watch(set.endpoints, s.fromEndpoint))
+}
+
+// watch reads one batch at a time, so that a flood from one side cannot starve the other.
+func (s *Server) watch(fd sock.FD, handle func(from, to netip.AddrPort, payload []byte)) error {
+	return s.loop.Watch(fd, unix.EPOLLIN, poll.HandlerFunc(func(uint32) {
+		for i := range s.inbox.Receive(fd) {
+			handle(s.inbox.Datagram(i))
+		}
+		s.finishTurn()
+	}))
+}
+
+func (s *Server) finishTurn() {
+	if next := s.dns.Tick(s.loop.Now()); next.IsZero() {
+		s.loop.Cancel(&s.dnsTimer)
+	} else {
+		s.loop.At(&s.dnsTimer, next)
+	}
+	for _, set := range s.sockets {
+		set.outbox.Flush()
+	}
+	for _, f := range s.ripe {
+		s.handOff(f)
+	}
+	clear(s.ripe)
+	s.ripe = s.ripe[:0]
+}
+
+func (s *Server) send(from, to netip.AddrPort, payload []byte, tag uint64) {
+	s.sockets[model.FamilyOf(to.Addr())].outbox.Add(from, to, payload, tag)
+}
+
+func (s *Server) sendFailed(errno unix.Errno) {
+	s.meter.Failure(nil, netip.AddrPort{}, relay.FailedSend)
+	if s.logs() {
+		s.config.Log.Log(context.Background(), relay.LevelFlow, "cannot send a datagram", "error", errno.Error())
+	}
+}
+
+// logs guards each call of log, whose arguments would allocate.
+func (s *Server) logs() bool { return s.config.Log.Enabled(context.Background(), relay.LevelFlow) }
+
+func (s *Server) log(f *flow, message string, attrs ...slog.Attr) {
+	s.config.Log.LogAttrs(context.Background(), relay.LevelFlow, message, append([]slog.Attr{
+		slog.String("service", f.port.Spec().Key.String()),
+		slog.String("client", f.Client.String()),
+		slog.String("frontend", f.Frontend.String()),
+		slog.String("endpoint", f.Endpoint.String()),
+	}, attrs...)...)
+}
+
+// Close closes every descriptor. A socket lives on if another process holds it.
+func (s *Server) Close() {
+	for _, set := range s.sockets {
+		set.close()
+	}
+	clear(s.sockets)
+}
+
+// Meter returns the server's counters.
+func (s *Server) Meter() *meter.Meter { return s.meter }
+
+// AddTo fills in the server's gauges.
+func (s *Server) AddTo(stats *relay.Stats) {
+	stats.UDP.Active, stats.UDP.Capacity = int(s.cache.size.Load()), s.config.UDPFlows
+}

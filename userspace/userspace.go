@@ -1,0 +1,187 @@
+// Package userspace is the Go data plane: the sockets that eBPF steers flows to.
+// It knows nothing of Kubernetes, and is of use only to the sluice daemon.
+package userspace
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
+	"github.com/sluice-proxy/sluice/userspace/internal/dns"
+	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/meter"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+	"github.com/sluice-proxy/sluice/userspace/internal/tcp"
+	"github.com/sluice-proxy/sluice/userspace/internal/udp"
+)
+
+const (
+	// mostLoops is enough for the first moments of each flow, which is all that Go sees.
+	mostLoops = 8
+	// spareDescriptors are left to the rest of the daemon.
+	spareDescriptors = 256
+	// lateArrivals is how long handshakes and datagrams may still be under way once the lane has closed.
+	lateArrivals = 50 * time.Millisecond
+	drainCheck   = 10 * time.Millisecond
+)
+
+type plane struct {
+	config   relay.Config
+	registry *balance.Registry
+	resolver *dns.Resolver
+	gate     *lane.Gate
+	tcp      *tcp.Server
+	udp      *udp.Server
+	loops    []*poll.Loop
+	running  bool
+}
+
+// New returns a relay that holds no socket yet.
+func New(config relay.Config) (relay.Relay, error) {
+	config = withDefaults(config)
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return nil, fmt.Errorf("read the limit on open files: %w", err)
+	}
+	descriptors := int(min(limit.Cur, 1<<20))
+	p := &plane{
+		config: config, registry: balance.NewRegistry(config.Kernel, config.Log, config.PerService),
+		resolver: dns.NewResolver(config.DNS), gate: lane.NewGate(config.Kernel, config.Log),
+	}
+	p.tcp = tcp.NewServer(config, p.registry, p.gate, p.resolver, descriptors-min(spareDescriptors, descriptors/2))
+	p.udp = udp.NewServer(config, p.registry, p.resolver)
+	for range config.Loops + 1 {
+		loop, err := poll.New()
+		if err != nil {
+			p.Release()
+			return nil, err
+		}
+		p.loops = append(p.loops, loop)
+	}
+	p.udp.Attach(p.loops[0], p.gate)
+	p.tcp.Attach(p.loops[1:])
+	return p, nil
+}
+
+func withDefaults(config relay.Config) relay.Config {
+	if len(config.DialTimeouts) == 0 {
+		config.DialTimeouts = relay.DefaultDialTimeouts()
+	}
+	config.UDPIdle = cmp.Or(config.UDPIdle, relay.DefaultUDPIdle)
+	config.UDPFlows = cmp.Or(config.UDPFlows, relay.DefaultUDPFlows)
+	config.HandoffDelay = cmp.Or(config.HandoffDelay, relay.DefaultHandoffDelay)
+	config.Loops = cmp.Or(config.Loops, min(runtime.GOMAXPROCS(0), mostLoops))
+	return config
+}
+
+func (p *plane) SetNode(node *model.Node) error {
+	p.resolver.SetClients(node.DNSClients)
+	return nil
+}
+
+func (p *plane) Apply(services []*model.Service) []model.Failure {
+	for _, service := range services {
+		p.registry.Apply(service)
+	}
+	return nil
+}
+
+// Prune has nothing to do: the relay inherits flows, and no Services.
+func (*plane) Prune() error { return nil }
+
+func (p *plane) Start() error {
+	for _, family := range model.Families() {
+		// A kernel without IPv6 has no such traffic for the relay.
+		err := p.listen(family)
+		if family == model.IPv6 && errors.Is(err, unix.EAFNOSUPPORT) {
+			continue
+		}
+		if err != nil {
+			return err
+		}
+	}
+	p.Resume()
+	return nil
+}
+
+func (p *plane) listen(family model.Family) error {
+	listener, err := p.tcp.Listen(family)
+	if err != nil {
+		return err
+	}
+	clients, endpoints, err := p.udp.Listen(family)
+	if err != nil {
+		return err
+	}
+	return p.config.Kernel.Steer(family, relay.Sockets{Listener: int(listener), Clients: int(clients), Endpoints: int(endpoints)})
+}
+
+func (p *plane) Resume() {
+	p.gate.Enable()
+	for _, loop := range p.loops {
+		loop.Start()
+	}
+	p.running = true
+}
+
+func (p *plane) pause() {
+	for _, loop := range p.loops {
+		loop.Stop()
+	}
+	p.running = false
+}
+
+func (p *plane) Release() {
+	p.pause()
+	p.gate.Yield()
+	p.tcp.Close()
+	p.udp.Close()
+	for _, loop := range p.loops {
+		loop.Close()
+	}
+	p.loops = nil
+}
+
+func (p *plane) Shutdown(ctx context.Context) {
+	if p.running {
+		p.gate.Close()
+		p.drain(ctx)
+		p.pause()
+		p.tcp.Reset()
+	}
+	p.Release()
+	p.tcp.Wait()
+}
+
+func (p *plane) drain(ctx context.Context) {
+	wait := lateArrivals
+	for p.tcp.Hurry(); ; wait = drainCheck {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(wait):
+		}
+		if p.tcp.Active() == 0 {
+			return
+		}
+	}
+}
+
+func (p *plane) Stats() relay.Stats {
+	now := time.Now()
+	stats := meter.Sum(append(p.tcp.Meters(), p.udp.Meter())...)
+	stats.DNS = p.resolver.Stats()
+	p.tcp.AddTo(&stats)
+	p.udp.AddTo(&stats)
+	p.gate.AddTo(&stats, now)
+	p.registry.AddTo(&stats, now)
+	return stats
+}
