@@ -1,0 +1,105 @@
+package config
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/spf13/pflag"
+)
+
+const header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
+
+func load(t *testing.T, file, args string) (*Config, error) {
+	set := pflag.NewFlagSet("run", pflag.ContinueOnError)
+	flags := AddFlags(set)
+	if file != "" {
+		path := filepath.Join(t.TempDir(), "config")
+		if err := os.WriteFile(path, []byte(file), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		args += " --config=" + path
+	}
+	if err := set.Parse(strings.Fields("--hostname-override=Node1 --resolv-conf= " + args)); err != nil {
+		return nil, err
+	}
+	return flags.Config()
+}
+
+func summary(c *Config) string {
+	return fmt.Sprintf("node=%s kubeconfig=%s pods=%v health=%s metrics=%s perCore=%d established=%s masquerade=%t handoff=%t warnings=%d",
+		c.Settings.NodeName, c.API.Kubeconfig, c.Settings.ClusterCIDRs, c.Healthz, c.Metrics, c.Conntrack.MaxPerCore, c.Conntrack.TCPEstablished,
+		c.Settings.MasqueradeAll, c.Handoff, len(c.Warnings))
+}
+
+func TestWhatInstallersWrite(t *testing.T) {
+	kubeadm, err := os.ReadFile("testdata/kubeadm.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, c := range map[string]struct{ file, args, want string }{
+		"kubeadm": {string(kubeadm), "", "node=node1 kubeconfig=/var/lib/kube-proxy/kubeconfig.conf pods=[10.244.0.0/16 fd00:244::/56] " +
+			"health=0.0.0.0:10256 metrics=127.0.0.1:10249 perCore=32768 established=24h0m0s masquerade=false handoff=true warnings=0"},
+		"kind": {header + "mode: nftables\nconntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s}\n", "", "perCore=0 established=0s"},
+		"EKS":  {header + "mode: iptables\nclusterCIDR: \"\"\nmetricsBindAddress: 0.0.0.0:10249\n", "--v=2", "pods=[] metrics=0.0.0.0:10249"},
+		"kops": {"", "--kubeconfig=/k --master=https://api --cluster-cidr=100.96.0.0/11 --conntrack-max-per-core=131072 --oom-score-adj=-998 --v=2",
+			"kubeconfig=/k pods=[100.96.0.0/11] perCore=131072 warnings=0"},
+		"k3s":                           {"", "--proxy-mode=iptables --healthz-bind-address=127.0.0.1", "health=127.0.0.1:10256"},
+		"the mode picks the section":    {header + "mode: nftables\nnftables: {masqueradeAll: true}\n", "", "masquerade=true"},
+		"sluice's flags beside a file":  {header, "--handoff=false --masquerade-all", "handoff=false masquerade=false warnings=1"},
+		"an unknown field":              {header + "novelty: 1\n", "", "warnings=1"},
+		"a setting with no effect":      {"", "--ipvs-scheduler=lc", "warnings=1"},
+		"JSON":                          {`{"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "clusterCIDR": "10.0.0.0/8"}`, "", "pods=[10.0.0.0/8]"},
+		"BOM, CRLF and empty documents": {"\ufeff---\r\n# note\r\n---\r\n" + strings.ReplaceAll(header+"clusterCIDR: 10.0.0.0/8\n---\n", "\n", "\r\n"), "", "pods=[10.0.0.0/8]"},
+	} {
+		config, err := load(t, c.file, c.args)
+		if err != nil {
+			t.Errorf("%s: %v", name, err)
+			continue
+		}
+		for want := range strings.FieldsSeq(c.want) {
+			if got := summary(config); !strings.Contains(got, want) {
+				t.Errorf("%s: got %s %q, want %s", name, got, config.Warnings, want)
+			}
+		}
+	}
+}
+
+func TestAWrongFieldIsNamed(t *testing.T) {
+	for file, want := range map[string]string{
+		header + "mode: fast\n":             "mode",
+		header + "clusterCIDR: nowhere\n":   "clusterCIDR",
+		header + "conntrack: {min: many}\n": "conntrack.min",
+		"kind: KubeletConfiguration\n":      "KubeProxyConfiguration",
+	} {
+		if _, err := load(t, file, ""); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want an error that names %s", file, err, want)
+		}
+	}
+}
+
+// Whatever is accepted must come out of --write-config-to meaning the same.
+func FuzzFile(f *testing.F) {
+	for _, seed := range []string{"", "mode: nftables\nnodePortAddresses: [primary]\n", "bindAddress: '::'\nhealthzBindAddress: '[::1]'\n", "conntrack: {maxPerCore: 0}\n", "iptables: []"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, fields string) {
+		first, err := load(t, header+fields, "")
+		if err != nil {
+			return
+		}
+		path := filepath.Join(t.TempDir(), "written")
+		if err := first.WriteFile(path); err != nil {
+			t.Fatal(err)
+		}
+		second, err := load(t, "", "--config="+path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if first.Warnings, second.Warnings = nil, nil; summary(first) != summary(second) {
+			t.Errorf("%s became %s", summary(first), summary(second))
+		}
+	})
+}
