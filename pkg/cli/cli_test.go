@@ -1,0 +1,106 @@
+package cli
+
+import (
+	"flag"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/sluice-proxy/sluice/internal/netlab"
+)
+
+var update = flag.Bool("update", false, "rewrite the flag reference")
+
+// A daemon that started by mistake must not find the machine's own network.
+func TestMain(m *testing.M) { netlab.Main(m) }
+
+func execute(args ...string) (string, error) {
+	var output strings.Builder
+	command := commandFor("sluice")
+	command.SilenceErrors, command.SilenceUsage = true, true
+	command.SetArgs(args)
+	command.SetOut(&output)
+	command.SetErr(&output)
+	err := command.Execute()
+	return output.String(), err
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func TestTheFlagReferenceIsTheHelpText(t *testing.T) {
+	const page = "../../docs/configuration.md"
+	help, err := execute("run", "--help")
+	_, flags, found := strings.Cut(help, "[flags]\n\n")
+	if err != nil || !found {
+		t.Fatalf("the help text is %q, %v", help, err)
+	}
+	have := read(t, page)
+	want := regexp.MustCompile(`(?s)<!-- begin flags -->.*<!-- end flags -->`).ReplaceAllLiteralString(have, "<!-- begin flags -->\n```\n"+flags+"```\n<!-- end flags -->")
+	if *update {
+		if err := os.WriteFile(page, []byte(want), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	} else if have != want {
+		t.Errorf("%s is stale: run go test ./pkg/cli -update", page)
+	}
+}
+
+func TestTheManualNamesOnlyTestsAndPagesThatExist(t *testing.T) {
+	var sources string
+	tests, _ := filepath.Glob("../../test/*/*_test.go")
+	for _, path := range tests {
+		sources += read(t, path)
+	}
+	pages, _ := filepath.Glob("../../docs/*.md")
+	for _, page := range append(pages, "../../README.md") {
+		text := read(t, page)
+		for _, name := range regexp.MustCompile(`\bTest[A-Z]\w+`).FindAllString(text, -1) {
+			if !strings.Contains(sources, "func "+name+"(") {
+				t.Errorf("%s names %s", page, name)
+			}
+		}
+		for _, link := range regexp.MustCompile(`\]\(([^)#]+)`).FindAllStringSubmatch(text, -1) {
+			if _, err := os.Stat(filepath.Join(filepath.Dir(page), link[1])); err != nil {
+				t.Errorf("%s: %v", page, err)
+			}
+		}
+	}
+}
+
+func TestAWrongValueIsRefusedByName(t *testing.T) {
+	for args, want := range map[string]string{
+		"run --default-lane=fast":              "auto, relay, direct",
+		"run --dns-search=yes":                 "--dns-search",
+		"run --fwmark=0x3":                     "--fwmark",
+		"run --fwmark=0x4000":                  "--fwmark",
+		"run --dial-timeouts=0s":               "--dial-timeouts",
+		"run --max-flows=1":                    "--max-flows",
+		"run --cluster-cidr=10.0.0.0/33":       "--cluster-cidr",
+		"run --nodeport-addresses=everywhere":  "--nodeport-addresses",
+		"run --proxy-mode=userspace":           "--proxy-mode",
+		"run --metrics-bind-address=host:port": "--metrics-bind-address",
+		"run --config=/absent":                 "/absent",
+		"hollow --nodes=0":                     "--nodes",
+		"flows --carrier=pigeon":               "relay, handoff, direct",
+		"version -o yaml":                      "text, json",
+	} {
+		if _, err := execute(strings.Fields(args)...); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("sluice %s: %v, want an error with %q", args, err, want)
+		}
+	}
+}
+
+func TestErrorsCannotDriveTheTerminal(t *testing.T) {
+	if got, want := escapeControls("a\x1b[2Jb\r\nc"), "a\\x1b[2Jb\\r\nc"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
