@@ -1,0 +1,32 @@
+{{- if .Values.podMonitor.enabled -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: sluice
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- merge (dict "app.kubernetes.io/name" "sluice") (.Values.podMonitor.labels | default dict) | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: sluice
+  podMetricsEndpoints:
+    - interval: {{ .Values.podMonitor.interval }}
+      relabelings:
+        # The pod declares no port, so the address is built here, with brackets for IPv6.
+        - sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: ([^:]+)
+          targetLabel: __address__
+          replacement: $1:10249
+        - sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: (.*:.*)
+          targetLabel: __address__
+          replacement: "[$1]:10249"
+        # Both pods of an upgrade have that address. Without the pod's name they are one target, counted once.
+        - action: labeldrop
+          regex: pod
+        - sourceLabels: [__meta_kubernetes_pod_node_name]
+          targetLabel: instance
+        - targetLabel: job
+          replacement: sluice
+{{- end }}

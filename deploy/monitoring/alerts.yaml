@@ -1,0 +1,101 @@
+# Alert rules for Prometheus. They expect the job name sluice, which the chart's PodMonitor sets.
+groups:
+  - name: sluice
+    rules:
+      - alert: SluiceDown
+        expr: up{job="sluice"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: sluice does not answer on {{ $labels.instance }}.
+          description: Services keep their last known endpoints there, and localhost NodePorts are closed.
+
+      - alert: SluiceStandingBy
+        expr: sluice_state{state="standby"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: sluice on {{ $labels.instance }} is waiting for kube-proxy's rules to go.
+          description: If kube-proxy has stopped, its rules are going stale. Finish the move with deploy/switch.sh.
+
+      - alert: SluiceSourceFailing
+        expr: sluice_source_errors > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: sluice on {{ $labels.instance }} cannot read Services and endpoints.
+          description: It serves the last state that it knew. `sluice status` gives the cause.
+
+      - alert: SluiceServiceNotApplied
+        expr: sluice_failing_services > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A Service could not be put into the kernel on {{ $labels.instance }}.
+          description: "`sluice status` and the Node's Events name it."
+
+      - alert: SluiceMissingGrant
+        expr: sluice_missing_grants > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: sluice on {{ $labels.instance }} may not read Pods or NetworkPolicies.
+          description: Flows take the direct lane, and DNS names are not retried. `sluice status` names the grant.
+
+      - alert: SluiceMapFilling
+        expr: sluice_map_entries / sluice_map_capacity > 0.85
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The {{ $labels.map }} map on {{ $labels.instance }} is nearly full.
+          description: When it is full, new entries are refused. For the flow table, raise --max-flows.
+
+      - alert: SluiceRelayClosed
+        expr: sluice_relay_open == 0 and ignoring (state) sluice_state{state="active"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The relay on {{ $labels.instance }} takes no new flows.
+          description: They take the direct lane, without DNS retries or localhost NodePorts.
+
+      - alert: SluiceRelayOverloaded
+        expr: rate(sluice_relay_overloads_total[5m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The relay on {{ $labels.instance }} keeps reaching its limits.
+          description: Compare sluice_relay_active_flows with sluice_relay_capacity, and look for one busy client with `sluice flows`.
+
+      - alert: SluiceEndpointsFailing
+        expr: sluice_skipped_endpoints > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Ready endpoints do not accept connections from {{ $labels.instance }}.
+          description: sluice sends clients to other endpoints, which hides the fault. `sluice services` shows which are skipped.
+
+      - alert: SluiceRepairsRepeat
+        expr: increase(sluice_repairs_total[15m]) > 5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Something keeps removing sluice's {{ $labels.part }} on {{ $labels.instance }}.
+          description: Traffic can fail until each repair. `sluice doctor` looks for the cause.
+
+      - alert: SluiceTakeoverFailed
+        expr: increase(sluice_takeovers_total{result="failed"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A new sluice pod failed to take over {{ $labels.instance }}.
+          description: The old pod still serves the node. The new pod's log says why.

@@ -1,0 +1,174 @@
+# For `promtool test rules`. Each node is well, or only briefly unwell, for half an hour, and then fails.
+rule_files: [alerts.yaml]
+
+tests:
+  - interval: 1m
+    input_series:
+      - series: up{job="sluice", instance="node1"}
+        values: 1x29 0x29
+    alert_rule_test:
+      - { alertname: SluiceDown, eval_time: 2m }
+      - { alertname: SluiceDown, eval_time: 29m }
+      - alertname: SluiceDown
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: sluice does not answer on node1.
+              description: Services keep their last known endpoints there, and localhost NodePorts are closed.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_state{job="sluice", instance="node1", state="standby"}
+        values: 1x5 0x23 1x29
+    alert_rule_test:
+      - { alertname: SluiceStandingBy, eval_time: 2m }
+      - { alertname: SluiceStandingBy, eval_time: 29m }
+      - alertname: SluiceStandingBy
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1, state: standby }
+            exp_annotations:
+              summary: sluice on node1 is waiting for kube-proxy's rules to go.
+              description: If kube-proxy has stopped, its rules are going stale. Finish the move with deploy/switch.sh.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_source_errors{job="sluice", instance="node1"}
+        values: 1x3 0x25 1x29
+    alert_rule_test:
+      - { alertname: SluiceSourceFailing, eval_time: 2m }
+      - { alertname: SluiceSourceFailing, eval_time: 29m }
+      - alertname: SluiceSourceFailing
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: sluice on node1 cannot read Services and endpoints.
+              description: It serves the last state that it knew. `sluice status` gives the cause.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_failing_services{job="sluice", instance="node1"}
+        values: 1x2 0x26 2x29
+    alert_rule_test:
+      - { alertname: SluiceServiceNotApplied, eval_time: 2m }
+      - { alertname: SluiceServiceNotApplied, eval_time: 29m }
+      - alertname: SluiceServiceNotApplied
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: A Service could not be put into the kernel on node1.
+              description: "`sluice status` and the Node's Events name it."
+
+  - interval: 1m
+    input_series:
+      - series: sluice_missing_grants{job="sluice", instance="node1"}
+        values: 0x29 2x29
+    alert_rule_test:
+      - { alertname: SluiceMissingGrant, eval_time: 2m }
+      - { alertname: SluiceMissingGrant, eval_time: 29m }
+      - alertname: SluiceMissingGrant
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: sluice on node1 may not read Pods or NetworkPolicies.
+              description: Flows take the direct lane, and DNS names are not retried. `sluice status` names the grant.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_map_entries{job="sluice", instance="node1", map="flows"}
+        values: 850x29 900x29
+      - series: sluice_map_capacity{job="sluice", instance="node1", map="flows"}
+        values: 1000x59
+    alert_rule_test:
+      - { alertname: SluiceMapFilling, eval_time: 2m }
+      - { alertname: SluiceMapFilling, eval_time: 29m }
+      - alertname: SluiceMapFilling
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1, map: flows }
+            exp_annotations:
+              summary: The flows map on node1 is nearly full.
+              description: When it is full, new entries are refused. For the flow table, raise --max-flows.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_relay_open{job="sluice", instance="node1"}
+        values: 0x59
+      - series: sluice_state{job="sluice", instance="node1", state="active"}
+        values: 0x29 1x29
+    alert_rule_test:
+      - { alertname: SluiceRelayClosed, eval_time: 2m }
+      - { alertname: SluiceRelayClosed, eval_time: 29m }
+      - alertname: SluiceRelayClosed
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: The relay on node1 takes no new flows.
+              description: They take the direct lane, without DNS retries or localhost NodePorts.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_relay_overloads_total{job="sluice", instance="node1"}
+        values: 0 1x28 1+5x29
+    alert_rule_test:
+      - { alertname: SluiceRelayOverloaded, eval_time: 2m }
+      - { alertname: SluiceRelayOverloaded, eval_time: 29m }
+      - alertname: SluiceRelayOverloaded
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: The relay on node1 keeps reaching its limits.
+              description: Compare sluice_relay_active_flows with sluice_relay_capacity, and look for one busy client with `sluice flows`.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_skipped_endpoints{job="sluice", instance="node1"}
+        values: 1x5 0x23 1x29
+    alert_rule_test:
+      - { alertname: SluiceEndpointsFailing, eval_time: 2m }
+      - { alertname: SluiceEndpointsFailing, eval_time: 29m }
+      - alertname: SluiceEndpointsFailing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: Ready endpoints do not accept connections from node1.
+              description: sluice sends clients to other endpoints, which hides the fault. `sluice services` shows which are skipped.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_repairs_total{job="sluice", instance="node1", part="rule"}
+        values: 0 1x28 1+1x29
+    alert_rule_test:
+      - { alertname: SluiceRepairsRepeat, eval_time: 2m }
+      - { alertname: SluiceRepairsRepeat, eval_time: 29m }
+      - alertname: SluiceRepairsRepeat
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1, part: rule }
+            exp_annotations:
+              summary: Something keeps removing sluice's rule on node1.
+              description: Traffic can fail until each repair. `sluice doctor` looks for the cause.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_takeovers_total{job="sluice", instance="node1", result="failed"}
+        values: 0x29 1x29
+      - series: sluice_takeovers_total{job="sluice", instance="node1", result="succeeded"}
+        values: 0+1x59
+    alert_rule_test:
+      - { alertname: SluiceTakeoverFailed, eval_time: 2m }
+      - { alertname: SluiceTakeoverFailed, eval_time: 29m }
+      - alertname: SluiceTakeoverFailed
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1, result: failed }
+            exp_annotations:
+              summary: A new sluice pod failed to take over node1.
+              description: The old pod still serves the node. The new pod's log says why.
