@@ -1,0 +1,68 @@
+// Package e2e sends real packets through a real daemon, in the namespace lab.
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/sluice-proxy/sluice/test/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+var shortConnections = flag.Int("short-connections", 3000, "how many connections the test of port reuse makes")
+
+var lanes = []string{"relay", "direct"}
+
+// eachLane runs a test once for each lane, in parallel. It passes the flag that selects the lane.
+func eachLane(t *testing.T, test func(t *testing.T, lane, flag string)) {
+	t.Helper()
+	t.Parallel()
+	for _, lane := range lanes {
+		t.Run(lane, func(t *testing.T) {
+			t.Parallel()
+			test(t, lane, "--default-lane="+lane)
+		})
+	}
+}
+
+// eachKind calls visit for each protocol in each family.
+func eachKind(visit func(protocol lab.Protocol, family lab.Family)) {
+	for _, protocol := range lab.Protocols {
+		for _, family := range lab.Families {
+			visit(protocol, family)
+		}
+	}
+}
+
+func expectOutcome(t *testing.T, from *lab.Host, protocol lab.Protocol, to netip.AddrPort, want lab.Outcome) {
+	t.Helper()
+	timeout := lab.Patience
+	if want == lab.Dropped {
+		timeout = lab.Brief
+	}
+	if _, err := from.Probe(protocol, to, timeout); lab.OutcomeOf(err) != want {
+		t.Errorf("%s from %s to %s: %s, want %s", protocol, from.Name(), to, lab.OutcomeOf(err), want)
+	}
+}
+
+// keepTalking makes round trips until the flow is old and busy enough to be handed off.
+func keepTalking(conn *lab.Conn, want lab.Reply) error {
+	for range 8 {
+		time.Sleep(10 * time.Millisecond)
+		if got, err := conn.Ask(); err != nil || got != want {
+			return fmt.Errorf("a later round trip gave %+v, want %+v: %w", got, want, err)
+		}
+	}
+	return nil
+}
+
+func expectMetric(t *testing.T, node *lab.Node, want float64, name string, labels ...string) {
+	t.Helper()
+	if metrics := node.Metrics(t); metrics.Sum(name, labels...) != want {
+		t.Errorf("%s%v is %v, want %v: %v", name, labels, metrics.Sum(name, labels...), want, metrics.Series(name))
+	}
+}

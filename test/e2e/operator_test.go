@@ -1,0 +1,188 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/sluice-proxy/sluice/test/lab"
+)
+
+func expectOutput(t *testing.T, result lab.Result, code int, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		if result.Code != code || !strings.Contains(result.Stdout+result.Stderr, text) {
+			t.Errorf("want status %d and %q, got %s", code, text, result)
+		}
+	}
+}
+
+func TestToolsWorkWithAndWithoutTheDaemon(t *testing.T) {
+	t.Parallel()
+	l, web := nodePortLab(t)
+	node, client := l.Node1, l.Node1.AddPod(t, "client")
+	expectOutput(t, node.CLI(t, "status"), 1, "no state")
+	daemon := node.StartSluice(t)
+	conn, reply := node.OpenInKernel(t, client.Host, lab.TCP, web.ClusterIP(lab.IPv4))
+	expectOutput(t, node.CLI(t, "status"), 0, "ok", client.NodeLink, "relay for 1 Services")
+	expectOutput(t, node.CLI(t, "services", "web"), 0, "ready", "NodePort")
+	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String()), 0, "relayed", "an address of this node")
+	expectOutput(t, node.CLI(t, "doctor"), 0, "kernel")
+	expectOutput(t, node.CLI(t, "cleanup"), 1, "a daemon is running")
+
+	daemon.Kill()
+	expectOutput(t, node.CLI(t, "status"), 2, "no daemon is running", "closed")
+	expectOutput(t, node.CLI(t, "services"), 0, "default/web", reply.Local.String())
+	expectOutput(t, node.CLI(t, "services", "other/web"), 1, "serves no Service")
+	expectOutput(t, node.CLI(t, "flows", "--service=web", "--carrier=handoff"), 0, conn.Source().String(), reply.Source.String())
+	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String(), "--from="+client.IPv4.String()), 0, "direct: the relay is stopped")
+	expectOutput(t, node.CLI(t, "explain", "192.0.2.99:80"), 0, "untouched")
+	expectOutput(t, node.CLI(t, "explain", "web"), 1, "not an address and port")
+	if flows := node.Flows(t, "--protocol=udp"); len(flows) > 0 {
+		t.Errorf("a filter for UDP gave %+v", flows)
+	}
+}
+
+func TestCleanupLeavesTheNodeAsItWas(t *testing.T) {
+	t.Parallel()
+	l, web := nodePortLab(t)
+	node, client := l.Node1, l.Node1.AddBridgedPod(t, "client")
+	node.Exec(t, "ip", "rule", "add", "priority", "7", "fwmark", "1", "table", "77")
+	describe := func() string {
+		return node.Exec(t, "sh", "-c", "ip -brief link; ip rule; ip -6 rule; ip route show table all | grep -v 'fe80\\|ff00'; tc qdisc; find "+node.BPFFS)
+	}
+	before := describe()
+	node.StartSluice(t, "--fwmark=0x100000", "--route-table=500").Kill()
+	client.Ask(t, lab.TCP, web.ClusterIP(lab.IPv4))
+	for range 2 {
+		if result := node.CLI(t, "cleanup"); result.Code != 0 {
+			t.Fatalf("cleanup: %s", result)
+		}
+	}
+	if after := describe(); after != before {
+		t.Errorf("before:\n%s\nafter:\n%s", before, after)
+	}
+	if _, err := os.Stat(node.StateDir); err == nil {
+		t.Error("the state directory is still there")
+	}
+	expectOutcome(t, client.Host, lab.TCP, web.ClusterIP(lab.IPv4), lab.Dropped)
+}
+
+func TestAMissingPrerequisiteGivesOneLine(t *testing.T) {
+	t.Parallel()
+	l, _ := nodePortLab(t)
+	run := append([]string{lab.Binary(t)}, l.Node1.SluiceArgs()...)
+	for want, args := range map[string][]string{
+		"CAP_NET_ADMIN": append([]string{"setpriv", "--bounding-set=-net_admin"}, run...),
+		"mount -t bpf":  append(run[:len(run):len(run)], "--bpffs="+l.Dir),
+		"--manifests":   append(run[:len(run):len(run)], "--manifests="+filepath.Join(l.Dir, "absent")),
+		"--fwmark":      append(run[:len(run):len(run)], "--fwmark=3"),
+	} {
+		result := l.Node1.TryExec(t, nil, args[0], args[1:]...)
+		if expectOutput(t, result, 1, want); strings.Count(result.Stderr, "\n") != 1 {
+			t.Errorf("want one line, got %s", result)
+		}
+	}
+	if _, err := l.Node1.Link("sluice0"); err == nil {
+		t.Error("a daemon that did not start has left its link")
+	}
+}
+
+func TestABadManifestKeepsTheLastGoodState(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{})
+	client, server := l.Node1.AddPod(t, "client"), l.Node2.AddPod(t, "server").Serve(t, 8080)
+	good := fmt.Sprintf(`apiVersion: v1
+kind: Service
+metadata: {name: web}
+spec:
+  clusterIP: 10.96.0.80
+  ports: [{port: 80}]
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: web, labels: {kubernetes.io/service-name: web}}
+addressType: IPv4
+ports: [{port: 8080}]
+endpoints: [{addresses: [%s]}]
+`, server.Host.IPv4)
+	to := lab.ServiceNetwork.Nth(80).At(lab.IPv4, 80)
+	l.WriteFile(t, "manifests/web.yaml", good)
+	daemon := l.Node1.StartSluice(t)
+	client.Ask(t, lab.TCP, to)
+
+	l.WriteFile(t, "manifests/web.yaml", strings.Replace(good, "port: 80}", "port: eighty}", 1))
+	daemon.AwaitLog(t, "web.yaml:6:", "spec.ports.port")
+	expectOutput(t, l.Node1.CLI(t, "status"), 2, "web.yaml:6:")
+	l.Settle(t)
+	client.Ask(t, lab.TCP, to)
+	daemon.Restart(t)
+	client.Ask(t, lab.TCP, to)
+
+	lab.Must(t, os.Remove(filepath.Join(l.Manifests, "web.yaml")))
+	client.AwaitOutcome(t, lab.TCP, to, lab.Dropped)
+}
+
+func TestMetricsAreCleanAndDocumented(t *testing.T) {
+	t.Parallel()
+	l, web := nodePortLab(t)
+	l.Node1.StartSluice(t, "--metrics-per-service")
+	l.Outside.Ask(t, lab.TCP, web.NodePort(l.Node1.IPv4))
+	expectMetric(t, l.Node1, 1, "sluice_service_flows_total")
+	page, err := l.Node1.Get(lab.MetricsURL + "/metrics")
+	lab.Must(t, err)
+	if result := l.Node1.TryExec(t, strings.NewReader(page.Body), "promtool", "check", "metrics"); result.Code != 0 {
+		t.Errorf("promtool: %s", result)
+	}
+
+	read := func(path string) string {
+		text, err := os.ReadFile(path)
+		lab.Must(t, err)
+		return string(text)
+	}
+	names := regexp.MustCompile(`\b(?:sluice|kubeproxy)_[a-z_]+`)
+	manual := read("../../docs/metrics.md")
+	for _, match := range regexp.MustCompile(`# TYPE ((?:sluice|kubeproxy)_\S+)`).FindAllStringSubmatch(page.Body, -1) {
+		if !strings.Contains(manual, "`"+match[1]+"`") {
+			t.Errorf("docs/metrics.md lacks %s", match[1])
+		}
+	}
+	for _, name := range names.FindAllString(manual+read("../../deploy/monitoring/alerts.yaml")+read("../../deploy/monitoring/dashboard.json"), -1) {
+		if !strings.Contains(page.Body, name) {
+			t.Errorf("the manual, an alert or the dashboard uses %s, which the daemon does not export", name)
+		}
+	}
+}
+
+func TestHollowNodes(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{APIServer: true})
+	l.Apply(t, l.Service("web", l.Outside.Endpoint(8080)))
+	command := exec.Command(lab.Binary(t), "hollow", "--nodes=20", "--hostname-override=hollow", "--kubeconfig="+l.API.Kubeconfig(lab.SluiceUser))
+	// In a user namespace that maps no one, it has no privilege at all.
+	command.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER}
+	l.Node1.SpawnCommand(t, command)
+	lab.Eventually(t, "every hollow node to be ready", func() error {
+		if ready, err := l.Node1.Get(lab.MetricsURL + "/readyz"); ready.Body != "ok" {
+			return fmt.Errorf("%+v: %w", ready, err)
+		}
+		return nil
+	})
+	before := l.Node1.Metrics(t).Sum("sluice_endpoints")
+	l.Apply(t, l.Service("later", l.Outside.Endpoint(8080)))
+	l.Node1.AwaitMetric(t, before+20*4, "sluice_endpoints")
+	l.Node1.AwaitMetric(t, 2, "sluice_services", "node=hollow-19")
+}
+
+func TestDemo(t *testing.T) {
+	t.Parallel()
+	output, err := lab.Command(t, lab.Binary(t), "demo").CombinedOutput()
+	if err != nil || !strings.Contains(string(output), "direct lane") {
+		t.Errorf("sluice demo: %v\n%s", err, output)
+	}
+}
