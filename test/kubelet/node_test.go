@@ -1,0 +1,55 @@
+//go:build kubelet
+
+package kubelet
+
+import (
+	"io/fs"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/sluice-proxy/sluice/test/lab"
+)
+
+// inventory lists, line by line, all that a proxy could leave on the node, but for firewall rules.
+func (c *cluster) inventory(t *testing.T) []string {
+	output, err := c.tryIn(c.node, "sh", "-ec", `ip -brief link; tc qdisc show
+		for family in -4 -6; do ip $family rule; ip $family route show table all; done
+		ss --no-header --listening --tcp --udp --numeric | awk '$5 ~ /:10260$/'`)
+	lab.Must(t, err)
+	lines := strings.Split(output, "\n")
+	for _, dir := range []string{"sys/fs/bpf", "run/sluice"} {
+		_ = filepath.WalkDir(filepath.Join(c.root, dir), func(path string, _ fs.DirEntry, err error) error {
+			// The kubelet makes the state directory, and a pod cannot remove its own mount point.
+			if path = strings.TrimPrefix(path, c.root); err == nil && path != "/"+dir {
+				lines = append(lines, path)
+			}
+			return nil
+		})
+	}
+	return lines
+}
+
+func (c *cluster) requireInventory(t *testing.T, want []string) {
+	t.Helper()
+	if diff := cmp.Diff(want, c.inventory(t)); diff != "" {
+		t.Errorf("the node is not as it was (-before +after):\n%s", diff)
+	}
+}
+
+var kubeProxyRules = regexp.MustCompile(`KUBE-SERVICES|table ip6? kube-proxy`)
+
+func (c *cluster) hasKubeProxyRules(t *testing.T) bool {
+	rules, err := c.tryIn(c.node, "nft", "list", "chains")
+	lab.Must(t, err)
+	return kubeProxyRules.MatchString(rules)
+}
+
+func (c *cluster) metrics(t *testing.T) lab.Metrics {
+	response, err := (&lab.Host{Namespace: c.node}).Get(lab.MetricsURL + "/metrics")
+	lab.Must(t, err)
+	return strings.Split(response.Body, "\n")
+}
