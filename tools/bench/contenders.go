@@ -1,0 +1,145 @@
+package main
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/sluice-proxy/sluice/test/lab"
+)
+
+const (
+	noProxy      = "no proxy"
+	nftables     = "kube-proxy nftables"
+	legacy       = "kube-proxy iptables-legacy"
+	haproxy      = "HAProxy"
+	sluice       = "sluice"
+	sluiceInGo   = "sluice --handoff=false"
+	sluiceDirect = "sluice direct"
+	sluiceMixed  = "sluice direct, beside the relay"
+	sluiceDNS    = "sluice --dns-search=shortcut"
+)
+
+// contender is a way to get from the client's pod to the server's.
+type contender struct {
+	name string
+	// mode is set for kube-proxy, and flags for sluice.
+	mode  lab.KubeProxyMode
+	flags []string
+	// lane is an annotation for the measured Services. That of the echo server has none.
+	lane string
+	// carrier is the one of sluice's that must move the bytes of a lasting flow.
+	carrier string
+	// rival is true of the second build of sluice.
+	rival bool
+}
+
+var contenders = []contender{
+	{name: noProxy},
+	{name: nftables, mode: lab.NFTables},
+	{name: sluice, flags: []string{"--default-lane=auto"}, carrier: "handoff"},
+	{name: sluiceDirect, flags: []string{"--default-lane=direct"}, carrier: "direct"},
+	{name: sluiceMixed, flags: []string{"--default-lane=auto"}, lane: "direct", carrier: "direct"},
+	// The same contender twice shows how much of any difference is noise.
+	{name: nftables + ", again", mode: lab.NFTables},
+	{name: "kube-proxy iptables", mode: lab.IPTables},
+	{name: legacy, mode: lab.IPTablesLegacy},
+	{name: haproxy},
+	{name: sluiceInGo, flags: []string{"--handoff=false"}, carrier: "relay"},
+	{name: sluiceDNS, flags: []string{"--dns-search=shortcut"}, carrier: "handoff"},
+}
+
+// chosenContenders goes by the flags.
+func chosenContenders() (chosen []contender) {
+	for _, c := range contenders {
+		if !only.MatchString(c.name) {
+			continue
+		}
+		chosen = append(chosen, c)
+		if c.rival = true; c.flags != nil && *rival != "" {
+			chosen = append(chosen, c)
+		}
+	}
+	return chosen
+}
+
+func (c contender) title() string {
+	if c.rival {
+		return c.name + ", rival"
+	}
+	return c.name
+}
+
+func (c contender) servesServices() bool { return c.mode != "" || c.flags != nil }
+
+func (c contender) command() string {
+	switch {
+	case c.mode != "":
+		return "kube-proxy --proxy-mode=" + string(c.mode)
+	case c.flags != nil:
+		return "sluice run " + strings.Join(c.flags, " ")
+	case c.name == haproxy:
+		return "haproxy, in TCP mode with splice-auto"
+	}
+	return "none: the client dials the server's pod"
+}
+
+// start returns nil where there is no process.
+func (c contender) start(t lab.TB, a *arena) *lab.Process {
+	switch {
+	case c.mode != "":
+		return a.Node1.StartKubeProxy(t, c.mode)
+	case c.rival:
+		return a.Node1.Spawn(t, *rival, a.Node1.SluiceArgs(c.flags...)...)
+	case c.flags != nil:
+		return a.Node1.StartSluice(t, c.flags...).Process
+	case c.name != haproxy:
+		return nil
+	}
+	config := "global\nmaxconn 5000\ndefaults\nmode tcp\noption splice-auto\ntimeout client 1m\ntimeout server 1m\ntimeout connect 5s\n"
+	for _, port := range []int{httpPort, iperfPort, echoPort} {
+		config += fmt.Sprintf("listen to%[1]d\nbind :%[1]d\nserver only %s\n", port, a.server.At(lab.IPv4, port))
+	}
+	return a.Node1.Spawn(t, "haproxy", "-f", a.WriteFile(t, "proxy.cfg", config))
+}
+
+// entrant is a contender at work in its arena.
+type entrant struct {
+	contender
+	*arena
+	proxy      *lab.Process
+	nameServer netip.Addr
+}
+
+// enter starts an API server only for kube-proxy and CoreDNS, which have no other source, and then keeps it off the CPUs.
+func (c contender) enter(t lab.TB, withDNS bool) *entrant {
+	withDNS = withDNS && slices.Contains(dnsContenders, c.name)
+	e := &entrant{contender: c, arena: newArena(t, lab.Options{APIServer: c.mode != "" || withDNS})}
+	if withDNS {
+		e.nameServer = e.startNameServer(t)
+	}
+	if c.lane != "" {
+		for port := range e.servers {
+			e.Apply(t, e.services[port].WithLane(c.lane))
+		}
+	}
+	e.proxy = c.start(t, e.arena)
+	e.client.Await(t, lab.TCP, e.address(echoPort))
+	if e.API != nil {
+		e.API.Freeze(t)
+		e.API.Etcd.Freeze(t)
+	}
+	return e
+}
+
+// address is where the client finds one of the server's ports.
+func (e *entrant) address(port int) netip.AddrPort {
+	switch {
+	case e.servesServices():
+		return e.services[port].ClusterIP(lab.IPv4)
+	case e.name == haproxy:
+		return e.Node1.At(lab.IPv4, port)
+	}
+	return e.server.At(lab.IPv4, port)
+}
