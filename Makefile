@@ -1,0 +1,79 @@
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := build
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+include tools/release/release.mk deploy/deploy.mk
+
+generated := pkg/internal/datapath/internal/bpf
+scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
+# The core scenarios, which test-kernels runs on each older kernel.
+KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload
+SOAK ?= 20m
+
+.PHONY: help build demo setup generate test lint test-go test-boot test-kernels test-kubelet torture soak bench
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
+
+build: ## Build bin/sluice; this needs only Go
+	CGO_ENABLED=0 go build -ldflags '$(GO_LDFLAGS)' -o bin/sluice ./cmd/sluice
+
+demo: build ## Show sluice at work in private namespaces (as root)
+	@bin/sluice demo
+
+setup: ## Install what the tests need
+	tools/setup
+
+generate: setup ## Compile bpf/ into the committed object and its Go types
+	clang-format-19 -i bpf/*.[ch]
+	go generate ./$(generated)
+
+# Setting up waits for the network, and compiling for the CPU, so they go together.
+test: ## Install what is needed, and run every check that CI runs (as root)
+	$(MAKE) --no-print-directory -j2 setup build
+	$(MAKE) --no-print-directory lint test-go test-release test-boot
+
+# Without cgo, the checks reuse what the build has compiled.
+lint test-release: export CGO_ENABLED = 0
+lint: setup ## Check formatting, types and lint rules, and that generated files are current
+	@unformatted=$$(gofmt -l cmd internal pkg test tools userspace); [[ -z $$unformatted ]] || { echo "run gofmt on: $$unformatted"; exit 1; }
+	clang-format-19 --dry-run -Werror bpf/*.[ch]
+	shellcheck $(scripts)
+	go vet -tags kubelet,qemu ./...
+	golangci-lint run
+	cd tools/release && go vet ./... && golangci-lint run
+	@before=$$(cat $(generated)/sluice_* | sha256sum); go generate ./$(generated); \
+		[[ $$before == $$(cat $(generated)/sluice_* | sha256sum) ]] || { echo "the eBPF object was stale: commit what 'make generate' writes"; exit 1; }
+	@deploy/manifest.sh | diff deploy/sluice.yaml - || { echo "deploy/sluice.yaml is stale: run 'make manifest'"; exit 1; }
+	promtool test rules deploy/monitoring/alerts_test.yaml
+
+# The labs are bound by the CPU, so one package runs at a time.
+test-go: setup ## Run the Go tests under the race detector (as root)
+	tools/gotest.sh -race ./cmd/... ./internal/... ./pkg/... ./userspace/... ./tools/...
+	tools/gotest.sh -race -p 1 -parallel 4 -timeout 15m ./test/...
+
+test-boot: setup build ## Load the programs and play the demo on Linux 6.1 and 6.12, under QEMU
+	for kernel in 6.1 6.12; do tools/kernels/boot.sh -k $$kernel bin/sluice demo & jobs+=($$!); done; for job in $${jobs[@]}; do wait $$job; done
+
+test-kernels: setup build ## Run the core scenarios on Linux 6.1 and 6.12, under QEMU
+	for kernel in 6.1 6.12; do \
+		CGO_ENABLED=0 go test -v -tags qemu -parallel 1 -timeout 30m -run '$(KERNEL_TESTS)' ./test/e2e -exec \
+			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 1800 -f bash -f ip -f nft -f tc -f wg -f $(CURDIR)/bin/sluice -e SLUICE_BINARY=$(CURDIR)/bin/sluice -e SLUICE_LAB_PATIENCE=3m"; \
+	done
+
+test-kubelet: image ## Install, upgrade and remove the chart on a real kubelet and containerd (as root)
+	tools/setup bench
+	go build -o bin/bench ./tools/bench
+	test/kubelet/setup.sh .tools/runtime
+	PATH=$(CURDIR)/.tools/runtime:$$PATH go test -v -timeout 30m -tags kubelet ./test/kubelet
+
+torture: setup ## Hand off 100,000 connections on bad links, and one of 5 GiB (as root)
+	go test -v -timeout 60m ./test/handoff -run 'Torture|LongStream' -connections 100000 -stream-mib 5120
+
+soak: setup ## Mix traffic, churn, takeovers, freezes and kills for SOAK (as root)
+	go test -v -timeout 0 ./test/resilience -run Soak -soak $(SOAK) -held 100000
+
+bench: build ## Measure sluice beside kube-proxy and HAProxy; pass flags in BENCH (as root)
+	tools/setup bench
+	SLUICE_BINARY=$(CURDIR)/bin/sluice go run ./tools/bench $(BENCH)
