@@ -190,6 +190,7 @@ func (d *daemon) stop() {
 	d.chores.stop()
 	d.controller.Hold()
 	d.stopListening()
+	d.host.Close()
 	if data := d.data.Swap(nil); data != nil {
 		_ = data.kernel.Close()
 	}

@@ -76,7 +76,7 @@ func New(options Options) *Host {
 
 // Attach sets the node up, and swaps programs in for those of an earlier daemon
 // without a gap. It calls publish with each new State, always before a link in
-// it gets its programs. The programs must stay open until Detach.
+// it gets its programs. The programs must stay open until Close.
 //
 // A link that cannot take the programs shows in Status and stops no other. After
 // any other failure a node that had nothing of sluice's is left with nothing.
@@ -105,15 +105,13 @@ func (h *Host) Attach(programs Programs, publish func(*State) error) error {
 	return nil
 }
 
-// Detach removes all that Attach made, but for the maps' pins.
-func (h *Host) Detach() error {
+// Close stops looking after the node, and leaves it as it is.
+func (h *Host) Close() {
 	h.work.Lock()
 	defer h.work.Unlock()
 	h.release()
-	return Cleanup(h.options.PinDir)
 }
 
-// release stops looking after the node, and leaves it as it is.
 func (h *Host) release() {
 	if h.work.keeper != nil {
 		h.work.keeper.kernel.close()

@@ -17,8 +17,8 @@ const helloTimeout = 5 * time.Second
 // Incumbent is the daemon that owns the node. Serve makes the calls: Yield, then
 // perhaps Export, and at last either Release or Resume.
 type Incumbent interface {
-	// Yield stops everything that writes kernel state, but for the relay. The
-	// listeners stay the incumbent's, and keep serving.
+	// Yield stops everything that writes kernel state, but for the relay. It returns
+	// copies of its listeners, which the caller closes, and goes on serving.
 	Yield() (Listeners, error)
 	// Export stops the relay. It returns nil if the relay has not started.
 	Export() (*relay.Snapshot, error)
@@ -85,20 +85,7 @@ func (n *Node) handOver(successor *wire, incumbent Incumbent) error {
 }
 
 func (n *Node) transfer(successor *wire, incumbent Incumbent) error {
-	own, err := incumbent.Yield()
-	if err != nil {
-		return err
-	}
-	listeners := Listeners{}
-	maps.Copy(listeners, own)
-	if n.guard != nil {
-		listeners[guardName] = n.guard
-	}
-	answer, err := listeners.pack()
-	if err != nil {
-		return err
-	}
-	if err := successor.send(answer); err != nil {
+	if err := n.passListeners(successor, incumbent); err != nil {
 		return err
 	}
 	if _, err := successor.expect(kindExport); err != nil {
@@ -108,7 +95,7 @@ func (n *Node) transfer(successor *wire, incumbent Incumbent) error {
 	if err != nil {
 		return err
 	}
-	answer = message{header: header{Kind: kindSnapshot}}
+	answer := message{header: header{Kind: kindSnapshot}}
 	if snapshot != nil {
 		answer.descriptors, answer.data = snapshot.Descriptors, snapshot.State
 	}
@@ -117,6 +104,25 @@ func (n *Node) transfer(successor *wire, incumbent Incumbent) error {
 	}
 	_, err = successor.expect(kindReady)
 	return err
+}
+
+func (n *Node) passListeners(successor *wire, incumbent Incumbent) error {
+	copies, err := incumbent.Yield()
+	if err != nil {
+		return err
+	}
+	// A copy that stayed open would hold its port against a later daemon.
+	defer copies.Close()
+	listeners := Listeners{}
+	maps.Copy(listeners, copies)
+	if n.guard != nil {
+		listeners[guardName] = n.guard
+	}
+	answer, err := listeners.pack()
+	if err != nil {
+		return err
+	}
+	return successor.send(answer)
 }
 
 // expect reads a request and grants its lease. The lease began before the request

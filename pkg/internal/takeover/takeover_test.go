@@ -96,7 +96,7 @@ type daemon struct {
 }
 
 func (d *daemon) Yield() (Listeners, error) { d.calls <- "yield"; return d.listeners, nil }
-func (d *daemon) Release()                  { d.calls <- "release"; d.listeners.Close() }
+func (d *daemon) Release()                  { d.calls <- "release" }
 func (d *daemon) Resume(error)              { d.calls <- "resume" }
 
 func (d *daemon) Export() (*relay.Snapshot, error) {
@@ -172,6 +172,9 @@ func TestEverythingArrives(t *testing.T) {
 		if _, err := unix.Read(fd, count[:]); err != nil || int(count[0])|int(count[1])<<8 != i+1 {
 			t.Fatalf("descriptor %d reads %v, %v", i, count, err)
 		}
+	}
+	if err := health.Close(); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("closing the owner's copy of the listener gives %v, want it closed already", err)
 	}
 	accepted, err := listeners["health"].Accept()
 	check(t, err)
