@@ -31,12 +31,14 @@ func TestTwentyTakeoversLoseNothing(t *testing.T) {
 	traffic.connectRepeatedly(s.client.Host, lab.TCP, s.web.ClusterIP(lab.IPv4))
 	traffic.connectRepeatedly(s.Outside, lab.UDP, s.web.NodePort(s.Node1.IPv4))
 	traffic.connectRepeatedly(s.Node1.Host, lab.TCP, s.web.NodePort(lab.Loopback.IPv6))
-	traffic.repeat("the health check", 20*time.Millisecond, func(uint64) error {
-		if response, err := s.Node1.Get(lab.HealthURL + "/healthz"); response.Status != http.StatusOK {
-			return fmt.Errorf("%+v: %w", response, err)
-		}
-		return nil
-	})
+	for _, route := range []string{"/healthz", "/readyz"} {
+		traffic.repeat(route, 20*time.Millisecond, func(uint64) error {
+			if response, err := s.Node1.Get(lab.HealthURL + route); response.Status != http.StatusOK {
+				return fmt.Errorf("%+v: %w", response, err)
+			}
+			return nil
+		})
+	}
 
 	for range 20 {
 		daemon = takeOver(t, daemon, "--handoff=false")

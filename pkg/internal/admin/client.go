@@ -35,7 +35,17 @@ func FetchLostFlows(ctx context.Context, stateDir string) ([]LostFlow, error) {
 	return fetch[[]LostFlow](ctx, stateDir, lostRoute)
 }
 
-func fetch[T answer](ctx context.Context, stateDir, route string) (body T, err error) {
+// fetch asks a second time, because a daemon that is replaced hangs up on what it
+// has accepted. Its successor is behind the same socket by then.
+func fetch[T answer](ctx context.Context, stateDir, route string) (T, error) {
+	body, err := fetchOnce[T](ctx, stateDir, route)
+	if err == nil || ctx.Err() != nil {
+		return body, err
+	}
+	return fetchOnce[T](ctx, stateDir, route)
+}
+
+func fetchOnce[T answer](ctx context.Context, stateDir, route string) (body T, err error) {
 	transport := &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io/fs"
 	"log/slog"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -14,6 +15,7 @@ import (
 
 	"golang.org/x/net/netutil"
 
+	"github.com/sluice-proxy/sluice/pkg/internal/httpd"
 	"github.com/sluice-proxy/sluice/pkg/internal/rootsock"
 )
 
@@ -31,15 +33,26 @@ const (
 )
 
 // Server answers the tools.
-type Server struct{ http *http.Server }
+type Server struct {
+	listener rootsock.Listener
+	http     *http.Server
+}
 
-// Listen starts to answer, in place of any predecessor. Call it once the daemon
-// owns the node. It calls status and lost from many goroutines.
-func Listen(stateDir string, status func() Status, lost func() []LostFlow, catalog *Catalog, log *slog.Logger) (*Server, error) {
-	listener, err := rootsock.Listen("unix", filepath.Join(stateDir, socketFile))
-	if err != nil {
-		return nil, err
+// Listen returns the control socket. Call it once the daemon owns the node. It
+// prefers the inherited one, which may be nil, since tools may be waiting in that.
+func Listen(stateDir string, inherited net.Listener) (rootsock.Listener, error) {
+	path := filepath.Join(stateDir, socketFile)
+	if listener, ok := inherited.(*net.UnixListener); ok {
+		if _, err := os.Stat(path); err == nil {
+			return rootsock.Listener{UnixListener: listener}, nil
+		}
+		_ = listener.Close() // no one can reach it without its file
 	}
+	return rootsock.Listen("unix", path)
+}
+
+// Serve starts to answer. It calls status and lost from many goroutines.
+func Serve(listener rootsock.Listener, status func() Status, lost func() []LostFlow, catalog *Catalog, log *slog.Logger) *Server {
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET "+statusRoute, func(w http.ResponseWriter, _ *http.Request) {
 		reply(w, status())
@@ -63,7 +76,7 @@ func Listen(stateDir string, status func() Status, lost func() []LostFlow, catal
 			log.Error("The control socket has stopped", "err", err)
 		}
 	}()
-	return &Server{server}, nil
+	return &Server{listener: listener, http: server}
 }
 
 type answer interface {
@@ -74,6 +87,9 @@ func reply[T answer](w http.ResponseWriter, body T) {
 	w.Header().Set("Content-Type", "application/json")
 	_ = json.NewEncoder(w).Encode(body) // a tool that has gone needs no answer
 }
+
+// Export returns a copy of the listening socket. The server goes on answering.
+func (s *Server) Export() (net.Listener, error) { return httpd.Duplicate(s.listener) }
 
 // Close stops answering. It leaves the socket's file, which may be a successor's.
 func (s *Server) Close() error { return s.http.Close() }

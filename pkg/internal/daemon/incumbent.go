@@ -2,11 +2,15 @@ package daemon
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/pkg/internal/admin"
 	"github.com/sluice-proxy/sluice/pkg/internal/takeover"
 )
+
+// controlSocket names the tools' listener in a takeover. The others go by their addresses.
+const controlSocket = "control"
 
 // incumbent implements takeover.Incumbent.
 type incumbent struct{ *daemon }
@@ -18,7 +22,17 @@ func (d incumbent) Yield() (takeover.Listeners, error) {
 	d.state.setPhase(admin.HandingOver)
 	d.chores.stop()
 	d.controller.Hold()
-	return d.sites.export()
+	listeners, err := d.sites.export()
+	if err != nil {
+		return nil, err
+	}
+	control, err := d.admin.Export()
+	if err != nil {
+		listeners.Close()
+		return nil, fmt.Errorf("copy the control socket: %w", err)
+	}
+	listeners[controlSocket] = control
+	return listeners, nil
 }
 
 func (d incumbent) Export() (*relay.Snapshot, error) {

@@ -72,12 +72,17 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 	if err == nil {
 		err = data.relay.Start()
 	}
-	if err = errors.Join(err, d.listen(inherited)); err != nil {
+	if err != nil {
+		inherited.Close()
 		return err
 	}
 	d.noteMigration(report)
 	tuneNode(d.config, d.log)
+	// Whoever waits in an inherited listener must not hear that the node is starting.
 	d.state.setPhase(admin.Serving)
+	if err := d.listen(inherited); err != nil {
+		return err
+	}
 	d.startChores()
 	d.recorder.Note("Starting", "sluice "+version.Get().Version+" serves this node")
 	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook", d.host.Status().Hook)
@@ -150,15 +155,17 @@ func (d *daemon) attach() error {
 }
 
 // listen opens the HTTP servers and the control socket, unless they are open.
-func (d *daemon) listen(inherited takeover.Listeners) (err error) {
+func (d *daemon) listen(inherited takeover.Listeners) error {
 	if d.admin != nil {
 		return nil
 	}
-	if err := d.sites.open(inherited); err != nil {
+	control, err := admin.Listen(d.config.StateDir, inherited[controlSocket])
+	if err != nil {
 		return err
 	}
-	d.admin, err = admin.Listen(d.config.StateDir, d.status, d.state.lostFlows, &d.catalog, d.log)
-	return err
+	delete(inherited, controlSocket)
+	d.admin = admin.Serve(control, d.status, d.state.lostFlows, &d.catalog, d.log)
+	return d.sites.open(inherited)
 }
 
 func (d *daemon) stopListening() {

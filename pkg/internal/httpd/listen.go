@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -36,9 +37,9 @@ func listen(addr netip.AddrPort, oneFamily bool, inherited net.Listener) (*net.T
 	return asTCP(config.Listen(context.Background(), network, addr.String()))
 }
 
-// duplicate returns a second hold on the socket, which outlives the first. Going by
+// Duplicate returns a second hold on the socket, which outlives the first. Going by
 // listener.File would make the socket block for a moment, and perhaps an accept for good.
-func duplicate(listener *net.TCPListener) (net.Listener, error) {
+func Duplicate(listener syscall.Conn) (net.Listener, error) {
 	raw, err := listener.SyscallConn()
 	if err != nil {
 		return nil, err
@@ -48,7 +49,7 @@ func duplicate(listener *net.TCPListener) (net.Listener, error) {
 	if err = errors.Join(closed, err); err != nil {
 		return nil, err
 	}
-	file := os.NewFile(uintptr(copied), listener.Addr().String()) //nolint:gosec // not negative
+	file := os.NewFile(uintptr(copied), "listener") //nolint:gosec // not negative
 	defer file.Close()
 	return net.FileListener(file)
 }

@@ -115,7 +115,7 @@ func (p *Pool) Export() (Listeners, error) {
 	defer p.mu.Unlock()
 	exported := Listeners{}
 	for addr, server := range p.servers {
-		listener, err := duplicate(server.listener)
+		listener, err := Duplicate(server.listener)
 		if err != nil {
 			exported.Close()
 			return nil, fmt.Errorf("copy the listener on %s: %w", addr, err)
