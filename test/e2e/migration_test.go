@@ -11,7 +11,10 @@ import (
 
 func TestMigrationFromKubeProxyAndBack(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []lab.KubeProxyMode{lab.NFTables, lab.IPTables} {
+	for mode, rules := range map[lab.KubeProxyMode]string{
+		lab.NFTables: "nftables IPv4 table kube-proxy",
+		lab.IPTables: "iptables-nft IPv4 chain KUBE-SERVICES",
+	} {
 		t.Run(string(mode), func(t *testing.T) {
 			t.Parallel()
 			l := lab.New(t, lab.Options{APIServer: true})
@@ -25,7 +28,7 @@ func TestMigrationFromKubeProxyAndBack(t *testing.T) {
 			awaitServer(t, datagrams, "web-1")
 
 			daemon := node.LaunchSluice(t)
-			daemon.AwaitLog(t, "standing by", "kube-proxy")
+			daemon.AwaitLog(t, "standing by", rules)
 			daemon.AwaitLog(t, "serving")
 			client.Ask(t, lab.TCP, web.ClusterIP(lab.IPv6))
 			if result := node.CLI(t, "doctor"); result.Code != 2 || !strings.Contains(result.Stdout, "stop kube-proxy") {

@@ -14,13 +14,11 @@ import (
 
 // Leftover is a part of kube-proxy's rules.
 type Leftover struct {
-	// Backend is "nftables", "iptables-nft", "iptables-legacy" or "ipvs".
-	Backend string
-	// Name says what was found, and Remove is the command that removes it.
-	Name, Remove string
+	// Name says what was found and in which backend, since each has its own tool.
+	Name string
+	// Remove is the command that removes it.
+	Remove string
 }
-
-func (l Leftover) String() string { return l.Backend + " " + l.Name }
 
 const (
 	// servicesChain is in the nat table in the iptables and ipvs modes. The
@@ -49,13 +47,13 @@ func KubeProxyRules() ([]Leftover, error) {
 			if has, err := place.has(family); err != nil {
 				return nil, fmt.Errorf("look for kube-proxy's rules in %s: %w", place.backend, err)
 			} else if has {
-				found = append(found, Leftover{Backend: place.backend, Name: place.name, Remove: kubeProxyCleanup})
+				found = append(found, Leftover{Name: place.backend + " " + place.name, Remove: kubeProxyCleanup})
 			}
 		}
 	}
 	// That link holds every cluster IP, which would make them all the node's own.
 	if _, err := netlink.LinkByName(kubeProxyLink); err == nil {
-		found = append(found, Leftover{Backend: "ipvs", Name: "link " + kubeProxyLink, Remove: kubeProxyCleanup})
+		found = append(found, Leftover{Name: "ipvs link " + kubeProxyLink, Remove: kubeProxyCleanup})
 	} else if !isGone(err) {
 		return nil, fmt.Errorf("look for link %s: %w", kubeProxyLink, err)
 	}
