@@ -17,7 +17,7 @@ type Flags struct {
 	Actions Actions
 
 	all    *pflag.FlagSet
-	groups []Group
+	groups []flagGroup
 	own    Own
 	// lane, dnsServices and resolvConf are own flags that need more than a check.
 	lane        translate.LaneChoice
@@ -37,10 +37,10 @@ type Actions struct {
 	Version string
 }
 
-// Group is one section of the help text.
-type Group struct {
-	Title string
-	Flags *pflag.FlagSet
+// flagGroup is one section of the help text.
+type flagGroup struct {
+	title string
+	flags *pflag.FlagSet
 }
 
 // AddFlags defines every flag of `sluice run` on set.
@@ -72,11 +72,8 @@ func (f *Flags) group(title string, define func(*pflag.FlagSet)) {
 	set.SortFlags = false
 	define(set)
 	f.all.AddFlagSet(set)
-	f.groups = append(f.groups, Group{Title: title, Flags: set})
+	f.groups = append(f.groups, flagGroup{title: title, flags: set})
 }
-
-// Groups returns the flags by topic, sluice's own first.
-func (f *Flags) Groups() []Group { return f.groups }
 
 // Paths returns the directories that the command line names.
 func (f *Flags) Paths() Paths { return f.own.Paths }
@@ -86,12 +83,12 @@ func (f *Flags) WriteHelp(w io.Writer) error {
 	const width = 120
 	var help strings.Builder
 	for _, group := range f.groups {
-		fmt.Fprintf(&help, "\n%s\n", group.Title)
-		if group.Title != ignoredTitle {
-			help.WriteString(group.Flags.FlagUsagesWrapped(width))
+		fmt.Fprintf(&help, "\n%s\n", group.title)
+		if group.title != ignoredTitle {
+			help.WriteString(group.flags.FlagUsagesWrapped(width))
 			continue
 		}
-		group.Flags.VisitAll(func(flag *pflag.Flag) { fmt.Fprintf(&help, "      --%s\n", flag.Name) })
+		group.flags.VisitAll(func(flag *pflag.Flag) { fmt.Fprintf(&help, "      --%s\n", flag.Name) })
 	}
 	_, err := io.WriteString(w, help.String())
 	return err

@@ -38,9 +38,9 @@ func (f *Flags) addIgnoredFlags(set *pflag.FlagSet) {
 // warnUnused gives one warning for each setting that has no effect.
 func (r *resolver) warnUnused() {
 	for _, group := range r.flags.groups {
-		group.Flags.VisitAll(func(flag *pflag.Flag) {
+		group.flags.VisitAll(func(flag *pflag.Flag) {
 			if flag.Changed {
-				r.warnUnusedFlag(flag, group.Title == ignoredTitle)
+				r.warnUnusedFlag(flag, group.title == ignoredTitle)
 			}
 		})
 	}

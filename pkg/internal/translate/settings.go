@@ -3,7 +3,6 @@
 package translate
 
 import (
-	"fmt"
 	"net/netip"
 )
 
@@ -52,12 +51,3 @@ const (
 	RelayLane  LaneChoice = "relay"
 	DirectLane LaneChoice = "direct"
 )
-
-// ParseLaneChoice checks a value of --default-lane.
-func ParseLaneChoice(text string) (LaneChoice, error) {
-	switch choice := LaneChoice(text); choice {
-	case AutoLane, RelayLane, DirectLane:
-		return choice, nil
-	}
-	return "", fmt.Errorf("%q is not auto, relay or direct", text)
-}
