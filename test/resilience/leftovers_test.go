@@ -2,7 +2,6 @@ package resilience
 
 import (
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -12,8 +11,8 @@ import (
 )
 
 // startWithoutCollector runs a daemon in which no finalizer closes what the code forgot.
-func startWithoutCollector(t *testing.T, node *lab.Node) *lab.Process {
-	cmd := lab.Command(t, lab.Binary(t), node.SluiceArgs("--handoff=false")...)
+func startWithoutCollector(t *testing.T, node *lab.Node, flags ...string) *lab.Process {
+	cmd := lab.Command(t, lab.Binary(t), node.SluiceArgs(append(flags, "--handoff=false")...)...)
 	cmd.Env = append(cmd.Env, "GOGC=off")
 	daemon := node.SpawnCommand(t, cmd)
 	daemon.AwaitLog(t, "msg=serving")
@@ -37,11 +36,20 @@ func holdings(t *testing.T, p *lab.Process) map[string]int {
 	return held
 }
 
-func awaitHoldings(t *testing.T, p *lab.Process, want map[string]int) {
+// workingHoldings waits for the watch on links, which starts last. The counts may
+// include a socket that a chore has open for a moment.
+func (s *site) workingHoldings(t *testing.T, p *lab.Process) map[string]int {
+	s.Node1.AddPod(t, "late").Await(t, lab.TCP, s.web.ClusterIP(lab.IPv4))
+	return holdings(t, p)
+}
+
+func awaitAtMost(t *testing.T, p *lab.Process, most map[string]int) {
 	t.Helper()
 	lab.Eventually(t, "the daemon to close what it no longer needs", func() error {
-		if held := holdings(t, p); !maps.Equal(held, want) {
-			return fmt.Errorf("it holds %v, want %v", held, want)
+		for kind, count := range holdings(t, p) {
+			if count > most[kind] {
+				return fmt.Errorf("it holds %d of kind %s, want at most %d", count, kind, most[kind])
+			}
 		}
 		return nil
 	})
@@ -58,7 +66,7 @@ func TestAReplacedDaemonHoldsNothingOfTheNode(t *testing.T) {
 	next := s.Node1.LaunchSluice(t)
 	next.AwaitLog(t, "msg=serving")
 	old.AwaitLog(t, "a later daemon serves this node")
-	awaitHoldings(t, old, nil)
+	awaitAtMost(t, old, nil)
 
 	next.Kill()
 	s.Node1.StartSluice(t, "--bind-address-hard-fail=true")
@@ -69,9 +77,17 @@ func TestAFailedTakeoverLeavesNothingOpen(t *testing.T) {
 	s := newSite(t, lab.Options{})
 	old := startWithoutCollector(t, s.Node1)
 	s.client.Open(t, lab.TCP, s.web.ClusterIP(lab.IPv4))
-	before := holdings(t, old)
-	for range 3 {
+	before := s.workingHoldings(t, old)
+	for range 4 {
 		s.Node1.LaunchSluice(t, "--relay-port=10999").AwaitExit(t)
 	}
-	awaitHoldings(t, old, before)
+	awaitAtMost(t, old, before)
+}
+
+// The kernel frees a replaced table only when no one has it open.
+func TestASuccessorHoldsNoMoreThanAFirstDaemon(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, lab.Options{})
+	first := s.workingHoldings(t, startWithoutCollector(t, s.Node1, "--max-flows=65536"))
+	awaitAtMost(t, startWithoutCollector(t, s.Node1, "--max-flows=131072"), first)
 }
