@@ -60,6 +60,7 @@ type daemon struct {
 
 	state                     state
 	tookOver, failedTakeovers atomic.Uint64
+	handedOver                atomic.Bool
 }
 
 type dataPlane struct {
@@ -152,7 +153,7 @@ func assemble(ctx context.Context, c *config.Config, log *slog.Logger) (_ *daemo
 	}
 	registry := prometheus.NewRegistry()
 	observer := monitor.New(d.tracker, metrics.NewProxy(registry), d.recorder)
-	d.sites = newSites(d, observer.Handler(d.ready), registry)
+	d.sites = newSites(d, observer.Handler(d.nodeReady), registry)
 	d.nodePorts = health.NewNodePorts(d.tracker, d.sites.setNodePorts)
 	d.localhost = newLocalhostPorts(d.warn, log)
 	d.host = hostnet.New(hostnet.Options{

@@ -43,6 +43,7 @@ func (d incumbent) Export() (*relay.Snapshot, error) {
 }
 
 func (d incumbent) Release() {
+	d.handedOver.Store(true)
 	d.data.Load().relay.Release()
 	d.stopListening()
 }

@@ -79,6 +79,15 @@ func (d *daemon) ready() error {
 	}
 }
 
+// nodeReady is ready for the node's own port. A request that this daemon accepted
+// may end after a takeover, and a successor always has a full state.
+func (d *daemon) nodeReady() error {
+	if err := d.ready(); !d.handedOver.Load() {
+		return err
+	}
+	return nil
+}
+
 // live fails when a restart could help.
 func (d *daemon) live() error {
 	if phase, _, _ := d.state.read(); phase != replaced && !d.tracker.Report().Healthy {
