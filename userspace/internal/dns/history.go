@@ -31,14 +31,14 @@ type event struct {
 }
 
 // history remembers recent events across flows, since a resolver opens a new
-// socket for each step of its walk. It has a fixed size, and a collision forgets
-// the older event, which costs at most a few queries.
+// socket for each step of its walk. It has a fixed size, and a full bucket forgets
+// its oldest event, which costs at most a few queries.
 type history struct {
 	seed  maphash.Seed
 	epoch time.Time
 
-	mu    sync.Mutex
-	slots [16384]historySlot
+	mu      sync.Mutex
+	buckets [2048][8]historySlot
 }
 
 type historySlot struct {
@@ -79,11 +79,21 @@ func (h *history) take(e event, now time.Time) bool {
 	return live
 }
 
+// find returns the event's slot, or else the one to give it.
 func (h *history) find(e event, now time.Time) (slot *historySlot, hash uint64, live bool) {
 	var buffer [16 + 3 + maxNameSize]byte
 	client := e.client.As16()
 	key := append(append(buffer[:0], client[:]...), byte(e.what))
 	hash = maphash.Bytes(h.seed, e.about.appendLower(binary.BigEndian.AppendUint16(key, e.qtype)))
-	slot = &h.slots[hash%uint64(len(h.slots))]
-	return slot, hash, slot.hash == hash && slot.count > 0 && now.Sub(h.epoch) < slot.expires
+	bucket := &h.buckets[hash%uint64(len(h.buckets))]
+	oldest := &bucket[0]
+	for i := range bucket {
+		if slot = &bucket[i]; slot.hash == hash {
+			return slot, hash, slot.count > 0 && now.Sub(h.epoch) < slot.expires
+		}
+		if slot.expires < oldest.expires {
+			oldest = slot
+		}
+	}
+	return oldest, hash, false
 }
