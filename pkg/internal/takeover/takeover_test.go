@@ -199,6 +199,8 @@ func TestOwnerOutlivesAFaultySuccessor(t *testing.T) {
 			owner := new(daemon).serve(t, join(t, dir, ""))
 			child := exec.CommandContext(t.Context(), "/proc/self/exe", c.step, c.fault)
 			child.Env, child.Stderr = append(os.Environ(), stateDirVariable+"="+dir), os.Stderr
+			// A stopped process gets SIGHUP if its group is orphaned, as when the shell that ran the test exits.
+			child.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 			check(t, child.Start())
 			owner.expect(t, c.calls...)
 			_ = child.Wait()
