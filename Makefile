@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 include tools/release/release.mk deploy/deploy.mk
 
-generated := pkg/internal/datapath/internal/bpf
+generated := pkg/internal/kernel/datapath/internal/bpf
 scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
 # The core scenarios, which test-kernels runs on each older kernel.
 KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 	"github.com/sluice-proxy/sluice/userspace/internal/tcp"
 	"github.com/sluice-proxy/sluice/userspace/internal/udp"
@@ -21,7 +21,7 @@ type state struct {
 	UDP     udp.State `json:"udp"`
 }
 
-func (p *plane) Export() (*relay.Snapshot, error) {
+func (p *plane) Export() (*contract.Snapshot, error) {
 	p.pause()
 	p.gate.Yield()
 	var bundle sock.Bundle
@@ -30,10 +30,10 @@ func (p *plane) Export() (*relay.Snapshot, error) {
 		return nil, err
 	}
 	encoded, err := json.Marshal(state{Version: snapshotVersion, TCP: connections, UDP: p.udp.Export(&bundle)})
-	return &relay.Snapshot{Descriptors: bundle.Descriptors, State: encoded}, err
+	return &contract.Snapshot{Descriptors: bundle.Descriptors, State: encoded}, err
 }
 
-func (p *plane) Import(snapshot *relay.Snapshot) error {
+func (p *plane) Import(snapshot *contract.Snapshot) error {
 	bundle := sock.Bundle{Descriptors: snapshot.Descriptors}
 	defer bundle.Close()
 	var s state
@@ -41,7 +41,7 @@ func (p *plane) Import(snapshot *relay.Snapshot) error {
 		return fmt.Errorf("read the relay's snapshot: %w", err)
 	}
 	if s.Version != snapshotVersion {
-		return fmt.Errorf("%w: it has version %d, and this release reads %d", relay.ErrSnapshotVersion, s.Version, snapshotVersion)
+		return fmt.Errorf("%w: it has version %d, and this release reads %d", contract.ErrSnapshotVersion, s.Version, snapshotVersion)
 	}
 	return errors.Join(p.tcp.Import(s.TCP, &bundle), p.udp.Import(s.UDP, &bundle))
 }

@@ -12,11 +12,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
-	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/gate"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/tcp"
@@ -34,10 +34,10 @@ const (
 )
 
 type plane struct {
-	config   relay.Config
+	config   contract.Config
 	registry *balance.Registry
 	resolver *dns.Resolver
-	gate     *lane.Gate
+	gate     *gate.Gate
 	tcp      *tcp.Server
 	udp      *udp.Server
 	loops    []*poll.Loop
@@ -45,7 +45,7 @@ type plane struct {
 }
 
 // New returns a relay that holds no socket yet.
-func New(config relay.Config) (relay.Relay, error) {
+func New(config contract.Config) (contract.Relay, error) {
 	config = withDefaults(config)
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
@@ -54,7 +54,7 @@ func New(config relay.Config) (relay.Relay, error) {
 	descriptors := int(min(limit.Cur, 1<<20))
 	p := &plane{
 		config: config, registry: balance.NewRegistry(config.Kernel, config.Log, config.PerService),
-		resolver: dns.NewResolver(config.DNS), gate: lane.NewGate(config.Kernel, config.Log),
+		resolver: dns.NewResolver(config.DNS), gate: gate.New(config.Kernel, config.Log),
 	}
 	p.tcp = tcp.NewServer(config, p.registry, p.gate, p.resolver, descriptors-min(spareDescriptors, descriptors/2))
 	p.udp = udp.NewServer(config, p.registry, p.resolver)
@@ -71,13 +71,13 @@ func New(config relay.Config) (relay.Relay, error) {
 	return p, nil
 }
 
-func withDefaults(config relay.Config) relay.Config {
+func withDefaults(config contract.Config) contract.Config {
 	if len(config.DialTimeouts) == 0 {
-		config.DialTimeouts = relay.DefaultDialTimeouts()
+		config.DialTimeouts = contract.DefaultDialTimeouts()
 	}
-	config.UDPIdle = cmp.Or(config.UDPIdle, relay.DefaultUDPIdle)
-	config.UDPFlows = cmp.Or(config.UDPFlows, relay.DefaultUDPFlows)
-	config.HandoffDelay = cmp.Or(config.HandoffDelay, relay.DefaultHandoffDelay)
+	config.UDPIdle = cmp.Or(config.UDPIdle, contract.DefaultUDPIdle)
+	config.UDPFlows = cmp.Or(config.UDPFlows, contract.DefaultUDPFlows)
+	config.HandoffDelay = cmp.Or(config.HandoffDelay, contract.DefaultHandoffDelay)
 	config.Loops = cmp.Or(config.Loops, min(runtime.GOMAXPROCS(0), mostLoops))
 	return config
 }
@@ -121,7 +121,7 @@ func (p *plane) listen(family model.Family) error {
 	if err != nil {
 		return err
 	}
-	return p.config.Kernel.Steer(family, relay.Sockets{Listener: int(listener), Clients: int(clients), Endpoints: int(endpoints)})
+	return p.config.Kernel.Steer(family, contract.Sockets{Listener: int(listener), Clients: int(clients), Endpoints: int(endpoints)})
 }
 
 func (p *plane) Resume() {
@@ -175,7 +175,7 @@ func (p *plane) drain(ctx context.Context) {
 	}
 }
 
-func (p *plane) Stats() relay.Stats {
+func (p *plane) Stats() contract.Stats {
 	now := time.Now()
 	stats := meter.Sum(append(p.tcp.Meters(), p.udp.Meter())...)
 	stats.DNS = p.resolver.Stats()

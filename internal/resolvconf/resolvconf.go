@@ -7,7 +7,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 // maxSize is far above any real file: a search list has at most 2048 characters.
@@ -50,5 +50,5 @@ func parse(text string) []string {
 			searches = fields[1:]
 		}
 	}
-	return relay.CleanSuffixes(searches)
+	return contract.CleanSuffixes(searches)
 }

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 func write(t *testing.T, text string) string {
@@ -53,7 +53,7 @@ func FuzzParse(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		searches := parse(text)
 		for _, suffix := range searches {
-			if err := relay.CheckDomain(suffix); err != nil {
+			if err := contract.CheckDomain(suffix); err != nil {
 				t.Errorf("%q: %v", suffix, err)
 			}
 		}

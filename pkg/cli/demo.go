@@ -3,7 +3,7 @@ package cli
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/sluice-proxy/sluice/pkg/internal/demo"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/demo"
 )
 
 func demoCommand() *cobra.Command {

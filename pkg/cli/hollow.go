@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice-proxy/sluice/pkg/internal/config"
-	"github.com/sluice-proxy/sluice/pkg/internal/hollow"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/hollow"
 )
 
 func hollowCommand() *cobra.Command {

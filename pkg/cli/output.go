@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice-proxy/sluice/pkg/internal/inspect"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/inspect"
 )
 
 // word is a flag that takes one of a few words, in either case.

@@ -7,10 +7,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/sluice-proxy/sluice/pkg/internal/config"
-	"github.com/sluice-proxy/sluice/pkg/internal/daemon"
-	"github.com/sluice-proxy/sluice/pkg/internal/logging"
-	"github.com/sluice-proxy/sluice/pkg/internal/version"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/daemon"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/logging"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
 )
 
 func runCommand(name string) *cobra.Command {

@@ -10,9 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/pkg/internal/config"
-	"github.com/sluice-proxy/sluice/pkg/internal/hostnet"
-	"github.com/sluice-proxy/sluice/pkg/internal/inspect"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/inspect"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 )
 
 const watchInterval = 2 * time.Second

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice-proxy/sluice/pkg/internal/version"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
 )
 
 func versionCommand() *cobra.Command {

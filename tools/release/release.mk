@@ -9,7 +9,7 @@ VERSION ?= $(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null || 
 COMMIT ?= $(shell git describe --always --dirty --abbrev=12 --exclude '*' 2>/dev/null || echo unknown)
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
 
-version_package := github.com/sluice-proxy/sluice/pkg/internal/version
+version_package := github.com/sluice-proxy/sluice/pkg/internal/ops/version
 GO_LDFLAGS = -X $(version_package).version=$(VERSION) -X $(version_package).commit=$(COMMIT)
 
 release_binaries := $(ARCHES:%=$(DIST)/linux-%/sluice)

@@ -9,14 +9,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 )
 
 // Registry holds the Service ports. It is safe for concurrent use.
 type Registry struct {
-	pins       relay.Pins
+	pins       contract.Pins
 	log        *slog.Logger
 	perService bool
 	skips      atomic.Uint64
@@ -29,7 +29,7 @@ type Registry struct {
 
 // NewRegistry returns an empty registry. With perService, each Service's ports
 // share a set of counters.
-func NewRegistry(pins relay.Pins, log *slog.Logger, perService bool) *Registry {
+func NewRegistry(pins contract.Pins, log *slog.Logger, perService bool) *Registry {
 	return &Registry{
 		pins: pins, log: log, perService: perService,
 		ports: map[model.PortID]*Port{}, services: map[model.ServiceName][]*Port{},
@@ -86,7 +86,7 @@ func (r *Registry) trafficOf(ports []*Port) *meter.Service {
 func (r *Registry) Departures() uint64 { return r.departures.Load() }
 
 // AddTo fills in the figures on skipped endpoints and on each Service.
-func (r *Registry) AddTo(stats *relay.Stats, now time.Time) {
+func (r *Registry) AddTo(stats *contract.Stats, now time.Time) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	stats.Skips = r.skips.Load()
@@ -94,7 +94,7 @@ func (r *Registry) AddTo(stats *relay.Stats, now time.Time) {
 		stats.Skipped += port.countSkipped(now)
 	}
 	if r.perService {
-		stats.Services = make(map[model.ServiceName]relay.ServiceTraffic, len(r.services))
+		stats.Services = make(map[model.ServiceName]contract.ServiceTraffic, len(r.services))
 		for name, ports := range r.services {
 			stats.Services[name] = ports[0].traffic.Read()
 		}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 // stub is how a C library's resolver treats the replies of one step of its walk.
@@ -78,7 +78,7 @@ func TestPodsResolveWhatTheyWouldWithoutHelp(t *testing.T) {
 	var shortcuts uint64
 	for seed := range uint64(200) {
 		random := rand.New(rand.NewPCG(seed, 0))
-		w := newWorld(t, testConfig([]relay.DNSMode{relay.DNSRetry, relay.DNSShortcut}[seed%2]))
+		w := newWorld(t, testConfig([]contract.DNSMode{contract.DNSRetry, contract.DNSShortcut}[seed%2]))
 		w.zone, w.endpoints = randomZone(t, random), 2
 		w.fault = func(leg Leg, _ dns.Question, r *response) {
 			if leg == 0 && random.IntN(8) == 0 {
@@ -124,13 +124,13 @@ func (w *world) askTogether(name string, qtypes []uint16) []*dns.Msg {
 // FuzzQuery checks that whatever a client sends is forwarded as it is, and that
 // a query which is followed gets one reply with its own ID and question.
 func FuzzQuery(f *testing.F) {
-	seeds := newWorld(f, testConfig(relay.DNSShortcut))
+	seeds := newWorld(f, testConfig(contract.DNSShortcut))
 	for _, name := range []string{"db.", "Wiki.", common, outside, `a\.b\000.`, "."} {
 		f.Add(pack(f, seeds.question(name, dns.TypeAAAA)))
 		f.Add(pack(f, withCookie(seeds.question(name, dns.TypeA), "0123456789abcdef")))
 	}
 	f.Fuzz(func(t *testing.T, msg []byte) {
-		w := newWorld(t, testConfig(relay.DNSShortcut))
+		w := newWorld(t, testConfig(contract.DNSShortcut))
 		s := w.open(prodPod)
 		s.session.Query(msg, w.now)
 		answerable := len(w.inFlight) > 0
@@ -150,7 +150,7 @@ func FuzzQuery(f *testing.F) {
 // FuzzRewrite gives a walk arbitrary flags and records, as the denial and as the
 // reply about a candidate.
 func FuzzRewrite(f *testing.F) {
-	seeds := newWorld(f, testConfig(relay.DNSShortcut))
+	seeds := newWorld(f, testConfig(contract.DNSShortcut))
 	seeds.zone = append(seeds.zone, manyAddresses(f, "big.", 60)...)
 	denial := pack(f, seeds.zone.answer(seeds.question("nope.", dns.TypeA)))
 	for _, name := range []string{common, "alias.prod.svc.cluster.local.", "big.", "six.prod.svc.cluster.local.", "nope."} {
@@ -159,7 +159,7 @@ func FuzzRewrite(f *testing.F) {
 		f.Add(denial, found, dns.TypeAAAA, true)
 	}
 	f.Fuzz(func(t *testing.T, denial, found []byte, qtype uint16, shortcut bool) {
-		w := newWorld(t, testConfig(relay.DNSShortcut))
+		w := newWorld(t, testConfig(contract.DNSShortcut))
 		w.fault = func(_ Leg, _ dns.Question, r *response) { r.msg = nil }
 		question := w.question(map[bool]string{false: "Db.", true: outside}[shortcut], qtype)
 		asked, followed := parseQuery(pack(t, question))
@@ -207,6 +207,6 @@ func checkReply(t *testing.T, asked message, reply []byte) {
 }
 
 func TestMappedAddressesAreKnownPods(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.want(netip.AddrFrom16(prodPod.As16()), "db.", dns.TypeA, "NOERROR "+common+" 10.96.0.1")
 }

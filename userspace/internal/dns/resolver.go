@@ -4,13 +4,13 @@ import (
 	"net/netip"
 	"sync/atomic"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 )
 
 // Resolver is what all sessions share. It is safe for concurrent use.
 type Resolver struct {
-	config relay.DNSConfig
+	config contract.DNSConfig
 	// shared holds the two suffixes that every namespace has. stranger is the
 	// search list of a client that is no known pod.
 	shared   []name
@@ -35,10 +35,10 @@ type walkCounts struct {
 }
 
 // NewResolver returns a Resolver that knows no pods yet.
-func NewResolver(config relay.DNSConfig) *Resolver {
+func NewResolver(config contract.DNSConfig) *Resolver {
 	r := &Resolver{
 		config:   config,
-		shared:   toNames(relay.DNSConfig{ClusterDomain: config.ClusterDomain}.Suffixes("")),
+		shared:   toNames(contract.DNSConfig{ClusterDomain: config.ClusterDomain}.Suffixes("")),
 		stranger: newSearchList(config, model.DNSClient{Namespace: config.DefaultNamespace}),
 		history:  newHistory(),
 	}
@@ -63,9 +63,9 @@ func (r *Resolver) searchListOf(client netip.Addr) *searchList {
 }
 
 // Stats returns the counters.
-func (r *Resolver) Stats() relay.DNSStats {
+func (r *Resolver) Stats() contract.DNSStats {
 	c := &r.counts
-	return relay.DNSStats{
+	return contract.DNSStats{
 		Queries:      c.queries.Load(),
 		Opaque:       c.opaque.Load(),
 		Overflow:     c.overflow.Load(),
@@ -82,6 +82,6 @@ func (r *Resolver) Stats() relay.DNSStats {
 	}
 }
 
-func (c *walkCounts) load() relay.DNSWalks {
-	return relay.DNSWalks{Found: c.found.Load(), Absent: c.absent.Load(), Failed: c.failed.Load()}
+func (c *walkCounts) load() contract.DNSWalks {
+	return contract.DNSWalks{Found: c.found.Load(), Absent: c.absent.Load(), Failed: c.failed.Load()}
 }

@@ -9,8 +9,8 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 )
 
 func TestRetryFindsTheFirstNameThatExists(t *testing.T) {
@@ -39,7 +39,7 @@ func TestRetryFindsTheFirstNameThatExists(t *testing.T) {
 		{prodPod, "_pg._tcp.db.", dns.TypeSRV, "NOERROR _pg._tcp.db.prod.svc.cluster.local. 0 1 5432 db.prod.svc.cluster.local."},
 		{prodPod, "dangling.example.com.", dns.TypeA, "NXDOMAIN gone.example.com."},
 	}
-	for _, mode := range []relay.DNSMode{relay.DNSRetry, relay.DNSShortcut} {
+	for _, mode := range []contract.DNSMode{contract.DNSRetry, contract.DNSShortcut} {
 		w := newWorld(t, testConfig(mode))
 		for _, c := range cases {
 			w.want(c.client, c.name, c.qtype, c.want)
@@ -48,18 +48,18 @@ func TestRetryFindsTheFirstNameThatExists(t *testing.T) {
 }
 
 func TestRetryKeepsTheOrderOfSuffixes(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.want(stagePod, "nope.", dns.TypeA, "NXDOMAIN")
 	w.wantUpstream("A nope.", "A nope.stage.svc.cluster.local.", "A nope.svc.cluster.local.",
 		"A nope.cluster.local.", "A nope.corp.example.", "A nope.own.example.")
-	want := relay.DNSStats{Queries: 1, Probes: 5, Retries: relay.DNSWalks{Absent: 1}}
+	want := contract.DNSStats{Queries: 1, Probes: 5, Retries: contract.DNSWalks{Absent: 1}}
 	if got := w.resolver.Stats(); got != want {
 		t.Errorf("stats are %+v, want %+v", got, want)
 	}
 }
 
 func TestDefaultNamespaceIsForStrangersOnly(t *testing.T) {
-	config := testConfig(relay.DNSRetry)
+	config := testConfig(contract.DNSRetry)
 	config.DefaultNamespace = "default"
 	w := newWorld(t, config)
 	w.want(stranger, "only.", dns.TypeA, "NOERROR only.default.svc.cluster.local. 10.96.0.3")
@@ -67,7 +67,7 @@ func TestDefaultNamespaceIsForStrangersOnly(t *testing.T) {
 }
 
 func TestSomeNamesAreNotRetried(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	for _, name := range []string{"x.svc.Cluster.Local.", "x.corp.example.", "1.0.0.10.in-addr.arpa."} {
 		w.want(prodPod, name, dns.TypeA, "NXDOMAIN")
 		w.wantUpstream("A " + name)
@@ -80,7 +80,7 @@ func TestSomeNamesAreNotRetried(t *testing.T) {
 }
 
 func TestCandidatesThatAreTooLongAreSkipped(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	long := strings.Repeat(strings.Repeat("x", 59)+".", 4)
 	w.want(prodPod, long, dns.TypeA, "NXDOMAIN")
 	w.wantUpstream("A "+long, "A "+long+"cluster.local.", "A "+long+"corp.example.")
@@ -88,7 +88,7 @@ func TestCandidatesThatAreTooLongAreSkipped(t *testing.T) {
 
 func TestOnlyNXDOMAINStartsOrContinuesARetry(t *testing.T) {
 	for _, rcode := range []int{dns.RcodeServerFailure, dns.RcodeRefused, dns.RcodeSuccess} {
-		w := newWorld(t, testConfig(relay.DNSRetry))
+		w := newWorld(t, testConfig(contract.DNSRetry))
 		w.fault = func(_ Leg, _ dns.Question, r *response) { failWith(r, rcode) }
 		w.want(prodPod, "db.", dns.TypeA, dns.RcodeToString[rcode])
 		w.wantUpstream("A db.")
@@ -103,7 +103,7 @@ func TestOnlyNXDOMAINStartsOrContinuesARetry(t *testing.T) {
 	}
 	for name, fault := range faults {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, testConfig(relay.DNSRetry))
+			w := newWorld(t, testConfig(contract.DNSRetry))
 			w.fault = func(_ Leg, q dns.Question, r *response) {
 				if q.Name == "wiki.svc.cluster.local." {
 					fault(r)
@@ -120,7 +120,7 @@ func TestOnlyNXDOMAINStartsOrContinuesARetry(t *testing.T) {
 
 func TestAWalkThatTheClientMadeIsNotRepeated(t *testing.T) {
 	for _, client := range []netip.Addr{prodPod, stranger} {
-		w := newWorld(t, testConfig(relay.DNSRetry))
+		w := newWorld(t, testConfig(contract.DNSRetry))
 		// Three threads look the name up in step, each with a socket for each suffix.
 		for _, suffix := range []string{"prod.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", "corp.example.", ""} {
 			for range 3 {
@@ -138,14 +138,14 @@ func TestAWalkThatTheClientMadeIsNotRepeated(t *testing.T) {
 }
 
 func TestAWalkOverAPodsOwnListIsNotRepeated(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.want(customPod, "nope.own.example.", dns.TypeA, "NXDOMAIN")
 	w.want(customPod, "nope.", dns.TypeA, "NXDOMAIN")
 	w.wantUpstream("A nope.own.example.", "A nope.")
 }
 
 func TestAWalkCountsOnlyForItsClientAndForAWhile(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.want(prodPod, "db.svc.cluster.local.", dns.TypeA, "NXDOMAIN")
 	w.want(prodPod, "db.cluster.local.", dns.TypeA, "NXDOMAIN")
 	w.want(stagePod, "db.", dns.TypeA, "NOERROR db.stage.svc.cluster.local. 10.96.0.2")
@@ -154,7 +154,7 @@ func TestAWalkCountsOnlyForItsClientAndForAWhile(t *testing.T) {
 }
 
 func TestAReusedAddressStaysInItsOwnNamespace(t *testing.T) {
-	for _, mode := range []relay.DNSMode{relay.DNSRetry, relay.DNSShortcut} {
+	for _, mode := range []contract.DNSMode{contract.DNSRetry, contract.DNSShortcut} {
 		w := newWorld(t, testConfig(mode))
 		// The watch is late: a pod of namespace fresh has the address of one in prod.
 		for _, suffix := range []string{"fresh.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", "corp.example.", ""} {
@@ -210,7 +210,7 @@ func TestAAndAAAASettleOnOneName(t *testing.T) {
 	}
 	for _, c := range cases {
 		t.Run(c.name, func(t *testing.T) {
-			w := newWorld(t, testConfig(relay.DNSRetry))
+			w := newWorld(t, testConfig(contract.DNSRetry))
 			w.fault = c.fault
 			a, aaaa := w.open(prodPod), w.open(prodPod)
 			a.send(w.question("db.", dns.TypeA))
@@ -224,7 +224,7 @@ func TestAAndAAAASettleOnOneName(t *testing.T) {
 }
 
 func TestRewrittenRepliesKeepEDNSAndDropAD(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.fault = func(_ Leg, _ dns.Question, r *response) { r.msg.AuthenticatedData = true }
 	query := withCookie(w.question("Db.", dns.TypeA), "0123456789abcdef")
 	reply := w.exchange(prodPod, query)
@@ -245,7 +245,7 @@ func withCookie(query *dns.Msg, cookie string) *dns.Msg {
 func TestRewrittenRepliesFitTheClientsLimit(t *testing.T) {
 	for _, limit := range []int{0, 100, 600, 1232} {
 		for count := 25; count < 80; count++ {
-			w := newWorld(t, testConfig(relay.DNSRetry))
+			w := newWorld(t, testConfig(contract.DNSRetry))
 			w.zone = append(w.zone, manyAddresses(t, "big.prod.svc.cluster.local.", count)...)
 			query, s := w.question("big.", dns.TypeA), w.open(prodPod)
 			if limit > 0 {
@@ -271,7 +271,7 @@ func TestSomeDenialsPassUnchanged(t *testing.T) {
 		},
 	}
 	for name, change := range changes {
-		w := newWorld(t, testConfig(relay.DNSRetry))
+		w := newWorld(t, testConfig(contract.DNSRetry))
 		w.fault = func(_ Leg, _ dns.Question, r *response) { change(r.msg) }
 		s := w.open(prodPod)
 		s.send(w.question("db.", dns.TypeA).SetEdns0(1232, true))

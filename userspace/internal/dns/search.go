@@ -7,8 +7,8 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 )
 
 // maxSuffixes is where the kubelet cuts a search list.
@@ -29,13 +29,13 @@ type searchList struct {
 	shortcut []name
 }
 
-func newSearchList(config relay.DNSConfig, client model.DNSClient) *searchList {
+func newSearchList(config contract.DNSConfig, client model.DNSClient) *searchList {
 	suffixes := toNames(config.Suffixes(client.Namespace, client.Searches...))
 	list := &searchList{namespace: client.Namespace, suffixes: suffixes[:min(len(suffixes), maxSuffixes)]}
 	switch {
 	case !client.ClusterSearch:
-		list.own = toNames(relay.CleanSuffixes(client.Searches))
-	case config.Mode == relay.DNSShortcut && len(suffixes) > 0:
+		list.own = toNames(contract.CleanSuffixes(client.Searches))
+	case config.Mode == contract.DNSShortcut && len(suffixes) > 0:
 		list.shortcut = slices.Concat(list.suffixes[1:], []name{root})
 	}
 	return list
@@ -71,7 +71,7 @@ func (q *query) search(denial []byte, now time.Time) bool {
 // shortcutFromCache starts a shortcut without asking for the pod's first
 // candidate, if that is known not to exist.
 func (q *query) shortcutFromCache(now time.Time) bool {
-	if q.resolver().config.Mode != relay.DNSShortcut {
+	if q.resolver().config.Mode != contract.DNSShortcut {
 		return false
 	}
 	w := q.planShortcut(now)

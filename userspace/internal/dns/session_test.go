@@ -10,7 +10,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 
 func TestCommonQueriesPassByteForByte(t *testing.T) {
 	for _, name := range []string{common, "nope.cluster.local.", "nope."} {
-		w := newWorld(t, testConfig(relay.DNSShortcut))
+		w := newWorld(t, testConfig(contract.DNSShortcut))
 		s, query := w.open(prodPod), withCookie(w.question(name, dns.TypeA), "0123456789abcdef")
 		s.send(query)
 		reply := bytes.Clone(w.inFlight[0].bytes)
@@ -54,7 +54,7 @@ func TestOpaqueMessagesPassUnchanged(t *testing.T) {
 	}
 	denial := edit(func(m *dns.Msg) { m.Response, m.Rcode = true, dns.RcodeNameError })
 	for name, msg := range messages {
-		w := newWorld(t, testConfig(relay.DNSShortcut))
+		w := newWorld(t, testConfig(contract.DNSShortcut))
 		w.endpoints, w.fault = 2, func(_ Leg, _ dns.Question, r *response) { r.msg = nil }
 		s := w.open(prodPod)
 		s.session.Query(msg, w.now)
@@ -64,14 +64,14 @@ func TestOpaqueMessagesPassUnchanged(t *testing.T) {
 		if !slices.EqualFunc(s.sent, [][]byte{msg}, bytes.Equal) || !slices.EqualFunc(s.received, [][]byte{denial, msg}, bytes.Equal) {
 			t.Errorf("%s: sent %x and received %x", name, s.sent, s.received)
 		}
-		if got := w.resolver.Stats(); got != (relay.DNSStats{Opaque: 1}) {
+		if got := w.resolver.Stats(); got != (contract.DNSStats{Opaque: 1}) {
 			t.Errorf("%s: stats are %+v", name, got)
 		}
 	}
 }
 
 func TestParallelQueriesOnOneSocketNeverMix(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.fault = func(_ Leg, _ dns.Question, r *response) {
 		r.delay = time.Duration(len(w.upstream)*7%50) * time.Millisecond
 	}
@@ -98,7 +98,7 @@ func TestParallelQueriesOnOneSocketNeverMix(t *testing.T) {
 }
 
 func TestRepliesMustMatchSourceAndQuestion(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	s, query := w.open(prodPod), w.question(common, dns.TypeA)
 	s.send(query)
 	otherName, otherType := query.Copy(), query.Copy()
@@ -139,7 +139,7 @@ func TestHedging(t *testing.T) {
 	}
 	for _, c := range cases {
 		t.Run(c.name, func(t *testing.T) {
-			w := newWorld(t, testConfig(relay.DNSRetry))
+			w := newWorld(t, testConfig(contract.DNSRetry))
 			w.endpoints = len(c.endpoints)
 			w.fault = func(leg Leg, _ dns.Question, r *response) {
 				switch r.delay = c.endpoints[leg].delay; {
@@ -161,7 +161,7 @@ func TestHedging(t *testing.T) {
 }
 
 func TestAWalkStaysWithTheEndpointThatAnswers(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.endpoints = 2
 	// The late NXDOMAIN of the first endpoint arrives in the middle of the walk.
 	w.fault = func(leg Leg, _ dns.Question, r *response) {
@@ -176,7 +176,7 @@ func TestAWalkStaysWithTheEndpointThatAnswers(t *testing.T) {
 }
 
 func TestLostMessagesAreSentAgain(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.fault = func(_ Leg, _ dns.Question, r *response) {
 		if len(w.upstream)%2 == 1 {
 			r.msg = nil
@@ -193,7 +193,7 @@ func TestLostMessagesAreSentAgain(t *testing.T) {
 }
 
 func TestPendingQueriesAreBounded(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	link := &countingLink{}
 	flood := func(client netip.Addr, sockets int) {
 		query := pack(t, w.question("db.", dns.TypeA))
@@ -231,7 +231,7 @@ func TestPendingQueriesAreBounded(t *testing.T) {
 }
 
 func TestCloseLeavesNothing(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSRetry))
+	w := newWorld(t, testConfig(contract.DNSRetry))
 	s := w.open(prodPod)
 	for range 3 {
 		s.send(w.question("db.", dns.TypeA))
@@ -272,21 +272,21 @@ func roundTrip(w *world, name string) func() {
 
 func TestCommonQueriesAllocateNothing(t *testing.T) {
 	for _, name := range []string{common, outside} {
-		if allocs := testing.AllocsPerRun(100, roundTrip(newWorld(t, testConfig(relay.DNSRetry)), name)); allocs != 0 {
+		if allocs := testing.AllocsPerRun(100, roundTrip(newWorld(t, testConfig(contract.DNSRetry)), name)); allocs != 0 {
 			t.Errorf("%s: %v allocations", name, allocs)
 		}
 	}
 }
 
 func BenchmarkCommonQuery(b *testing.B) {
-	pass := roundTrip(newWorld(b, testConfig(relay.DNSRetry)), common)
+	pass := roundTrip(newWorld(b, testConfig(contract.DNSRetry)), common)
 	for b.Loop() {
 		pass()
 	}
 }
 
 func BenchmarkShortcutFromCache(b *testing.B) {
-	w := newWorld(b, testConfig(relay.DNSShortcut))
+	w := newWorld(b, testConfig(contract.DNSShortcut))
 	w.want(prodPod, outside, dns.TypeA, outsideFound)
 	pass := roundTrip(w, outside)
 	for b.Loop() {

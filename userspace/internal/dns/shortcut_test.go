@@ -8,7 +8,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 const (
@@ -17,7 +17,7 @@ const (
 )
 
 func TestShortcutFinishesTheWalk(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSShortcut))
+	w := newWorld(t, testConfig(contract.DNSShortcut))
 	w.want(prodPod, outside, dns.TypeA, outsideFound)
 	w.wantUpstream("A "+outside, "A www.example.com.svc.cluster.local.", "A www.example.com.cluster.local.",
 		"A www.example.com.corp.example.", "A www.example.com.")
@@ -33,7 +33,7 @@ func TestShortcutFinishesTheWalk(t *testing.T) {
 }
 
 func TestShortcutNeedsTheModeAndThePodsRealList(t *testing.T) {
-	config := testConfig(relay.DNSShortcut)
+	config := testConfig(contract.DNSShortcut)
 	config.DefaultNamespace = "prod"
 	w := newWorld(t, config)
 	for _, client := range []netip.Addr{stranger, customPod, stagePod} {
@@ -42,18 +42,18 @@ func TestShortcutNeedsTheModeAndThePodsRealList(t *testing.T) {
 	}
 	w.want(prodPod, outside, dns.TypeCNAME, "NXDOMAIN")
 	w.wantUpstream("CNAME " + outside)
-	newWorld(t, testConfig(relay.DNSRetry)).want(prodPod, outside, dns.TypeA, "NXDOMAIN")
+	newWorld(t, testConfig(contract.DNSRetry)).want(prodPod, outside, dns.TypeA, "NXDOMAIN")
 }
 
 func TestShortcutIgnoresTheMiddleOfAWalk(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSShortcut))
+	w := newWorld(t, testConfig(contract.DNSShortcut))
 	// The pod looks for wiki.prod, which is missing. Plain wiki exists.
 	w.want(prodPod, "wiki.prod.prod.svc.cluster.local.", dns.TypeA, "NXDOMAIN")
 	w.want(prodPod, "wiki.prod.svc.cluster.local.", dns.TypeA, "NXDOMAIN")
 }
 
 func TestNamesOfTheOwnNamespaceAreNeverCached(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSShortcut))
+	w := newWorld(t, testConfig(contract.DNSShortcut))
 	for range 2 {
 		w.want(prodPod, "db.prod.svc.cluster.local.", dns.TypeA, "NOERROR 10.96.0.1")
 		w.wantUpstream("A db.prod.svc.cluster.local.")
@@ -62,7 +62,7 @@ func TestNamesOfTheOwnNamespaceAreNeverCached(t *testing.T) {
 
 func TestCacheRespectsTTLs(t *testing.T) {
 	const four = "four.example.com.prod.svc.cluster.local."
-	w := newWorld(t, testConfig(relay.DNSShortcut))
+	w := newWorld(t, testConfig(contract.DNSShortcut))
 	wantTTL := func(want uint32) {
 		t.Helper()
 		answer := w.exchange(prodPod, w.question(four, dns.TypeA)).Answer
@@ -93,7 +93,7 @@ func TestWhatTheCacheDoesNotKeep(t *testing.T) {
 		"a negative TTL":         func(r *response) { r.msg.Ns[0].Header().Ttl = 1 << 31 },
 	}
 	for name, fault := range faults {
-		w := newWorld(t, testConfig(relay.DNSShortcut))
+		w := newWorld(t, testConfig(contract.DNSShortcut))
 		w.fault = func(_ Leg, q dns.Question, r *response) {
 			if q.Name == "www.example.com.svc.cluster.local." {
 				fault(r)
@@ -107,7 +107,7 @@ func TestWhatTheCacheDoesNotKeep(t *testing.T) {
 }
 
 func TestCachedRepliesStayWithTheirKindOfAsker(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSShortcut))
+	w := newWorld(t, testConfig(contract.DNSShortcut))
 	w.want(prodPod, outside, dns.TypeA, outsideFound)
 	wantFullWalk := func(kind string, s *socket, query *dns.Msg) {
 		t.Helper()
@@ -131,7 +131,7 @@ func TestCachedRepliesStayWithTheirKindOfAsker(t *testing.T) {
 }
 
 func TestCachedAddressesComeInEveryOrder(t *testing.T) {
-	w := newWorld(t, testConfig(relay.DNSShortcut))
+	w := newWorld(t, testConfig(contract.DNSShortcut))
 	w.zone = append(w.zone, manyAddresses(t, "pool.example.", 3)...)
 	firsts := map[string]bool{}
 	for range 200 {

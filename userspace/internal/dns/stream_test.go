@@ -12,7 +12,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 const testPatience = 30 * time.Second
@@ -82,7 +82,7 @@ func startStream(t *testing.T, servers ...server) *streamTest {
 	client, accepted := tcpPair(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	s := &streamTest{
-		world:         newWorld(t, testConfig(relay.DNSRetry)),
+		world:         newWorld(t, testConfig(contract.DNSRetry)),
 		testEndpoints: &testEndpoints{t: t, servers: servers, outrun: make(chan Leg, 16)},
 		tcp:           client, conn: &dns.Conn{Conn: client}, cancel: cancel, result: make(chan error, 1),
 	}

@@ -11,8 +11,8 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 )
 
 var (
@@ -125,11 +125,11 @@ type packet struct {
 	bytes []byte
 }
 
-func testConfig(mode relay.DNSMode) relay.DNSConfig {
-	return relay.DNSConfig{Mode: mode, ClusterDomain: "cluster.local", NodeSuffixes: []string{"corp.example"}}
+func testConfig(mode contract.DNSMode) contract.DNSConfig {
+	return contract.DNSConfig{Mode: mode, ClusterDomain: "cluster.local", NodeSuffixes: []string{"corp.example"}}
 }
 
-func newWorld(t testing.TB, config relay.DNSConfig) *world {
+func newWorld(t testing.TB, config contract.DNSConfig) *world {
 	t.Helper()
 	resolver := NewResolver(config)
 	resolver.SetClients(map[netip.Addr]model.DNSClient{

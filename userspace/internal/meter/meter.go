@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"sync/atomic"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 )
 
 // Meter holds the counters of one event loop, so that no two loops contend for
@@ -16,8 +16,8 @@ type Meter struct {
 
 	protocol  model.Protocol
 	total     Service
-	stays     map[relay.Outcome]*atomic.Uint64
-	failures  map[relay.Failure]*atomic.Uint64
+	stays     map[contract.Outcome]*atomic.Uint64
+	failures  map[contract.Failure]*atomic.Uint64
 	localhost map[model.Family]*Service
 }
 
@@ -27,8 +27,8 @@ type Service struct {
 }
 
 // Read returns the counts.
-func (s *Service) Read() relay.ServiceTraffic {
-	return relay.ServiceTraffic{
+func (s *Service) Read() contract.ServiceTraffic {
+	return contract.ServiceTraffic{
 		Flows: s.flows.Load(), BytesOut: s.bytesOut.Load(), BytesIn: s.bytesIn.Load(),
 		DialRetries: s.dialRetries.Load(), Failures: s.failures.Load(),
 	}
@@ -40,8 +40,8 @@ func New(protocol model.Protocol) *Meter {
 	families := model.Families()
 	return &Meter{
 		protocol:  protocol,
-		stays:     oneEach[atomic.Uint64](relay.Stays()),
-		failures:  oneEach[atomic.Uint64](relay.Failures()),
+		stays:     oneEach[atomic.Uint64](contract.Stays()),
+		failures:  oneEach[atomic.Uint64](contract.Failures()),
 		localhost: oneEach[Service](families[:]),
 	}
 }
@@ -66,7 +66,7 @@ func (m *Meter) Flow(service *Service, frontend netip.AddrPort) {
 }
 
 // Failure counts a connection reset or a datagram dropped.
-func (m *Meter) Failure(service *Service, frontend netip.AddrPort, why relay.Failure) {
+func (m *Meter) Failure(service *Service, frontend netip.AddrPort, why contract.Failure) {
 	m.failures[why].Add(1)
 	if service != nil {
 		service.failures.Add(1)
@@ -101,18 +101,18 @@ func (m *Meter) DialRetry(service *Service) {
 }
 
 // Stay counts a flow that the kernel will not take.
-func (m *Meter) Stay(why relay.Outcome) {
+func (m *Meter) Stay(why contract.Outcome) {
 	if counter := m.stays[why]; counter != nil {
 		counter.Add(1)
 	}
 }
 
 // Sum returns the meters' total, with every key present.
-func Sum(meters ...*Meter) relay.Stats {
-	stats := relay.Stats{
-		Stays:     map[relay.Outcome]uint64{},
-		Failures:  map[relay.Failure]uint64{},
-		Localhost: map[model.Family]relay.Localhost{},
+func Sum(meters ...*Meter) contract.Stats {
+	stats := contract.Stats{
+		Stays:     map[contract.Outcome]uint64{},
+		Failures:  map[contract.Failure]uint64{},
+		Localhost: map[model.Family]contract.Localhost{},
 	}
 	for _, m := range meters {
 		m.addTo(&stats)
@@ -120,7 +120,7 @@ func Sum(meters ...*Meter) relay.Stats {
 	return stats
 }
 
-func (m *Meter) addTo(stats *relay.Stats) {
+func (m *Meter) addTo(stats *contract.Stats) {
 	traffic, total := &stats.TCP, m.total.Read()
 	if m.protocol == model.UDP {
 		traffic = &stats.UDP

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
@@ -75,14 +75,14 @@ func (w *worker) admit(fd sock.FD, client netip.AddrPort, fits bool) {
 	withinShare := w.quota.take(client.Addr())
 	owner := w.leastLoaded()
 	c := owner.newConn(fd, flow, w.loop.Now())
-	var refusal relay.Failure
+	var refusal contract.Failure
 	switch {
 	case err != nil:
-		refusal = relay.FailedNoFlow
+		refusal = contract.FailedNoFlow
 	case !fits:
-		refusal = relay.FailedOverload
+		refusal = contract.FailedOverload
 	case !withinShare && flow.Frontend.Addr().IsLoopback():
-		refusal = relay.FailedClientShare
+		refusal = contract.FailedClientShare
 	}
 	if owner == w {
 		c.begin(refusal, err)
@@ -92,10 +92,10 @@ func (w *worker) admit(fd sock.FD, client netip.AddrPort, fits bool) {
 }
 
 // findFlow returns as much as is known of the flow even when it fails.
-func (w *worker) findFlow(fd sock.FD, client netip.AddrPort) (relay.Flow, error) {
+func (w *worker) findFlow(fd sock.FD, client netip.AddrPort) (contract.Flow, error) {
 	frontend, err := fd.Local()
 	if err != nil {
-		return relay.Flow{Client: client}, err
+		return contract.Flow{Client: client}, err
 	}
 	flow, err := w.config.Kernel.Find(model.TCP, client, frontend)
 	flow.Client, flow.Frontend = client, frontend
@@ -112,7 +112,7 @@ func (w *worker) leastLoaded() *worker {
 	return best
 }
 
-func (c *conn) begin(refusal relay.Failure, cause error) {
+func (c *conn) begin(refusal contract.Failure, cause error) {
 	w := c.worker
 	w.add(c)
 	w.meter.Flow(c.port.Traffic(), c.flow.Frontend)

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
@@ -28,7 +28,7 @@ const (
 type conn struct {
 	worker           *worker
 	index            int // in worker.conns
-	flow             relay.Flow
+	flow             contract.Flow
 	port             *balance.Port
 	client, endpoint side
 	phase            phase
@@ -73,7 +73,7 @@ type side struct {
 const sideEvents = unix.EPOLLIN | unix.EPOLLOUT | unix.EPOLLPRI | unix.EPOLLRDHUP | unix.EPOLLET
 
 // newConn may be called from any loop. The caller has taken the client's quota.
-func (w *worker) newConn(client sock.FD, flow relay.Flow, now time.Time) *conn {
+func (w *worker) newConn(client sock.FD, flow contract.Flow, now time.Time) *conn {
 	c := &conn{worker: w, flow: flow, port: w.registry.Port(flow.Port), started: now}
 	c.client = side{conn: c, fd: client, writable: true, writes: 2}
 	c.endpoint = side{conn: c, fd: sock.None}
@@ -152,10 +152,12 @@ func (c *conn) mature() {
 }
 
 // logs guards each call of log, whose arguments would allocate.
-func (c *conn) logs() bool { return c.worker.config.Log.Enabled(context.Background(), relay.LevelFlow) }
+func (c *conn) logs() bool {
+	return c.worker.config.Log.Enabled(context.Background(), contract.LevelFlow)
+}
 
 func (c *conn) log(message string, attrs ...slog.Attr) {
-	c.worker.config.Log.LogAttrs(context.Background(), relay.LevelFlow, message, append([]slog.Attr{
+	c.worker.config.Log.LogAttrs(context.Background(), contract.LevelFlow, message, append([]slog.Attr{
 		slog.String("service", c.port.Spec().Key.String()),
 		slog.String("client", c.flow.Client.String()),
 		slog.String("frontend", c.flow.Frontend.String()),

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
@@ -22,16 +22,16 @@ func (c *conn) dial(cause error) {
 	w := c.worker
 	attempt := len(c.tried)
 	if attempt >= len(w.config.DialTimeouts) {
-		c.fail(relay.FailedDial, cause)
+		c.fail(contract.FailedDial, cause)
 		return
 	}
 	choice, found := c.port.Pick(c.flow.Set, c.flow.Client.Addr(), c.tried, w.loop.Now())
 	switch {
 	case !found && attempt == 0:
-		c.fail(relay.FailedNoEndpoint, nil)
+		c.fail(contract.FailedNoEndpoint, nil)
 		return
 	case !found:
-		c.fail(relay.FailedDial, cause)
+		c.fail(contract.FailedDial, cause)
 		return
 	case attempt > 0:
 		w.meter.DialRetry(c.port.Traffic())
@@ -56,7 +56,7 @@ func (s *Server) dialTimeout(attempt int, last bool) time.Duration {
 }
 
 // connect starts a connection from the source that the flow table reserves.
-func (s *Server) connect(id relay.FlowID, endpoint netip.AddrPort, options ...sock.Option) (sock.FD, netip.AddrPort, error) {
+func (s *Server) connect(id contract.FlowID, endpoint netip.AddrPort, options ...sock.Option) (sock.FD, netip.AddrPort, error) {
 	for range sourceAttempts {
 		source, err := s.config.Kernel.Connect(id, endpoint)
 		if err != nil {
@@ -79,7 +79,7 @@ func (s *Server) connect(id relay.FlowID, endpoint netip.AddrPort, options ...so
 			return sock.None, source, fmt.Errorf("connect: %w", err)
 		}
 	}
-	return sock.None, netip.AddrPort{}, relay.ErrNoPort
+	return sock.None, netip.AddrPort{}, contract.ErrNoPort
 }
 
 func (c *conn) checkDial() {
@@ -107,17 +107,17 @@ func (c *conn) dialFailed(err error) {
 		return
 	case isShortage(err):
 		w.quota.shortage(w.loop.Now())
-		c.fail(relay.FailedOverload, err)
+		c.fail(contract.FailedOverload, err)
 		return
-	case errors.Is(err, relay.ErrNoFlow):
-		c.fail(relay.FailedNoFlow, err)
+	case errors.Is(err, contract.ErrNoFlow):
+		c.fail(contract.FailedNoFlow, err)
 		return
-	case errors.Is(err, relay.ErrFull):
-		c.fail(relay.FailedOverload, err)
+	case errors.Is(err, contract.ErrFull):
+		c.fail(contract.FailedOverload, err)
 		return
-	case errors.Is(err, relay.ErrNoPort):
+	case errors.Is(err, contract.ErrNoPort):
 		// The endpoint is not to blame, and another may have ports to spare.
-		w.meter.Failure(nil, netip.AddrPort{}, relay.FailedNoPort)
+		w.meter.Failure(nil, netip.AddrPort{}, contract.FailedNoPort)
 	default:
 		c.port.Failed(c.flow.Endpoint, w.loop.Now())
 	}
@@ -164,7 +164,7 @@ func (c *conn) connected() {
 		c.deferAcks()
 	}
 	if err := c.client.watch(); err != nil {
-		c.fail(relay.FailedOverload, err)
+		c.fail(contract.FailedOverload, err)
 		return
 	}
 	c.suspectIfDeparted()

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
@@ -40,7 +40,7 @@ func (c *conn) becomeDNSStream() {
 	c.client.fd.FlushAck()
 	w.streams.running.Go(func() {
 		defer w.quota.give(c.flow.Client.Addr())
-		legs := &dnsLegs{worker: w, flow: c.flow, port: c.port, flows: []relay.FlowID{c.flow.ID}}
+		legs := &dnsLegs{worker: w, flow: c.flow, port: c.port, flows: []contract.FlowID{c.flow.ID}}
 		defer legs.close()
 		client, err := toConn(c.client.fd)
 		if err == nil {
@@ -69,13 +69,13 @@ func toConn(fd sock.FD) (*net.TCPConn, error) {
 // dnsLegs implements dns.Endpoints.
 type dnsLegs struct {
 	*worker
-	flow relay.Flow
+	flow contract.Flow
 	port *balance.Port
 
 	mu        sync.Mutex
 	tried     []netip.AddrPort
 	endpoints [dns.MaxLegs]netip.AddrPort
-	flows     []relay.FlowID
+	flows     []contract.FlowID
 }
 
 var errNoOtherEndpoint = errors.New("no endpoint is left to try")
@@ -97,7 +97,7 @@ func (l *dnsLegs) Dial(ctx context.Context, leg dns.Leg) (net.Conn, error) {
 		}
 	}
 	if leg == 0 {
-		l.meter.Failure(l.port.Traffic(), l.flow.Frontend, relay.FailedDial)
+		l.meter.Failure(l.port.Traffic(), l.flow.Frontend, contract.FailedDial)
 	}
 	return nil, cause
 }

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
@@ -23,7 +23,7 @@ func (c *conn) finish() {
 }
 
 // fail resets a connection that the relay cannot serve.
-func (c *conn) fail(why relay.Failure, cause error) {
+func (c *conn) fail(why contract.Failure, cause error) {
 	if c.end(string(why), cause, nil) {
 		c.worker.meter.Failure(c.port.Traffic(), c.flow.Frontend, why)
 	}

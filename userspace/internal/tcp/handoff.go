@@ -5,7 +5,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 const (
@@ -31,7 +31,7 @@ type offer struct {
 	// open is true from the first offer until a final outcome.
 	open, refused bool
 	poll, rest    time.Duration
-	drain         relay.Drain
+	drain         contract.Drain
 	drains        int
 	// since is when the present drain or rest began, and the two counts are how far
 	// the streams had come by then.
@@ -53,16 +53,16 @@ func (c *conn) pursueHandoff() {
 	c.planDrain(w.loop.Now())
 	outcome, err := w.config.Kernel.Offer(c.flow.ID, o.drain)
 	switch {
-	case errors.Is(err, relay.ErrNoFlow):
+	case errors.Is(err, contract.ErrNoFlow):
 		// Without its record no packet of the connection reaches the relay again.
 		o.open = false
-		c.fail(relay.FailedNoFlow, err)
+		c.fail(contract.FailedNoFlow, err)
 	case err != nil:
 		w.config.Log.Warn("cannot offer a connection to the kernel", "error", err)
 		w.loop.After(&c.timer, o.nextPoll())
-	case outcome == relay.Waiting:
+	case outcome == contract.Waiting:
 		w.loop.After(&c.timer, o.nextPoll())
-	case outcome == relay.Taken:
+	case outcome == contract.Taken:
 		c.completeHandoff()
 	default:
 		c.stay(outcome)
@@ -82,16 +82,16 @@ func (c *conn) planDrain(now time.Time) {
 	switch {
 	case !o.open:
 		o.open, o.rest = true, firstRest
-		c.setDrain(relay.Drain{}, now)
+		c.setDrain(contract.Drain{}, now)
 	case o.draining():
 		if c.drainIsOver(now) {
 			o.rest = min(2*o.rest, longestRest)
 			o.poll = o.rest / 4
-			c.setDrain(relay.Drain{}, now)
+			c.setDrain(contract.Drain{}, now)
 		}
 	case now.Sub(o.since) >= o.rest:
 		// Only a sender that is getting somewhere needs to be held back.
-		drain := relay.Drain{Client: c.client.bytes != o.clientBytes, Endpoint: c.endpoint.bytes != o.endpointBytes}
+		drain := contract.Drain{Client: c.client.bytes != o.clientBytes, Endpoint: c.endpoint.bytes != o.endpointBytes}
 		drain.EndpointFirst = drain.Client && drain.Endpoint && o.drains%2 == 1
 		if c.setDrain(drain, now); o.draining() {
 			o.drains++
@@ -100,7 +100,7 @@ func (c *conn) planDrain(now time.Time) {
 	}
 }
 
-func (c *conn) setDrain(drain relay.Drain, now time.Time) {
+func (c *conn) setDrain(drain contract.Drain, now time.Time) {
 	o := &c.offer
 	o.drain, o.since, o.fed, o.progress = drain, now, now, progress{at: now}
 	o.clientBytes, o.endpointBytes = c.client.bytes, c.endpoint.bytes
@@ -136,7 +136,7 @@ func (c *conn) hurry() {
 	}
 }
 
-func (c *conn) stay(why relay.Outcome) {
+func (c *conn) stay(why contract.Outcome) {
 	if c.offer.draining() {
 		c.isTaken() // lifts the drain
 	}
@@ -152,9 +152,9 @@ func (c *conn) isTaken() bool {
 	if !c.offer.open {
 		return false
 	}
-	c.offer.drain = relay.Drain{}
+	c.offer.drain = contract.Drain{}
 	outcome, err := c.worker.config.Kernel.Offer(c.flow.ID, c.offer.drain)
-	return err == nil && outcome == relay.Taken
+	return err == nil && outcome == contract.Taken
 }
 
 func (c *conn) completeHandoff() {
@@ -169,7 +169,7 @@ func (c *conn) completeHandoff() {
 func (c *conn) settle() {
 	w := c.worker
 	w.meter.Handoffs.Add(1)
-	if err := w.config.Kernel.Settle(c.flow.ID); err != nil && !errors.Is(err, relay.ErrNoFlow) {
+	if err := w.config.Kernel.Settle(c.flow.ID); err != nil && !errors.Is(err, contract.ErrNoFlow) {
 		w.config.Log.Warn("cannot settle a hand-off", "error", err)
 	}
 	c.logEnd("handoff", nil)

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/gate"
 )
 
 const (
@@ -23,7 +23,7 @@ const (
 // for concurrent use.
 type quota struct {
 	capacity int
-	gate     *lane.Gate
+	gate     *gate.Gate
 
 	mu         sync.Mutex
 	used       int
@@ -34,7 +34,7 @@ type quota struct {
 	exhaustedAt time.Time
 }
 
-func newQuota(capacity int, gate *lane.Gate) *quota {
+func newQuota(capacity int, gate *gate.Gate) *quota {
 	return &quota{capacity: capacity, gate: gate, byClient: map[netip.Addr]int{}}
 }
 

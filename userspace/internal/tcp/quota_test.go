@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
-	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/userspace/internal/gate"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 )
 
@@ -24,7 +24,7 @@ func newIdleQuota(t *testing.T, capacity int) *quota {
 		t.Fatal(err)
 	}
 	t.Cleanup(loop.Close)
-	gate := lane.NewGate(nil, slog.New(slog.DiscardHandler))
+	gate := gate.New(nil, slog.New(slog.DiscardHandler))
 	gate.Monitor(loop, func() {})
 	return newQuota(capacity, gate)
 }
@@ -42,7 +42,7 @@ func TestTheLaneClosesEarlyAndReopensLate(t *testing.T) {
 			t.Fatalf("falling to %d of 100, full is %t", used, q.full)
 		}
 	}
-	var stats relay.Stats
+	var stats contract.Stats
 	if q.gate.AddTo(&stats, epoch); stats.Overloads != 1 {
 		t.Errorf("it counts as %d overloads", stats.Overloads)
 	}

@@ -11,11 +11,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
-	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/gate"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
@@ -24,10 +24,10 @@ import (
 // Server is the TCP half of the relay. Hurry, Active and AddTo are safe at any
 // time. The other methods need its loops to be stopped.
 type Server struct {
-	config         relay.Config
+	config         contract.Config
 	longestTimeout time.Duration
 	registry       *balance.Registry
-	gate           *lane.Gate
+	gate           *gate.Gate
 	quota          *quota
 	held           atomic.Int64 // bytes in memory that wait for slow readers
 	listeners      map[model.Family]sock.FD
@@ -37,7 +37,7 @@ type Server struct {
 
 // NewServer returns a server that keeps within the given number of descriptors.
 // The config has its defaults filled in.
-func NewServer(config relay.Config, registry *balance.Registry, gate *lane.Gate, resolver *dns.Resolver, descriptors int) *Server {
+func NewServer(config contract.Config, registry *balance.Registry, gate *gate.Gate, resolver *dns.Resolver, descriptors int) *Server {
 	pipes := min(mostPipes, descriptors/64/config.Loops)
 	s := &Server{
 		config: config, longestTimeout: slices.Max(config.DialTimeouts), registry: registry, gate: gate,
@@ -143,7 +143,7 @@ func (s *Server) Hurry() {
 func (s *Server) Reset() {
 	for _, w := range s.workers {
 		w.loop.RunPosted()
-		w.each(func(c *conn) { c.fail(relay.FailedShutdown, nil) })
+		w.each(func(c *conn) { c.fail(contract.FailedShutdown, nil) })
 	}
 }
 
@@ -176,7 +176,7 @@ func (s *Server) Meters() []*meter.Meter {
 }
 
 // AddTo fills in the server's gauges.
-func (s *Server) AddTo(stats *relay.Stats) {
+func (s *Server) AddTo(stats *contract.Stats) {
 	stats.TCP.Active, stats.TCP.Capacity = s.Active(), s.quota.capacity
 	stats.Buffered = int(s.held.Load())
 }

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sluice-proxy/sluice/internal/relay"
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
@@ -49,7 +49,7 @@ func (c *conn) checkSilence() {
 		c.dropSuspicion()
 		c.endpoint.fd.Tune(keepalive...)
 	case isSilent(c.endpoint.fd):
-		c.fail(relay.FailedEndpointGone, nil)
+		c.fail(contract.FailedEndpointGone, nil)
 	default:
 		c.worker.loop.After(c.suspicion, silenceCheck)
 	}

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
@@ -22,7 +22,7 @@ type State struct {
 
 // Connection is the state of one connection.
 type Connection struct {
-	Flow     relay.FlowID     `json:"flow"`
+	Flow     contract.FlowID  `json:"flow"`
 	Port     model.PortID     `json:"port"`
 	Set      model.Set        `json:"set"`
 	Frontend netip.AddrPort   `json:"frontend"`
@@ -122,7 +122,7 @@ func (w *worker) restore(saved *Connection, bundle *sock.Bundle) error {
 		return fmt.Errorf("unknown endpoint set %d", saved.Set)
 	}
 	w.quota.take(saved.Client.Addr.Addr())
-	c := w.newConn(sock.None, relay.Flow{
+	c := w.newConn(sock.None, contract.Flow{
 		ID: saved.Flow, Port: saved.Port, Set: saved.Set,
 		Client: saved.Client.Addr, Frontend: saved.Frontend, Source: saved.Source, Endpoint: saved.Endpoint.Addr,
 	}, time.Now().Add(-saved.Age))
@@ -162,11 +162,11 @@ func (c *conn) revive() {
 	} else {
 		err = errors.Join(err, c.client.watch())
 		c.flushAcks()
-		c.setDrain(relay.Drain{}, w.loop.Now())
+		c.setDrain(contract.Drain{}, w.loop.Now())
 		w.loop.After(&c.timer, 0)
 	}
 	if err != nil {
-		c.fail(relay.FailedOverload, err)
+		c.fail(contract.FailedOverload, err)
 		return
 	}
 	c.suspectIfDeparted()

@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
 )
 
@@ -34,15 +34,15 @@ func (f *flow) Outrun(leg dns.Leg) {
 }
 
 func (f *flow) legOf(endpoint netip.AddrPort) dns.Leg {
-	return dns.Leg(1 + slices.IndexFunc(f.branches, func(b relay.Flow) bool { return b.Endpoint == endpoint }))
+	return dns.Leg(1 + slices.IndexFunc(f.branches, func(b contract.Flow) bool { return b.Endpoint == endpoint }))
 }
 
 // branch returns a live branch, or nil. One that has expired or lost its
 // endpoint is made anew.
-func (f *flow) branch(index int) *relay.Flow {
+func (f *flow) branch(index int) *contract.Flow {
 	s := f.server
 	if f.branches == nil {
-		f.branches = make([]relay.Flow, dns.MaxLegs-1)
+		f.branches = make([]contract.Flow, dns.MaxLegs-1)
 	}
 	branch := &f.branches[index]
 	if keepsFlows(f.spec, branch.Endpoint) {
@@ -51,7 +51,7 @@ func (f *flow) branch(index int) *relay.Flow {
 		}
 	}
 	s.cache.dropReturnPath(f, path{branch.Endpoint, branch.Source})
-	*branch = relay.Flow{}
+	*branch = contract.Flow{}
 	tried := []netip.AddrPort{f.Endpoint}
 	for _, other := range f.branches {
 		tried = append(tried, other.Endpoint)

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
 )
@@ -21,7 +21,7 @@ const (
 
 // flow is a cached entry of the kernel's table.
 type flow struct {
-	relay.Flow
+	contract.Flow
 	server *Server
 	port   *balance.Port
 	// spec is the port's state when the flow was last checked.
@@ -33,7 +33,7 @@ type flow struct {
 	offered bool
 	// session and branches are for DNS.
 	session        *dns.Session
-	branches       []relay.Flow
+	branches       []contract.Flow
 	previous, next *flow
 }
 
@@ -73,7 +73,7 @@ func (s *Server) fromEndpoint(endpoint, source netip.AddrPort, payload []byte) {
 func (s *Server) passOn(endpoint, source netip.AddrPort, payload []byte) {
 	found, err := s.config.Kernel.Find(model.UDP, endpoint, source)
 	if err != nil {
-		s.meter.Failure(nil, netip.AddrPort{}, relay.FailedNoFlow)
+		s.meter.Failure(nil, netip.AddrPort{}, contract.FailedNoFlow)
 		return
 	}
 	s.meter.Bytes(s.registry.Port(found.Port).Traffic(), false, len(payload))
@@ -117,7 +117,7 @@ func keepsFlows(spec *model.Port, addr netip.AddrPort) bool {
 func (s *Server) admit(client, frontend netip.AddrPort) *flow {
 	found, err := s.config.Kernel.Find(model.UDP, client, frontend)
 	if err != nil {
-		s.meter.Failure(nil, frontend, relay.FailedNoFlow)
+		s.meter.Failure(nil, frontend, contract.FailedNoFlow)
 		return nil
 	}
 	now, port := s.loop.Now(), s.registry.Port(found.Port)
@@ -140,22 +140,22 @@ func (s *Server) admit(client, frontend netip.AddrPort) *flow {
 	return f
 }
 
-func (s *Server) connect(f *flow) relay.Failure {
+func (s *Server) connect(f *flow) contract.Failure {
 	s.meter.Flow(f.port.Traffic(), f.Frontend)
 	choice, found := f.port.Pick(f.Set, f.Client.Addr(), nil, s.loop.Now())
 	if !found {
-		return relay.FailedNoEndpoint
+		return contract.FailedNoEndpoint
 	}
 	var err error
 	f.Endpoint = choice.Endpoint
 	switch f.Source, err = s.config.Kernel.Connect(f.ID, f.Endpoint); {
-	case errors.Is(err, relay.ErrNoPort):
-		return relay.FailedNoPort
-	case errors.Is(err, relay.ErrNoFlow):
-		return relay.FailedNoFlow
+	case errors.Is(err, contract.ErrNoPort):
+		return contract.FailedNoPort
+	case errors.Is(err, contract.ErrNoFlow):
+		return contract.FailedNoFlow
 	case err != nil:
 		f.port.Failed(f.Endpoint, s.loop.Now())
-		return relay.FailedDial
+		return contract.FailedDial
 	}
 	if s.logs() {
 		s.log(f, "UDP flow relayed", slog.String("source", f.Source.String()))
@@ -164,7 +164,7 @@ func (s *Server) connect(f *flow) relay.Failure {
 }
 
 func (s *Server) handOff(f *flow) {
-	if outcome, err := s.config.Kernel.Offer(f.ID, relay.Drain{}); err != nil || outcome != relay.Taken {
+	if outcome, err := s.config.Kernel.Offer(f.ID, contract.Drain{}); err != nil || outcome != contract.Taken {
 		return
 	}
 	if !f.InKernel {

@@ -14,11 +14,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
-	"github.com/sluice-proxy/sluice/userspace/internal/lane"
+	"github.com/sluice-proxy/sluice/userspace/internal/gate"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
@@ -27,7 +27,7 @@ import (
 // Server is the UDP half of the relay. Meter and AddTo are safe at any time. The
 // other methods need its loop to be stopped.
 type Server struct {
-	config   relay.Config
+	config   contract.Config
 	registry *balance.Registry
 	meter    *meter.Meter
 	loop     *poll.Loop
@@ -41,7 +41,7 @@ type Server struct {
 }
 
 // NewServer returns a server without sockets. The config has its defaults filled in.
-func NewServer(config relay.Config, registry *balance.Registry, resolver *dns.Resolver) *Server {
+func NewServer(config contract.Config, registry *balance.Registry, resolver *dns.Resolver) *Server {
 	s := &Server{
 		config: config, registry: registry, meter: meter.New(model.UDP),
 		sockets: map[model.Family]*sockets{}, inbox: sock.NewInbox(), dns: resolver.NewLoop(),
@@ -52,7 +52,7 @@ func NewServer(config relay.Config, registry *balance.Registry, resolver *dns.Re
 }
 
 // Attach gives the server its loop.
-func (s *Server) Attach(loop *poll.Loop, gate *lane.Gate) {
+func (s *Server) Attach(loop *poll.Loop, gate *gate.Gate) {
 	s.loop = loop
 	gate.Monitor(loop, s.expire)
 }
@@ -101,17 +101,17 @@ func (s *Server) send(from, to netip.AddrPort, payload []byte, tag uint64) {
 }
 
 func (s *Server) sendFailed(errno unix.Errno) {
-	s.meter.Failure(nil, netip.AddrPort{}, relay.FailedSend)
+	s.meter.Failure(nil, netip.AddrPort{}, contract.FailedSend)
 	if s.logs() {
-		s.config.Log.Log(context.Background(), relay.LevelFlow, "cannot send a datagram", "error", errno.Error())
+		s.config.Log.Log(context.Background(), contract.LevelFlow, "cannot send a datagram", "error", errno.Error())
 	}
 }
 
 // logs guards each call of log, whose arguments would allocate.
-func (s *Server) logs() bool { return s.config.Log.Enabled(context.Background(), relay.LevelFlow) }
+func (s *Server) logs() bool { return s.config.Log.Enabled(context.Background(), contract.LevelFlow) }
 
 func (s *Server) log(f *flow, message string, attrs ...slog.Attr) {
-	s.config.Log.LogAttrs(context.Background(), relay.LevelFlow, message, append([]slog.Attr{
+	s.config.Log.LogAttrs(context.Background(), contract.LevelFlow, message, append([]slog.Attr{
 		slog.String("service", f.port.Spec().Key.String()),
 		slog.String("client", f.Client.String()),
 		slog.String("frontend", f.Frontend.String()),
@@ -131,6 +131,6 @@ func (s *Server) Close() {
 func (s *Server) Meter() *meter.Meter { return s.meter }
 
 // AddTo fills in the server's gauges.
-func (s *Server) AddTo(stats *relay.Stats) {
+func (s *Server) AddTo(stats *contract.Stats) {
 	stats.UDP.Active, stats.UDP.Capacity = int(s.cache.size.Load()), s.config.UDPFlows
 }

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/internal/relay"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
@@ -27,7 +27,7 @@ type sockets struct {
 func newSockets() *sockets { return &sockets{clients: sock.None, endpoints: sock.None, raw: sock.None} }
 
 // open makes the sockets that were not imported.
-func (s *sockets) open(family model.Family, config relay.Config, lost func(unix.Errno)) (err error) {
+func (s *sockets) open(family model.Family, config contract.Config, lost func(unix.Errno)) (err error) {
 	for _, fd := range []*sock.FD{&s.clients, &s.endpoints} {
 		if *fd == sock.None {
 			if *fd, err = sock.Open(family, unix.SOCK_DGRAM, unix.IPPROTO_UDP, config.Mark); err == nil {

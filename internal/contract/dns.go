@@ -1,0 +1,126 @@
+package contract
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// DNSMode says how much the relay does for the ports that carry DNS. It is a
+// pflag.Value.
+type DNSMode string
+
+// The modes. The zero value acts as DNSOff.
+const (
+	// DNSOff forwards DNS like any other traffic.
+	DNSOff DNSMode = "off"
+	// DNSRetry tries the client's suffixes on a name that does not exist.
+	DNSRetry DNSMode = "retry"
+	// DNSShortcut also finishes a search walk that a pod has begun.
+	DNSShortcut DNSMode = "shortcut"
+)
+
+// On reports whether the relay understands DNS in this mode.
+func (m DNSMode) On() bool { return m == DNSRetry || m == DNSShortcut }
+
+func (m DNSMode) String() string { return string(m) }
+
+// Type names the flag's value in help text.
+func (DNSMode) Type() string { return "mode" }
+
+// Set parses a mode.
+func (m *DNSMode) Set(text string) error {
+	if mode := DNSMode(text); mode.On() || mode == DNSOff {
+		*m = mode
+		return nil
+	}
+	return errors.New("must be retry, shortcut or off")
+}
+
+// DNSConfig sets up the relay's DNS handling. Names may end in a dot.
+type DNSConfig struct {
+	Mode          DNSMode
+	ClusterDomain string
+	// NodeSuffixes is the node's search list, which the kubelet gives to pods.
+	NodeSuffixes []string
+	// DefaultNamespace stands in for the namespace of a client that is no known
+	// pod. When it is empty, none is guessed.
+	DefaultNamespace string
+}
+
+// Suffixes returns the search list of a client in the namespace, which may be
+// empty, followed by own. The names are lower case, distinct and without a final
+// dot. Those that are not valid are left out.
+func (c DNSConfig) Suffixes(namespace string, own ...string) []string {
+	var suffixes []string
+	if namespace != "" {
+		suffixes = append(suffixes, namespace+".svc."+c.ClusterDomain)
+	}
+	suffixes = append(suffixes, "svc."+c.ClusterDomain, c.ClusterDomain)
+	return CleanSuffixes(slices.Concat(suffixes, c.NodeSuffixes, own))
+}
+
+// CleanSuffixes returns the valid names of a search list, each once, in lower
+// case and without a final dot.
+func CleanSuffixes(suffixes []string) []string {
+	var clean []string
+	for _, suffix := range suffixes {
+		if CheckDomain(suffix) != nil {
+			continue
+		}
+		if suffix = strings.ToLower(strings.TrimSuffix(suffix, ".")); !slices.Contains(clean, suffix) {
+			clean = append(clean, suffix)
+		}
+	}
+	return clean
+}
+
+// CheckDomain says why name cannot be a search suffix.
+func CheckDomain(name string) error {
+	name = strings.TrimSuffix(name, ".")
+	if len(name) > 253 {
+		return errors.New("a domain has at most 253 characters")
+	}
+	for label := range strings.SplitSeq(name, ".") {
+		if len(label) == 0 || len(label) > 63 {
+			return errors.New("each label of a domain has 1 to 63 characters")
+		}
+		for _, c := range label {
+			if !isDomainCharacter(c) {
+				return fmt.Errorf("a domain has letters, digits, '-' and '_', not %q", c)
+			}
+		}
+	}
+	return nil
+}
+
+func isDomainCharacter(c rune) bool {
+	return 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' || c == '-' || c == '_'
+}
+
+// DNSStats counts since the relay was made.
+type DNSStats struct {
+	// Queries are the messages that the relay followed. Opaque ones (signed,
+	// unparsable, not one plain question) and those past the bound on pending
+	// queries, Overflow, were forwarded untouched instead.
+	Queries, Opaque, Overflow uint64
+	// Retries and Shortcuts count the two kinds of search walk.
+	Retries, Shortcuts DNSWalks
+	// Probes are the queries that walks sent to endpoints.
+	Probes uint64
+	// Hedges are the queries that went to a further endpoint, and HedgesWon those
+	// that it answered first.
+	Hedges, HedgesWon uint64
+	// Unanswered counts the queries that no endpoint answered.
+	Unanswered             uint64
+	CacheHits, CacheMisses uint64
+	// Pending and CacheEntries are gauges.
+	Pending, CacheEntries int
+}
+
+// DNSWalks counts search walks by how they ended.
+type DNSWalks struct {
+	// Found: a name exists. Absent: none does. Failed: an error or a timeout.
+	Found, Absent, Failed uint64
+}

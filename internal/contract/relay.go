@@ -1,0 +1,95 @@
+package contract
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
+
+// Relay is the Go data plane. It holds no socket until Import or Start, so a
+// daemon can fill it with Services while its predecessor still serves.
+//
+// A takeover runs: old.Export, new.Import, old.Release, new.Start. Up to
+// Release the successor has touched no socket, and old.Resume undoes it all.
+type Relay interface {
+	model.Plane
+	// Start opens the sockets that Import did not bring, steers traffic to them,
+	// opens the lane and returns. Call it after the first full Apply.
+	Start() error
+	// Export stops all I/O and describes what the relay holds. Packets wait in
+	// the sockets meanwhile, and the lane closes within a second.
+	Export() (*Snapshot, error)
+	// Resume carries on after Export.
+	Resume()
+	// Import adopts a predecessor's snapshot, and does no I/O until Start. It
+	// owns the descriptors from then on, also when it fails.
+	Import(snapshot *Snapshot) error
+	// Release ends the relay at once and closes its descriptors without a word
+	// to any peer or to the kernel. It is for a relay whose sockets another
+	// process holds: after Export, or after an Import that will not be started.
+	Release()
+	// Shutdown closes the lane, hands off every flow that it can, and serves the
+	// rest until they end. When ctx is done it resets those that are left.
+	Shutdown(ctx context.Context)
+	// Stats may be called from any goroutine, at any time.
+	Stats() Stats
+}
+
+// Snapshot is a paused relay.
+type Snapshot struct {
+	// Descriptors are the sockets that State refers to by index. Those from
+	// Export still belong to the relay: send them, and do not close them.
+	Descriptors []int
+	// State is opaque and carries its own version. It includes bytes in flight,
+	// so it can be as large as MaxSnapshotState.
+	State []byte
+}
+
+// ErrSnapshotVersion is the error of Import for a snapshot of a later release.
+var ErrSnapshotVersion = errors.New("the running daemon's connections cannot be taken over")
+
+// MaxSnapshotState bounds Snapshot.State.
+const MaxSnapshotState = 512 << 20
+
+// Defaults of a Config.
+const (
+	DefaultUDPIdle      = 60 * time.Second
+	DefaultUDPFlows     = 65536
+	DefaultHandoffDelay = 20 * time.Millisecond
+)
+
+// DefaultDialTimeouts returns the default of Config.DialTimeouts.
+func DefaultDialTimeouts() []time.Duration {
+	return []time.Duration{250 * time.Millisecond, 500 * time.Millisecond, time.Second, 5 * time.Second}
+}
+
+// Config sets up a Relay. A zero duration, count or list means the default.
+type Config struct {
+	Kernel Kernel
+	// Log gets one line for each event of a flow at LevelFlow.
+	Log *slog.Logger
+	// Port is the loopback port of the listeners, and Mark the fwmark of every socket.
+	Port uint16
+	Mark uint32
+	// DialTimeouts has one entry for each attempt. The last candidate always
+	// gets the longest.
+	DialTimeouts []time.Duration
+	// UDPIdle is how long a silent UDP flow stays in the client cache, and
+	// UDPFlows is how many the cache holds.
+	UDPIdle  time.Duration
+	UDPFlows int
+	// Handoff moves flows that are older than HandoffDelay to the kernel.
+	Handoff      bool
+	HandoffDelay time.Duration
+	DNS          DNSConfig
+	// Loops is the number of TCP event loops. The default follows GOMAXPROCS.
+	Loops int
+	// PerService fills Stats.Services.
+	PerService bool
+}
+
+// LevelFlow is the level of per-flow logs, which is -v=3.
+const LevelFlow = slog.Level(-3)

@@ -1,0 +1,84 @@
+// Package config turns the command line of `sluice run`, and kube-proxy's
+// configuration file, into checked settings.
+package config
+
+import (
+	"net/netip"
+	"time"
+
+	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/kube"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/logging"
+)
+
+// Config is all that the daemon was told. Every value has been checked.
+type Config struct {
+	Own
+	Inherited
+	// Settings shape the model. They draw on flags of both kinds.
+	Settings translate.Settings
+	// Document is kube-proxy's configuration as it applies, with its defaults.
+	Document *kubeproxy.KubeProxyConfiguration
+	// Warnings has one line for each setting that has no effect.
+	Warnings []string
+}
+
+// Paths say where sluice keeps its state on the node.
+type Paths struct {
+	BPFFS, StateDir string
+}
+
+// Own holds the settings that only sluice has. They apply also beside a file.
+type Own struct {
+	Paths
+	// Manifests replaces the API server when it is set.
+	Manifests   string
+	ProbeSocket string
+
+	Instance        string
+	TakeoverTimeout time.Duration
+
+	Handoff       bool
+	HandoffAfter  time.Duration
+	DialTimeouts  []time.Duration
+	UDPIdle       time.Duration
+	MaxFlows      int
+	ShutdownGrace time.Duration
+
+	DNS contract.DNSConfig
+
+	Mark       uint32
+	RouteTable int
+	RelayPort  uint16
+
+	MetricsPerService bool
+}
+
+// Inherited holds the settings that come from kube-proxy's flags or its file.
+type Inherited struct {
+	// File is the configuration file, or empty.
+	File string
+	API  kube.Options
+
+	// Healthz and Metrics are not valid for a server that is turned off.
+	Healthz, Metrics netip.AddrPort
+	BindHardFail     bool
+	Profiling        bool
+	// SyncPeriod is half the time that a change may wait before health fails.
+	SyncPeriod time.Duration
+
+	OOMScoreAdj int
+	Conntrack   Conntrack
+	Logging     logging.Options
+}
+
+// Conntrack holds the node's conntrack settings. A zero leaves the kernel's value.
+type Conntrack struct {
+	MaxPerCore, Min              int
+	TCPEstablished, TCPCloseWait time.Duration
+	UDP, UDPStream               time.Duration
+	TCPBeLiberal                 bool
+}

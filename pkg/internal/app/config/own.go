@@ -1,0 +1,129 @@
+package config
+
+import (
+	"errors"
+	"io/fs"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/resolvconf"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+)
+
+const (
+	defaultRelayPort = 10260
+	// defaultShutdownGrace ends before the 30 s that a kubelet gives a pod.
+	defaultShutdownGrace = 20 * time.Second
+
+	minFlows, maxFlows = 1 << 6, 1 << 22
+	maxDialAttempts    = 16
+)
+
+// AddFlags defines the flags that name the paths.
+func (p *Paths) AddFlags(set *pflag.FlagSet) {
+	set.StringVar(&p.StateDir, "state-dir", "/run/sluice", "`directory` for the control socket, shared by the daemons that take over from each other")
+	set.StringVar(&p.BPFFS, "bpffs", "/sys/fs/bpf", "mounted BPF `filesystem` that holds the pinned programs and maps")
+	set.String("cgroup-root", "", "`path` of a cgroup hierarchy; accepted and unused, since sluice has no cgroup hook")
+}
+
+func (o *Own) addStateFlags(set *pflag.FlagSet) {
+	set.StringVar(&o.Manifests, "manifests", "", "`path` of a file or directory of Services and EndpointSlices, read in place of an API server and reloaded on change")
+	o.AddFlags(set)
+}
+
+func (o *Own) addUpgradeFlags(set *pflag.FlagSet) {
+	set.StringVar(&o.Instance, "instance", "", "`name` that stays the same across restarts, such as the pod's UID; an instance never takes the node back from a later one")
+	set.DurationVar(&o.TakeoverTimeout, "takeover-timeout", takeover.DefaultTimeout, "how long a takeover may take before the running daemon carries on")
+	set.DurationVar(&o.ShutdownGrace, "shutdown-grace-period", defaultShutdownGrace, "how long connections that cannot be handed off may drain after SIGTERM")
+}
+
+func (f *Flags) addFlowFlags(set *pflag.FlagSet) {
+	o := &f.own
+	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation", translate.AutoLane, translate.RelayLane, translate.DirectLane)
+	set.BoolVar(&o.Handoff, "handoff", true, "move relayed flows that live on into the kernel")
+	set.DurationVar(&o.HandoffAfter, "handoff-after", contract.DefaultHandoffDelay, "age at which a relayed flow is handed off")
+	set.DurationSliceVar(&o.DialTimeouts, "dial-timeouts", contract.DefaultDialTimeouts(), "`durations` to wait for an endpoint, one for each attempt; the last candidate always gets the longest")
+	set.DurationVar(&o.UDPIdle, "udp-idle-timeout", contract.DefaultUDPIdle, "how long a silent UDP flow keeps its endpoint")
+	set.IntVar(&o.MaxFlows, "max-flows", 0, "capacity of the kernel's flow table; 0 means 32768 for each CPU, from 131072 to 1048576")
+}
+
+func (f *Flags) addDNSFlags(set *pflag.FlagSet) {
+	dns := &f.own.DNS
+	choiceVar(set, &dns.Mode, "dns-search", "what the relay does with DNS search suffixes", contract.DNSRetry, contract.DNSShortcut, contract.DNSOff)
+	set.StringSliceVar(&f.dnsServices, "dns-services", nil, "ports that carry DNS, besides dns and dns-tcp in kube-system: NAMESPACE/NAME[:PORT], NAMESPACE/*, * or the name of a port")
+	set.StringVar(&dns.ClusterDomain, "cluster-domain", "cluster.local", "the cluster's DNS `domain`")
+	set.StringVar(&dns.DefaultNamespace, "dns-default-namespace", "", "`namespace` to search for clients that are not known pods")
+	set.StringVar(&f.resolvConf, "resolv-conf", "/etc/resolv.conf", "`file` with the node's search suffixes; empty for none")
+}
+
+func (o *Own) addSteeringFlags(set *pflag.FlagSet) {
+	o.Mark = hostnet.DefaultMark
+	set.Var((*markValue)(&o.Mark), "fwmark", "the one packet mark bit that sluice uses")
+	set.IntVar(&o.RouteTable, "route-table", hostnet.DefaultTable, "routing table that sluice uses, together with the next one")
+	set.Uint16Var(&o.RelayPort, "relay-port", defaultRelayPort, "loopback `port` of the relay's sockets")
+}
+
+func (o *Own) addMonitoringFlags(set *pflag.FlagSet) {
+	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false, "also export the relay's metrics for each Service")
+	set.StringVar(&o.ProbeSocket, "probe-socket", "", "`path` of a Unix socket on which only this process answers 'sluice probe'")
+}
+
+func (r *resolver) checkOwn(o *Own) {
+	r.require(o.StateDir != "", "state-dir", "it must name a directory")
+	r.require(o.BPFFS != "", "bpffs", "it must name a directory")
+	within(r, "takeover-timeout", o.TakeoverTimeout, 100*time.Millisecond, time.Hour)
+	within(r, "shutdown-grace-period", o.ShutdownGrace, 0, 24*time.Hour)
+	r.checkFlows(o)
+	r.checkSteering(o)
+	r.completeDNS(&o.DNS)
+}
+
+func (r *resolver) checkFlows(o *Own) {
+	within(r, "handoff-after", o.HandoffAfter, time.Microsecond, 24*time.Hour)
+	within(r, "udp-idle-timeout", o.UDPIdle, 100*time.Millisecond, 24*time.Hour)
+	if o.MaxFlows != 0 {
+		within(r, "max-flows", o.MaxFlows, minFlows, maxFlows)
+	}
+	r.require(len(o.DialTimeouts) > 0 && len(o.DialTimeouts) <= maxDialAttempts, "dial-timeouts", "it takes 1 to %d durations", maxDialAttempts)
+	for _, timeout := range o.DialTimeouts {
+		within(r, "dial-timeouts", timeout, time.Millisecond, 2*time.Minute)
+	}
+}
+
+func (r *resolver) checkSteering(o *Own) {
+	within(r, "relay-port", o.RelayPort, 1, 65535)
+	r.check("route-table", hostnet.CheckTable(o.RouteTable))
+	r.check("fwmark", hostnet.CheckMark(o.Mark))
+
+	bit := *r.document.IPTables.MasqueradeBit
+	if r.document.Mode == modeNFTables {
+		bit = *r.document.NFTables.MasqueradeBit
+	}
+	if within(r, r.section("iptables-masquerade-bit", "nftables.masqueradeBit"), bit, 0, 31) {
+		r.require(o.Mark != 1<<bit, "fwmark", "%#x is kube-proxy's masquerade bit; pick another", o.Mark)
+	}
+}
+
+// completeDNS checks the DNS settings and adds the node's search list.
+func (r *resolver) completeDNS(dns *contract.DNSConfig) {
+	dns.ClusterDomain = strings.ToLower(strings.TrimSuffix(dns.ClusterDomain, "."))
+	r.check("cluster-domain", contract.CheckDomain(dns.ClusterDomain))
+	r.require(dns.DefaultNamespace == "" || len(validation.IsDNS1123Label(dns.DefaultNamespace)) == 0,
+		"dns-default-namespace", "%q is not the name of a namespace, which has a-z, 0-9 and '-'", dns.DefaultNamespace)
+	if !dns.Mode.On() {
+		return
+	}
+	var err error
+	dns.NodeSuffixes, err = resolvconf.Searches(r.flags.resolvConf)
+	if errors.Is(err, fs.ErrNotExist) && !r.changed("resolv-conf") {
+		r.warn("%s does not exist, so DNS retries use the cluster's suffixes only", r.flags.resolvConf)
+		return
+	}
+	r.check("resolv-conf", err)
+}

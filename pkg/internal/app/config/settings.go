@@ -1,0 +1,101 @@
+package config
+
+import (
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
+)
+
+// maxLinkName is the kernel's limit on the name of an interface.
+const maxLinkName = 15
+
+// settings gathers what shapes the model.
+func (r *resolver) settings() translate.Settings {
+	dnsServices, err := translate.ParseDNSServices(r.flags.dnsServices)
+	r.check("dns-services", err)
+	settings := translate.Settings{
+		NodeName:           r.nodeName(),
+		BindAddress:        r.nodeIP(),
+		NodePortAddresses:  r.nodePortAddresses(),
+		LocalhostNodePorts: *r.document.IPTables.LocalhostNodePorts,
+		MasqueradeAll:      r.masqueradeAll(),
+		DefaultLane:        r.flags.lane,
+		DNS:                r.flags.own.DNS.Mode.On(),
+		DNSServices:        dnsServices,
+	}
+	r.setPodDetection(&settings)
+	return settings
+}
+
+func (r *resolver) nodeName() string {
+	name := r.document.HostnameOverride
+	if name == "" {
+		var err error
+		name, err = os.Hostname()
+		r.check("hostname-override", err)
+	}
+	name = strings.ToLower(strings.TrimSpace(name))
+	if r.require(name != "", "hostname-override", "the node's name is empty") {
+		r.require(!strings.Contains(name, "$("), "hostname-override", "%q names a variable that the pod does not define", r.document.HostnameOverride)
+	}
+	return name
+}
+
+func (r *resolver) nodeIP() netip.Addr {
+	addr, ok := object.ParseAddr(r.document.BindAddress)
+	r.require(ok, "bind-address", "%q is not an IP address", r.document.BindAddress)
+	if addr.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return addr
+}
+
+func (r *resolver) nodePortAddresses() translate.NodePortAddresses {
+	entries := words(r.document.NodePortAddresses...)
+	if len(entries) == 0 && r.document.Mode == modeNFTables {
+		entries = []string{"primary", "localhost"}
+	}
+	addresses, err := translate.ParseNodePortAddresses(entries)
+	r.check("nodeport-addresses", err)
+	return addresses
+}
+
+func (r *resolver) masqueradeAll() bool {
+	if r.document.Mode == modeNFTables {
+		return r.document.NFTables.MasqueradeAll
+	}
+	return r.document.IPTables.MasqueradeAll
+}
+
+func (r *resolver) setPodDetection(settings *translate.Settings) {
+	d := r.document
+	settings.DetectLocal = translate.DetectLocal(d.DetectLocalMode)
+	oneOf(r, "detect-local-mode", settings.DetectLocal,
+		translate.ByClusterCIDR, translate.ByNodeCIDR, translate.ByBridge, translate.ByInterfacePrefix)
+	settings.ClusterCIDRs = r.clusterCIDRs()
+	if settings.DetectLocal == translate.ByBridge {
+		settings.Bridge = r.linkName("pod-bridge-interface", d.DetectLocal.BridgeInterface)
+	}
+	if settings.DetectLocal == translate.ByInterfacePrefix {
+		settings.InterfacePrefix = r.linkName("pod-interface-name-prefix", d.DetectLocal.InterfaceNamePrefix)
+	}
+}
+
+func (r *resolver) linkName(flag, name string) string {
+	r.require(name != "" && len(name) <= maxLinkName, flag,
+		"the pod detection mode %s needs a name of 1 to %d characters here", r.document.DetectLocalMode, maxLinkName)
+	return name
+}
+
+func (r *resolver) clusterCIDRs() []netip.Prefix {
+	var ranges []netip.Prefix
+	for _, text := range words(r.document.ClusterCIDR) {
+		prefix, ok := object.ParsePrefix(text)
+		r.require(ok, "cluster-cidr", "%q is not a CIDR such as 10.244.0.0/16", text)
+		ranges = append(ranges, prefix)
+	}
+	return ranges
+}

@@ -1,0 +1,72 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+)
+
+// controlSocket names the tools' listener in a takeover. The others go by their addresses.
+const controlSocket = "control"
+
+// incumbent implements takeover.Incumbent.
+type incumbent struct{ *daemon }
+
+// hasStarted is false while the daemon still awaits its first list.
+func (d incumbent) hasStarted() bool { return d.host.Status().Attached }
+
+func (d incumbent) Yield() (takeover.Listeners, error) {
+	d.state.setPhase(admin.HandingOver)
+	d.chores.stop()
+	d.controller.Hold()
+	listeners, err := d.sites.export()
+	if err != nil {
+		return nil, err
+	}
+	control, err := d.admin.Export()
+	if err != nil {
+		listeners.Close()
+		return nil, fmt.Errorf("copy the control socket: %w", err)
+	}
+	listeners[controlSocket] = control
+	return listeners, nil
+}
+
+func (d incumbent) Export() (*contract.Snapshot, error) {
+	if !d.hasStarted() {
+		return nil, nil
+	}
+	return d.data.Load().relay.Export()
+}
+
+func (d incumbent) Release() {
+	d.handedOver.Store(true)
+	d.data.Load().relay.Release()
+	d.stopListening()
+}
+
+func (d incumbent) Resume(cause error) {
+	d.failedTakeovers.Add(1)
+	d.warn("TakeoverFailed", "a new daemon failed to take over, so this one carries on: "+cause.Error())
+	data := d.data.Load()
+	if !d.hasStarted() {
+		d.state.setPhase(admin.Starting)
+		d.report(data.kernel.Reload())
+		return
+	}
+	data.relay.Resume()
+	err := data.kernel.Reload()
+	d.controller.Resume()
+	d.report(errors.Join(err, d.attach()))
+	d.state.setPhase(admin.Serving)
+	d.startChores()
+}
+
+func (d incumbent) report(err error) {
+	if err != nil {
+		d.warn("TakeoverFailed", "cannot undo all that the new daemon did: "+err.Error())
+	}
+}

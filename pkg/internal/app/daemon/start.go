@@ -1,0 +1,204 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
+	"github.com/sluice-proxy/sluice/userspace"
+)
+
+// serve claims the node and holds it until ctx ends or a successor comes.
+func (d *daemon) serve(ctx context.Context) error {
+	c := d.config
+	node, err := takeover.Join(ctx, takeover.Options{StateDir: c.StateDir, BPFFS: c.BPFFS, Instance: c.Instance, Timeout: c.TakeoverTimeout, Log: d.log})
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	defer d.stop()
+	if node.Owner() {
+		if err := d.awaitSourceAsOwner(ctx, node); err != nil {
+			return err
+		}
+	}
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-d.controller.Listed():
+	}
+	if err := d.start(ctx, node); err != nil {
+		return err
+	}
+	return node.Serve(ctx, incumbent{d})
+}
+
+// awaitSourceAsOwner answers probes and successors while the first list is on
+// its way. A daemon that cannot reach its API server must not block its own fix.
+func (d *daemon) awaitSourceAsOwner(ctx context.Context, node *takeover.Node) error {
+	if err := errors.Join(d.listen(nil), d.load()); err != nil {
+		return err
+	}
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		select {
+		case <-d.controller.Listed():
+			stop()
+		case <-waiting.Done():
+		}
+	}()
+	return node.Serve(waiting, incumbent{d})
+}
+
+func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
+	inherited, err := node.Begin(ctx)
+	if err != nil {
+		return err
+	}
+	if err := d.takeNode(node); err != nil {
+		inherited.Close()
+		return err
+	}
+	data := d.data.Load()
+	report, err := data.kernel.Commit()
+	if err == nil {
+		err = data.relay.Start()
+	}
+	if err != nil {
+		inherited.Close()
+		return err
+	}
+	d.noteMigration(report)
+	tuneNode(d.config, d.log)
+	// Whoever waits in an inherited listener must not hear that the node is starting.
+	d.state.setPhase(admin.Serving)
+	if err := d.listen(inherited); err != nil {
+		return err
+	}
+	d.startChores()
+	d.recorder.Note("Starting", "sluice "+version.Get().Version+" serves this node")
+	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook", d.host.Status().Hook)
+	return nil
+}
+
+// takeNode does the steps that a predecessor can still undo.
+func (d *daemon) takeNode(node *takeover.Node) error {
+	if err := d.load(); err != nil {
+		return err
+	}
+	data := d.data.Load()
+	if err := d.checkForKubeProxy(); err != nil {
+		return err
+	}
+	d.controller.Resume()
+	snapshot, err := node.Receive()
+	if err != nil {
+		return err
+	}
+	if snapshot != nil {
+		d.tookOver.Add(1)
+		// A rollback must go through, even at the price of the connections in Go.
+		if err := data.relay.Import(snapshot); errors.Is(err, contract.ErrSnapshotVersion) {
+			d.warn("ConnectionsLost", err.Error())
+		} else if err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(data.kernel.CatchUp(), d.attach()); err != nil {
+		return err
+	}
+	return node.Commit()
+}
+
+// load makes the data plane, unless it is there.
+func (d *daemon) load() error {
+	if d.data.Load() != nil {
+		return nil
+	}
+	c := d.config
+	kernel, err := datapath.Open(datapath.Options{
+		PinDir: d.pinDir, Mark: c.Mark, RelayPort: c.RelayPort, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Log: d.log,
+	})
+	if err != nil {
+		return err
+	}
+	sockets, err := userspace.New(contract.Config{
+		Kernel: kernel.Kernel(), Log: d.log, Port: c.RelayPort, Mark: c.Mark, DialTimeouts: c.DialTimeouts,
+		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS, PerService: c.MetricsPerService,
+	})
+	if err != nil {
+		return errors.Join(err, kernel.Close())
+	}
+	d.kernelPlane.Plane, d.relayPlane.Plane = kernel.Writer, sockets
+	d.data.Store(&dataPlane{kernel: kernel, relay: sockets})
+	return nil
+}
+
+func (d *daemon) attach() error {
+	kernel := d.data.Load().kernel
+	return d.host.Attach(kernel.Programs(), func(state *hostnet.State) error {
+		addresses := make([]netip.Addr, len(state.Addresses))
+		for i, address := range state.Addresses {
+			addresses[i] = address.Addr
+		}
+		d.nodePorts.SetAddresses(addresses)
+		return kernel.SetHost(state)
+	})
+}
+
+// listen opens the HTTP servers and the control socket, unless they are open.
+func (d *daemon) listen(inherited takeover.Listeners) error {
+	if d.admin != nil {
+		return nil
+	}
+	control, err := admin.Listen(d.config.StateDir, inherited[controlSocket])
+	if err != nil {
+		return err
+	}
+	delete(inherited, controlSocket)
+	d.admin = admin.Serve(control, d.status, d.state.lostFlows, &d.catalog, d.log)
+	return d.sites.open(inherited)
+}
+
+func (d *daemon) stopListening() {
+	d.sites.close()
+	if d.admin != nil {
+		_ = d.admin.Close()
+		d.admin = nil
+	}
+}
+
+func (d *daemon) noteMigration(report datapath.Report) {
+	d.state.setMigration(report)
+	if len(report.Migrated) > 0 {
+		d.log.Info("migrated the stored state", "from", report.Found, "entries", report.Migrated)
+	}
+	if lost := report.Lost["flows"]; report.Newer || lost > 0 {
+		d.warn("FlowsLost", fmt.Sprintf("%d flows could not be carried over from the stored state of format %d; `sluice flows --lost` lists them", lost, report.Found))
+	}
+}
+
+// stop hands off or drains what the relay holds, and lets go of all the rest.
+func (d *daemon) stop() {
+	d.state.setPhase(admin.Stopping)
+	if data := d.data.Load(); data != nil {
+		grace, cancel := context.WithTimeout(context.Background(), d.config.ShutdownGrace)
+		defer cancel()
+		data.relay.Shutdown(grace)
+	}
+	d.chores.stop()
+	d.controller.Hold()
+	d.stopListening()
+	d.host.Close()
+	if data := d.data.Swap(nil); data != nil {
+		_ = data.kernel.Close()
+	}
+}

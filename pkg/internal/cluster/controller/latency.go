@@ -1,0 +1,40 @@
+package controller
+
+import (
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
+)
+
+// latencyTracker times endpoint changes from their trigger in the cluster.
+type latencyTracker struct {
+	started time.Time
+	// waiting holds, for each slice, the oldest version that is not served yet.
+	waiting map[object.Key]*object.Slice
+}
+
+func newLatencyTracker() latencyTracker {
+	return latencyTracker{started: time.Now(), waiting: map[object.Key]*object.Slice{}}
+}
+
+// note skips deletions, whose annotation is an old one, and changes from before the start.
+func (t *latencyTracker) note(key object.Key, was, now *object.Slice) {
+	switch {
+	case now == nil:
+		delete(t.waiting, key)
+	case t.waiting[key] != nil, !now.Triggered.After(t.started):
+	case was == nil || !was.Triggered.Equal(now.Triggered):
+		t.waiting[key] = now
+	}
+}
+
+func (t *latencyTracker) report(observer Observer, refused func(model.ServiceName) bool) {
+	for key, slice := range t.waiting {
+		if !refused(slice.Service) {
+			// The trigger comes from another machine's clock.
+			observer.Programmed(slice.Family, max(time.Since(slice.Triggered), 0))
+			delete(t.waiting, key)
+		}
+	}
+}

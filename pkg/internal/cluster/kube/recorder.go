@@ -1,0 +1,52 @@
+package kube
+
+import (
+	"context"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/record"
+)
+
+// maxMessage is the length at which the API server's newer Events API stops.
+const maxMessage = 1024
+
+// Recorder writes one node's Events in the background. It merges repeats, limits
+// their rate, and drops what it cannot queue. A nil Recorder records nothing.
+type Recorder struct {
+	node     *corev1.ObjectReference
+	recorder record.EventRecorder
+}
+
+// NewRecorder returns a recorder that writes to sink until ctx is done.
+func NewRecorder(ctx context.Context, sink record.EventSink, nodeName string) *Recorder {
+	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
+		// By default one budget covers all of the Node's Events, so a fault that
+		// many Services share would silence every other.
+		SpamKeyFunc: func(event *corev1.Event) string { return event.Reason },
+	}))
+	broadcaster.StartRecordingToSink(sink)
+	return &Recorder{
+		// `kubectl describe node` also looks for Events that give the name as the UID.
+		node:     &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: nodeName, UID: types.UID(nodeName)},
+		recorder: broadcaster.NewRecorder(runtime.NewScheme(), corev1.EventSource{Component: "sluice", Host: nodeName}),
+	}
+}
+
+// Warn records a fault on the Node. The reason is a word in UpperCamelCase.
+func (r *Recorder) Warn(reason, message string) { r.record(corev1.EventTypeWarning, reason, message) }
+
+// Note records something on the Node that is no fault.
+func (r *Recorder) Note(reason, message string) { r.record(corev1.EventTypeNormal, reason, message) }
+
+func (r *Recorder) record(kind, reason, message string) {
+	if r == nil {
+		return
+	}
+	if len(message) > maxMessage {
+		message = message[:maxMessage-len("...")] + "..."
+	}
+	r.recorder.Event(r.node, kind, reason, strings.ToValidUTF8(message, ""))
+}

@@ -1,0 +1,49 @@
+package translate
+
+import (
+	"fmt"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
+)
+
+// maxQuoted bounds how much of a user's annotation a message repeats.
+const maxQuoted = 40
+
+// lane chooses where a port's new flows start. The cases go strongest first.
+func (v *View) lane(protocol model.Protocol, wish LaneChoice, guarded bool) (model.Lane, model.LaneReason) {
+	switch {
+	case protocol == model.SCTP:
+		return model.Direct, model.ReasonProtocol
+	case v.direct:
+		return model.Direct, model.ReasonNode
+	case guarded:
+		return model.Direct, model.ReasonPolicy
+	case wish == DirectLane:
+		return model.Direct, model.ReasonAnnotation
+	case wish == RelayLane:
+		return model.Relay, model.ReasonAnnotation
+	case v.settings.DefaultLane == DirectLane:
+		return model.Direct, model.ReasonDefault
+	case v.settings.DefaultLane != RelayLane && v.blind:
+		return model.Direct, model.ReasonNoAccess
+	default:
+		return model.Relay, model.ReasonDefault
+	}
+}
+
+// laneWish reads an annotation. One that is absent or wrong wishes for nothing.
+func laneWish(annotation string) LaneChoice {
+	if wish := LaneChoice(annotation); wish == RelayLane || wish == DirectLane {
+		return wish
+	}
+	return AutoLane
+}
+
+// CheckLaneAnnotation says what is wrong with an annotation that sluice ignores.
+func CheckLaneAnnotation(annotation string) error {
+	if annotation == "" || laneWish(annotation) != AutoLane {
+		return nil
+	}
+	return fmt.Errorf("annotation %s is %.*q, not relay or direct; the default applies", object.LaneAnnotation, maxQuoted, annotation)
+}

@@ -1,0 +1,93 @@
+package translate
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
+)
+
+// Service returns what the node does for a Service, which is nil when it is gone.
+// Where slices repeat an endpoint and nothing else decides, the first one wins.
+func (v *View) Service(name model.ServiceName, service *object.Service, from []*object.Slice) *model.Service {
+	served := &model.Service{Name: name}
+	if service == nil {
+		return served
+	}
+	if service.Foreign {
+		served.Foreign = service.ClusterIPs
+		return served
+	}
+	served.HealthCheckPort = service.HealthCheckPort
+	served.Ports = make([]model.Port, 0, len(service.ClusterIPs)*len(service.Ports))
+	wish, guarded := laneWish(service.Lane), v.Guards(from)
+	for _, clusterIP := range service.ClusterIPs {
+		family := model.FamilyOf(clusterIP)
+		sourceRanges := v.sourceRanges(service, family)
+		for _, spec := range service.Ports {
+			key := portKey(name, spec, family)
+			port := model.Port{
+				Key:           key,
+				Frontends:     frontends(service, clusterIP, spec),
+				Endpoints:     v.endpoints(key, from),
+				InternalLocal: service.InternalLocal,
+				ExternalLocal: service.ExternalLocal,
+				SourceRanges:  sourceRanges,
+				Affinity:      service.Affinity,
+			}
+			port.Lane, port.LaneReason = v.lane(spec.Protocol, wish, guarded)
+			port.DNS = port.Lane == model.Relay && v.settings.carriesDNS(key, spec.Port)
+			served.Ports = append(served.Ports, port)
+		}
+	}
+	return served
+}
+
+// CarriesDNS reports whether the settings name the port as DNS, whatever its lane.
+func (s *Settings) CarriesDNS(port *model.Port) bool {
+	return s.carriesDNS(port.Key, port.Frontends[0].Addr.Port())
+}
+
+func portKey(service model.ServiceName, spec object.ServicePort, family model.Family) model.PortKey {
+	return model.PortKey{Service: service, Name: spec.Name, Protocol: spec.Protocol, Family: family}
+}
+
+// frontends lists the cluster IP first. An address that the Service names twice
+// keeps its first kind, so an external IP cannot get round the source ranges.
+func frontends(service *object.Service, clusterIP netip.Addr, spec object.ServicePort) []model.Frontend {
+	family := model.FamilyOf(clusterIP)
+	var all []model.Frontend
+	add := func(kind model.FrontendKind, port uint16, addrs ...netip.Addr) {
+		for _, addr := range addrs {
+			frontend := model.Frontend{Kind: kind, Addr: netip.AddrPortFrom(addr, port)}
+			repeated := slices.ContainsFunc(all, func(other model.Frontend) bool { return other.Addr == frontend.Addr })
+			if port != 0 && model.FamilyOf(addr) == family && !repeated {
+				all = append(all, frontend)
+			}
+		}
+	}
+	add(model.ClusterIP, spec.Port, clusterIP)
+	add(model.NodePort, spec.NodePort, family.Unspecified())
+	add(model.LoadBalancer, spec.Port, service.BalancerIPs...)
+	add(model.ExternalIP, spec.Port, service.ExternalIPs...)
+	return all
+}
+
+// sourceRanges returns nil where everyone is admitted.
+func (v *View) sourceRanges(service *object.Service, family model.Family) []netip.Prefix {
+	ranges := prefixesOf(family, service.SourceRanges)
+	if slices.ContainsFunc(ranges, func(prefix netip.Prefix) bool { return prefix.Bits() == 0 }) {
+		return nil
+	}
+	// A node that holds the balancer's address dials it from that same address.
+	if nodeIP, found := firstOf(family, v.Node.IPs); found && anyContains(ranges, nodeIP) {
+		for _, addr := range service.BalancerIPs {
+			if model.FamilyOf(addr) == family {
+				ranges = append(ranges, netip.PrefixFrom(addr, addr.BitLen()))
+			}
+		}
+	}
+	slices.SortFunc(ranges, netip.Prefix.Compare)
+	return slices.Compact(ranges)
+}

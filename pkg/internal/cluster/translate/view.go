@@ -1,0 +1,136 @@
+package translate
+
+import (
+	"net/netip"
+	"slices"
+	"unique"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
+)
+
+// Surroundings are the objects that belong to no one Service.
+type Surroundings struct {
+	// Node is nil while the node has no object.
+	Node         *object.Node
+	Pods         map[object.Key]*object.Pod
+	Policies     map[object.Key]*object.Policy
+	ServiceCIDRs map[object.Key]*object.ServiceCIDR
+	// Blind is true when Pods or Policies could not be read.
+	Blind bool
+}
+
+// View is the cluster as one node sees it at one moment.
+type View struct {
+	// Node holds the decisions for the whole node.
+	Node *model.Node
+
+	settings *Settings
+	zone     unique.Handle[string]
+	// direct is true when the Node's annotation turns the relay off.
+	direct bool
+	blind  bool
+	guard  guard
+}
+
+// NewView draws the node-wide conclusions. It keeps none of the maps in around.
+func NewView(settings *Settings, around Surroundings) *View {
+	node := around.Node
+	if node == nil {
+		node = &object.Node{}
+	}
+	view := &View{
+		settings: settings,
+		direct:   laneWish(node.Lane) == DirectLane,
+		blind:    around.Blind,
+		guard:    newGuard(node, around.Pods, around.Policies),
+	}
+	if node.Zone != "" {
+		view.zone = unique.Make(node.Zone)
+	}
+	ips := primaryIPs(settings.BindAddress, node)
+	view.Node = &model.Node{
+		IPs:                ips,
+		Pods:               podDetector(settings, node),
+		MasqueradeAll:      settings.MasqueradeAll,
+		NodePortRanges:     settings.NodePortAddresses.resolve(ips),
+		LocalhostNodePorts: settings.LocalhostNodePorts,
+		ServiceRanges:      serviceRanges(around.ServiceCIDRs),
+		GuardPods:          view.guard.active,
+		UnguardedPods:      view.guard.freeClients(),
+	}
+	if settings.DNS {
+		view.Node.DNSClients = dnsClients(around.Pods)
+	}
+	return view
+}
+
+// Agrees reports whether the two views translate every Service alike, apart from
+// those for which Guards answers differently.
+func (v *View) Agrees(other *View) bool {
+	return v.zone == other.zone && v.direct == other.direct && v.blind == other.blind && slices.Equal(v.Node.IPs, other.Node.IPs)
+}
+
+// primaryIPs returns the first address of each family, IPv4 first.
+func primaryIPs(bind netip.Addr, node *object.Node) []netip.Addr {
+	candidates := node.Addrs
+	if bind = bind.Unmap(); bind.IsValid() && !bind.IsUnspecified() {
+		candidates = slices.Concat([]netip.Addr{bind}, candidates)
+	}
+	var ips []netip.Addr
+	for _, family := range model.Families() {
+		if addr, found := firstOf(family, candidates); found {
+			ips = append(ips, addr)
+		}
+	}
+	return ips
+}
+
+func podDetector(settings *Settings, node *object.Node) model.PodDetector {
+	switch settings.DetectLocal {
+	case ByNodeCIDR:
+		return model.PodDetector{Ranges: node.PodCIDRs}
+	case ByBridge:
+		return model.PodDetector{Bridge: settings.Bridge}
+	case ByInterfacePrefix:
+		return model.PodDetector{InterfacePrefix: settings.InterfacePrefix}
+	default:
+		return model.PodDetector{Ranges: settings.ClusterCIDRs}
+	}
+}
+
+func serviceRanges(cidrs map[object.Key]*object.ServiceCIDR) []netip.Prefix {
+	var ranges []netip.Prefix
+	for _, cidr := range cidrs {
+		ranges = append(ranges, cidr.Ranges...)
+	}
+	slices.SortFunc(ranges, netip.Prefix.Compare)
+	return slices.Compact(ranges)
+}
+
+// dnsClients leaves out an address whose pods disagree, as they may just after
+// it was reused: no answer at all is better than another namespace's.
+func dnsClients(pods map[object.Key]*object.Pod) map[netip.Addr]model.DNSClient {
+	clients := map[netip.Addr]model.DNSClient{}
+	var disputed []netip.Addr
+	for key, pod := range pods {
+		if pod.HostNetwork {
+			continue
+		}
+		client := model.DNSClient{Namespace: key.Namespace, ClusterSearch: pod.ClusterSearch, Searches: pod.Searches}
+		for _, addr := range pod.Addrs {
+			if other, taken := clients[addr]; taken && !sameResolver(client, other) {
+				disputed = append(disputed, addr)
+			}
+			clients[addr] = client
+		}
+	}
+	for _, addr := range disputed {
+		delete(clients, addr)
+	}
+	return clients
+}
+
+func sameResolver(a, b model.DNSClient) bool {
+	return a.Namespace == b.Namespace && a.ClusterSearch == b.ClusterSearch && slices.Equal(a.Searches, b.Searches)
+}

@@ -1,0 +1,61 @@
+package datapath
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+func choiceKey(id model.PortID, set model.Set, index uint32) bpf.CChoiceKey {
+	return bpf.CChoiceKey{PortId: uint64(id), Set: uint32(set), Index: index}
+}
+
+// writeChoices numbers the sorted endpoints of a set from zero, and returns their
+// count. Each keeps its number if it can, so one change is one write however
+// large the set.
+func (w *Writer) writeChoices(id model.PortID, set model.Set, endpoints []netip.AddrPort) (uint32, error) {
+	size := uint32(len(endpoints))
+	numbered, placed := make([]netip.AddrPort, size), make([]bool, size)
+	for index := range size {
+		holder := fromEndpoint(w.choices.entries[choiceKey(id, set, index)])
+		if i, stays := slices.BinarySearchFunc(endpoints, holder, netip.AddrPort.Compare); stays && !placed[i] {
+			numbered[index], placed[i] = holder, true
+		}
+	}
+	next := 0
+	for index, endpoint := range numbered {
+		for ; !endpoint.IsValid(); next++ {
+			if !placed[next] {
+				endpoint = endpoints[next]
+			}
+		}
+		if err := w.choices.set(choiceKey(id, set, uint32(index)), toEndpoint(endpoint)); err != nil {
+			return 0, err
+		}
+	}
+	return size, nil
+}
+
+// trimChoices removes the entries past each set's size, last first so that a
+// failure leaves no gap.
+func (w *Writer) trimChoices(id model.PortID, sizes [2]uint32) error {
+	for set, size := range sizes {
+		end := size
+		for w.hasChoice(choiceKey(id, model.Set(set), end)) {
+			end++
+		}
+		for ; end > size; end-- {
+			if err := w.choices.remove(choiceKey(id, model.Set(set), end-1)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (w *Writer) hasChoice(key bpf.CChoiceKey) bool {
+	_, present := w.choices.entries[key]
+	return present
+}

@@ -1,0 +1,53 @@
+package datapath
+
+import (
+	"fmt"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+// fullSizes are those of the maps that start small.
+var fullSizes = map[string]uint32{
+	bpf.CMapAddresses: 131072, bpf.CMapFrontends: 131072, bpf.CMapServices: 131072,
+	bpf.CMapChoices: 262144, bpf.CMapMembers: 262144, bpf.CMapPins: 65536,
+}
+
+// capacityOf returns the most that a map will ever hold.
+func capacityOf(name string, m *ebpf.Map) int { return int(max(fullSizes[name], m.MaxEntries())) }
+
+// A grower gives a map its full size. The programs move to the new map once copyTo has filled it.
+type grower func(name string, copyTo func(*ebpf.Map) error) (*ebpf.Map, error)
+
+// grow is a grower, and runs under the Writer's lock.
+func (d *Datapath) grow(name string, copyTo func(*ebpf.Map) error) (*ebpf.Map, error) {
+	spec := d.specs[name].Copy()
+	spec.MaxEntries = fullSizes[name]
+	grown, err := ebpf.NewMap(spec)
+	if err == nil {
+		err = copyTo(grown)
+	}
+	// If the holder then refuses it, the next try pins another.
+	if err == nil {
+		err = d.store.Replace(name, grown)
+	}
+	if err == nil {
+		err = d.collection.Maps[name+"_holder"].Put(uint32(0), grown)
+	}
+	if err != nil {
+		_ = grown.Close()
+		return nil, fmt.Errorf("enlarge map %s: %w", name, err)
+	}
+	d.maps[name] = grown
+	return grown, nil
+}
+
+// growPins makes room for affinity, which no Service has had before.
+func (w *Writer) growPins() error {
+	if w.maps[bpf.CMapPins].MaxEntries() >= fullSizes[bpf.CMapPins] {
+		return nil
+	}
+	_, err := w.grow(bpf.CMapPins, func(*ebpf.Map) error { return nil })
+	return err
+}

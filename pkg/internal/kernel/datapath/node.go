@@ -1,0 +1,184 @@
+package datapath
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+)
+
+const (
+	loopbackIndex = 1
+	// dnsCacheLink is where NodeLocal DNSCache puts the DNS Service's address.
+	dnsCacheLink = "nodelocaldns"
+)
+
+// SetNode implements model.Plane.
+func (w *Writer) SetNode(node *model.Node) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.node = node
+	return errors.Join(w.writeNodeRanges(), w.writeNode())
+}
+
+// SetHost tells the programs of the node's links and addresses.
+func (w *Writer) SetHost(host *hostnet.State) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	first := w.host == nil
+	w.host = host
+	err := w.writeNode()
+	if first {
+		err = errors.Join(err, w.refreshAddresses())
+	}
+	return err
+}
+
+func (w *Writer) writeNode() error {
+	return errors.Join(w.writeNodeFlags(), w.writeLinks(), w.writeSettings())
+}
+
+func (w *Writer) writeNodeRanges() error {
+	var keys []bpf.CRangeKey
+	for _, prefix := range w.node.Pods.Ranges {
+		keys = append(keys, toRange(bpf.CRangeKindRANGE_PODS, 0, prefix))
+	}
+	for _, prefix := range w.node.ServiceRanges {
+		keys = append(keys, toRange(bpf.CRangeKindRANGE_SERVICES, 0, prefix))
+	}
+	w.nodeRanges = append(w.nodeRanges, keys...)
+	for _, key := range keys {
+		if err := w.ranges.set(key, 1); err != nil {
+			return err
+		}
+	}
+	if err := w.retireRanges(w.nodeRanges, keys); err != nil {
+		return err
+	}
+	w.nodeRanges = keys
+	return nil
+}
+
+func (w *Writer) writeNodeFlags() error {
+	flags := map[bpf.CAddress]bpf.CAddressFlag{}
+	// Those that lose their flags stay listed until the maps have followed.
+	for address := range w.nodeFlags {
+		flags[address] = 0
+	}
+	for _, addr := range w.node.UnguardedPods {
+		flags[toAddress(addr)] |= bpf.CAddressFlagADDRESS_UNGUARDED
+	}
+	if w.host != nil {
+		for _, a := range w.host.Addresses {
+			flags[toAddress(a.Addr)] |= w.localFlags(a)
+		}
+	}
+	w.nodeFlags = flags
+	for address := range flags {
+		if err := w.refreshAddress(address); err != nil {
+			return err
+		}
+	}
+	maps.DeleteFunc(flags, func(_ bpf.CAddress, f bpf.CAddressFlag) bool { return f == 0 })
+	return nil
+}
+
+func (w *Writer) localFlags(a hostnet.Address) bpf.CAddressFlag {
+	// A reply from an IPv6 link-local address would need to know its link.
+	usable := a.Link != hostnet.TurnLink && (a.Addr.Is4() || !a.Addr.IsLinkLocalUnicast())
+	return bpf.CAddressFlagADDRESS_LOCAL |
+		flagIf(usable && w.node.ServesNodePorts(a.Addr), bpf.CAddressFlagADDRESS_NODE_PORTS) |
+		flagIf(a.Link == dnsCacheLink, bpf.CAddressFlagADDRESS_CACHE)
+}
+
+func (w *Writer) writeLinks() error {
+	if w.host == nil {
+		return nil
+	}
+	want := map[uint32]bpf.CLink{loopbackIndex: {Flags: uint16(bpf.CLinkFlagLINK_KNOWN | bpf.CLinkFlagLINK_ETHERNET | bpf.CLinkFlagLINK_LOOPBACK)}}
+	for i := range w.host.Links {
+		want[uint32(w.host.Links[i].Index)] = linkEntry(&w.host.Links[i], w.node.Pods)
+	}
+	var errs []error
+	for index := range w.links.entries {
+		if _, wanted := want[index]; !wanted {
+			errs = append(errs, w.links.remove(index))
+		}
+	}
+	for index, link := range want {
+		errs = append(errs, w.links.set(index, link))
+	}
+	return errors.Join(append(errs, w.summarizeLinks())...)
+}
+
+// summarizeLinks copies the links' flags to where the programs look first. Of
+// links that share a place the newest gets it, and the others are looked up.
+func (w *Writer) summarizeLinks() error {
+	summaries := make([]uint64, len(w.summaries.entries))
+	for index, link := range w.links.entries {
+		place := int(index) % len(summaries)
+		summaries[place] = max(summaries[place], uint64(index)<<32|uint64(link.Flags))
+	}
+	for place, summary := range summaries {
+		if err := w.summaries.set(uint32(place), summary); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func linkEntry(link *hostnet.Link, pods model.PodDetector) bpf.CLink {
+	entry := bpf.CLink{Source: [2]bpf.CAddress{toAddress(link.Source4), toAddress(link.Source6)}}
+	// kube-proxy sees a bridged packet come in on the bridge.
+	routedName := link.Name
+	if link.Bridge != nil {
+		routedName, entry.BridgeIfindex = link.Bridge.Name, uint32(link.Bridge.Index)
+		copy(entry.BridgeMac[:], link.Bridge.MAC)
+	}
+	detected := routedName == pods.Bridge || pods.InterfacePrefix != "" && strings.HasPrefix(routedName, pods.InterfacePrefix)
+	entry.Flags = uint16(bpf.CLinkFlagLINK_KNOWN | flagIf(link.MAC != nil, bpf.CLinkFlagLINK_ETHERNET) |
+		flagIf(link.Bridge != nil, bpf.CLinkFlagLINK_BRIDGED) |
+		flagIf(link.Pod, bpf.CLinkFlagLINK_POD) |
+		flagIf(detected, bpf.CLinkFlagLINK_DETECTED) |
+		flagIf(link.Peer, bpf.CLinkFlagLINK_PEER) |
+		flagIf(link.PlainIngress, bpf.CLinkFlagLINK_PLAIN_INGRESS) |
+		flagIf(link.PlainEgress, bpf.CLinkFlagLINK_PLAIN_EGRESS))
+	return entry
+}
+
+func (w *Writer) writeSettings() error {
+	settings, pods := w.settings.entries[0], w.node.Pods
+	settings.Epoch++
+	settings.MasqueradeAll, settings.GuardPods = w.node.MasqueradeAll, w.node.GuardPods
+	for i, family := range model.Families() {
+		hasRange := slices.ContainsFunc(pods.Ranges, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
+		settings.DetectsPods[i] = hasRange || pods.Bridge != "" || pods.InterfacePrefix != ""
+		if w.host != nil {
+			settings.NodeAddress[i] = toAddress(w.nodeAddress(family))
+		}
+	}
+	if w.host != nil {
+		settings.TurnIfindex, settings.Ipsec, settings.Ruleless = uint32(w.host.Turn.Index), w.host.IPsec, w.host.Ruleless
+	}
+	return w.settings.set(0, settings)
+}
+
+// nodeAddress returns an address of the family that the node holds, its primary one if it can.
+func (w *Writer) nodeAddress(family model.Family) netip.Addr {
+	candidates := slices.Clone(w.node.IPs)
+	for i := range w.host.Links {
+		candidates = append(candidates, w.host.Links[i].Source4, w.host.Links[i].Source6)
+	}
+	for _, addr := range candidates {
+		held := w.nodeFlags[toAddress(addr)]&bpf.CAddressFlagADDRESS_LOCAL != 0
+		if held && model.FamilyOf(addr) == family && !addr.IsLoopback() {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}

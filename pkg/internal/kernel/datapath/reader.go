@@ -1,0 +1,244 @@
+package datapath
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
+)
+
+// Reader reads the maps for operators. It needs no daemon.
+type Reader struct {
+	maps    map[string]*ebpf.Map
+	control control
+	current *store.Current
+}
+
+// OpenReader opens the node's current maps. It returns store.ErrNoState if there are none.
+func OpenReader(pinDir string) (*Reader, error) {
+	current, err := store.OpenCurrent(pinDir, FormatVersion)
+	if err != nil {
+		return nil, err
+	}
+	return &Reader{maps: current.Maps, control: control{current.Programs[bpf.CProgSluiceControl]}, current: current}, nil
+}
+
+// Close releases a Reader from OpenReader.
+func (r *Reader) Close() error { return r.current.Close() }
+
+// RelayOpen reports whether new flows may go to the relay.
+func (r *Reader) RelayOpen() bool {
+	var until, cookie uint64
+	return r.maps[bpf.CMapHeartbeat].Lookup(uint32(0), &until) == nil && kernelTime() < until &&
+		r.maps[bpf.CMapSockets].Lookup(uint32(bpf.CRelaySocketSOCKET_LISTENER), &cookie) == nil
+}
+
+// Retire makes programs that have no daemon start no more flows. It is the one change that a Reader makes.
+func (r *Reader) Retire() error {
+	var settings bpf.CSettings
+	if err := r.maps[bpf.CMapSettings].Lookup(uint32(0), &settings); err != nil {
+		return err
+	}
+	settings.StandingBy = true
+	return r.maps[bpf.CMapSettings].Put(uint32(0), &settings)
+}
+
+func nameOf(service *bpf.CService) string { return string(bytes.TrimRight(service.Name[:], "\x00")) }
+
+// serviceName is empty once the port is gone.
+func (r *Reader) serviceName(id uint64) string {
+	var service bpf.CService
+	_ = r.maps[bpf.CMapServices].Lookup(id, &service)
+	return nameOf(&service)
+}
+
+var (
+	carriers   = [bpf.CCarrierCARRIERS]Carrier{InGo, HandedOff, Direct, Remapped}
+	flowStates = [...]string{"opening", "established", "closing", "closed"}
+)
+
+// Flows returns the flows that have not expired, oldest first.
+func (r *Reader) Flows() ([]Flow, error) {
+	var ids []contract.FlowID
+	if err := each(r.maps, bpf.CMapFlows, func(_ uint32, e bpf.CFlowEntry) { ids = append(ids, idOf(&e.Flow)) }); err != nil {
+		return nil, err
+	}
+	flows := make([]Flow, 0, len(ids))
+	for _, id := range ids {
+		var message bpf.CMessage
+		switch err := r.control.on(id, bpf.COperationOP_DESCRIBE, &message); {
+		case err == nil:
+			flows = append(flows, r.describe(&message))
+		case !errors.Is(err, contract.ErrNoFlow):
+			return nil, err
+		}
+	}
+	slices.SortFunc(flows, func(a, b Flow) int { return cmp.Compare(b.Age, a.Age) })
+	return flows, nil
+}
+
+func (r *Reader) describe(message *bpf.CMessage) Flow {
+	flow, now := &message.Flow, kernelTime()
+	f := identify(flow, r.serviceName(flow.PortId))
+	f.Carrier, f.State = carriers[flow.Carrier], flowStates[message.Call.State]
+	f.Age, f.Idle = elapsed(flow.Created, now), elapsed(max(flow.Sides[clientSide].Seen, flow.Sides[endpointSide].Seen), now)
+	f.BytesOut, f.BytesIn = flow.Sides[clientSide].Bytes, flow.Sides[endpointSide].Bytes
+	return f
+}
+
+// identify fills in who talks to what. It is safe with a record from any release.
+func identify(flow *bpf.CFlow, service string) Flow {
+	f := Flow{Protocol: model.Protocol(flow.Legs[outerLeg].Protocol), Service: service}
+	f.Client, f.Frontend = legEnds(flow, outerLeg)
+	if f.Source, f.Endpoint = legEnds(flow, wireLeg); !f.Source.IsValid() {
+		f.Source, f.Endpoint = legEnds(flow, middleLeg)
+	}
+	return f
+}
+
+// Failures returns the latest refusals and drops, oldest first.
+func (r *Reader) Failures() ([]Failure, error) {
+	var failures []Failure
+	now := kernelTime()
+	err := each(r.maps, bpf.CMapFailures, func(_ uint32, entry bpf.CFailure) {
+		if entry.Time == 0 {
+			return
+		}
+		f := Failure{
+			Age: elapsed(entry.Time, now), Protocol: model.Protocol(entry.Tuple.Protocol),
+			Service: r.serviceName(entry.PortId), Reason: reasons[bpf.CReason(entry.Reason)].name,
+		}
+		f.Client, f.Frontend = tupleEnds(&entry.Tuple)
+		failures = append(failures, f)
+	})
+	slices.SortStableFunc(failures, func(a, b Failure) int { return cmp.Compare(b.Age, a.Age) })
+	return failures, err
+}
+
+// Ports returns every Service port, sorted by name.
+func (r *Reader) Ports() ([]Port, error) {
+	byID := map[uint64]*Port{}
+	err := errors.Join(
+		each(r.maps, bpf.CMapServices, func(id uint64, service bpf.CService) { byID[id] = r.describePort(id, &service) }),
+		each(r.maps, bpf.CMapFrontends, func(key bpf.CFrontendKey, frontend bpf.CFrontend) {
+			if port := byID[frontend.PortId]; port != nil {
+				addr := netip.AddrPortFrom(fromAddress(key.Address), key.Port)
+				port.Frontends = append(port.Frontends, model.Frontend{Kind: model.FrontendKind(frontend.Kind), Addr: addr})
+			}
+		}),
+	)
+	ports := make([]Port, 0, len(byID))
+	for _, port := range byID {
+		slices.SortFunc(port.Frontends, func(a, b model.Frontend) int { return cmp.Or(cmp.Compare(a.Kind, b.Kind), a.Addr.Compare(b.Addr)) })
+		ports = append(ports, *port)
+	}
+	slices.SortFunc(ports, func(a, b Port) int {
+		return cmp.Or(cmp.Compare(a.Key.String(), b.Key.String()), cmp.Compare(a.Key.Protocol, b.Key.Protocol), cmp.Compare(a.Key.Family, b.Key.Family))
+	})
+	return ports, err
+}
+
+func (r *Reader) describePort(id uint64, service *bpf.CService) *Port {
+	port := &Port{
+		ID: model.PortID(id), Key: model.PortKey{Protocol: model.Protocol(service.Protocol), Family: model.Family(service.Family)},
+		Cluster: r.choices(id, service, model.ClusterSet), Local: r.choices(id, service, model.LocalSet),
+		InternalLocal: service.InternalLocal, ExternalLocal: service.ExternalLocal,
+		Affinity: time.Duration(service.AffinitySeconds) * time.Second, Lane: model.Lane(count(service.Direct)),
+	}
+	if int(service.LaneReason) < len(laneReasons) {
+		port.LaneReason = laneReasons[service.LaneReason]
+	}
+	var name string
+	name, port.Key.Name, _ = strings.Cut(nameOf(service), ":")
+	port.Key.Service.Namespace, port.Key.Service.Name, _ = strings.Cut(name, "/")
+	return port
+}
+
+func (r *Reader) choices(id uint64, service *bpf.CService, set model.Set) []netip.AddrPort {
+	var endpoints []netip.AddrPort
+	for index := range service.SetSize[set] {
+		var endpoint bpf.CEndpoint
+		if r.maps[bpf.CMapChoices].Lookup(new(choiceKey(model.PortID(id), set, index)), &endpoint) == nil {
+			endpoints = append(endpoints, fromEndpoint(endpoint))
+		}
+	}
+	slices.SortFunc(endpoints, netip.AddrPort.Compare)
+	return endpoints
+}
+
+var verdicts = map[bpf.CVerdict]string{
+	bpf.CVerdictVERDICT_PASS: "pass", bpf.CVerdictVERDICT_REJECT: "reject", bpf.CVerdictVERDICT_DROP: "drop",
+	bpf.CVerdictVERDICT_RELAY: "relay", bpf.CVerdictVERDICT_DIRECT: "direct",
+}
+
+// Explain asks eBPF what it would do with a first packet that comes in on the
+// link with the given index, or with the node's own if that is zero.
+func (r *Reader) Explain(protocol model.Protocol, from netip.Addr, link int, to netip.AddrPort) (Explanation, error) {
+	message := bpf.CMessage{Call: bpf.CCall{Ifindex: uint32(link), Tuple: toTuple(protocol, netip.AddrPortFrom(from, 0), to)}}
+	if err := r.control.call(bpf.COperationOP_EXPLAIN, &message); err != nil {
+		return Explanation{}, err
+	}
+	decision := message.Call.Decision
+	e := Explanation{Verdict: verdicts[bpf.CVerdict(decision.Verdict)], Reason: reasons[bpf.CReason(decision.Reason)].name}
+	var service bpf.CService
+	if r.maps[bpf.CMapServices].Lookup(decision.PortId, &service) == nil {
+		e.Service, e.Kind, e.Set, e.Masquerade = nameOf(&service), model.FrontendKind(decision.Kind), model.Set(decision.Set), decision.Masquerade
+		e.Endpoints = r.choices(decision.PortId, &service, e.Set)
+	}
+	return e, nil
+}
+
+// Stats returns the kernel's counters. It walks the maps to tell how full they are.
+func (r *Reader) Stats() (Stats, error) {
+	stats, err := readCounters(r.maps[bpf.CMapCounters])
+	tally := func(name string, walk func(map[string]*ebpf.Map, string) (int, error)) {
+		entries, walkErr := walk(r.maps, name)
+		stats.Maps, err = append(stats.Maps, MapFill{name, entries, capacityOf(name, r.maps[name])}), errors.Join(err, walkErr)
+	}
+	tally(bpf.CMapFlows, size[uint32, bpf.CFlowEntry])
+	tally(bpf.CMapFrontends, size[bpf.CFrontendKey, bpf.CFrontend])
+	tally(bpf.CMapMembers, size[bpf.CMemberKey, bpf.CMember])
+	tally(bpf.CMapPins, size[bpf.CPinKey, bpf.CPin])
+	tally(bpf.CMapServices, size[uint64, bpf.CService])
+	return stats, err
+}
+
+func size[K, V comparable](maps map[string]*ebpf.Map, name string) (entries int, err error) {
+	err = each(maps, name, func(K, V) { entries++ })
+	return entries, err
+}
+
+func readCounters(m *ebpf.Map) (Stats, error) {
+	stats := Stats{
+		Flows: map[Carrier]uint64{}, Bytes: map[Carrier]uint64{},
+		Refused: map[Reason]uint64{}, Dropped: map[Reason]uint64{}, Diverted: map[Reason]uint64{},
+	}
+	byEffect := map[effect]map[Reason]uint64{refused: stats.Refused, dropped: stats.Dropped, diverted: stats.Diverted, passed: {}}
+	var perCPU []bpf.CCounters
+	if err := m.Lookup(uint32(0), &perCPU); err != nil {
+		return stats, fmt.Errorf("read the kernel's counters: %w", err)
+	}
+	for i := range perCPU {
+		counters := &perCPU[i]
+		stats.Retries += counters.Retries
+		for number, carrier := range carriers {
+			stats.Flows[carrier] += counters.Flows[number]
+			stats.Bytes[carrier] += counters.Bytes[number]
+		}
+		for number, info := range reasons {
+			byEffect[info.effect][info.name] += counters.Reasons[number]
+		}
+	}
+	return stats, nil
+}

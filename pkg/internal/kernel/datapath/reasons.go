@@ -1,0 +1,55 @@
+package datapath
+
+import "github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+
+// Reason names a cause for refusing or dropping a packet, or for choosing a
+// lane. The values appear in metrics and in JSON output.
+type Reason string
+
+// NoLocalEndpoints is the one reason whose wording depends on the frontend.
+const NoLocalEndpoints Reason = "no-local-endpoints"
+
+// effect is what became of the packet or flow.
+type effect uint8
+
+const (
+	passed effect = iota
+	refused
+	dropped
+	diverted
+)
+
+type reasonInfo struct {
+	name        Reason
+	effect      effect
+	description string
+}
+
+var reasons = map[bpf.CReason]reasonInfo{
+	bpf.CReasonREASON_NO_ENDPOINTS:       {"no-endpoints", refused, "the Service has no usable endpoint on any node"},
+	bpf.CReasonREASON_NO_SUCH_PORT:       {"no-such-port", refused, "the address is a cluster IP, but its Service has no such port"},
+	bpf.CReasonREASON_ENDPOINT_GONE:      {"endpoint-gone", refused, "the endpoint left its Service and fell silent"},
+	bpf.CReasonREASON_SOURCE_RANGE:       {"source-range", dropped, "the client is outside loadBalancerSourceRanges"},
+	bpf.CReasonREASON_NO_LOCAL_ENDPOINTS: {NoLocalEndpoints, dropped, "the traffic policy is Local and this node has no endpoint"},
+	bpf.CReasonREASON_UNALLOCATED:        {"unallocated", dropped, "the address is in a Service range, but no Service has it"},
+	bpf.CReasonREASON_TABLE_FULL:         {"table-full", dropped, "the flow table has no room for this client (raise --max-flows)"},
+	bpf.CReasonREASON_NO_SOURCE_PORT:     {"no-source-port", dropped, "every source port towards the endpoint is in use"},
+	bpf.CReasonREASON_RELAY_CLOSED:       {"relay-closed", diverted, "the relay is stopped, frozen or full"},
+	bpf.CReasonREASON_EGRESS_POLICY:      {"egress-policy", diverted, "a NetworkPolicy may select the client's pod"},
+	bpf.CReasonREASON_REVERSE_PATH:       {"reverse-path", diverted, "the route back to the client leaves by another link"},
+	bpf.CReasonREASON_RELAY_SILENT:       {"relay-silent", diverted, "the relay did not take up the first packet"},
+	bpf.CReasonREASON_STALE_NAT:          {"stale-nat", diverted, "netfilter has translated the flow since before it was for a Service"},
+	bpf.CReasonREASON_HOST_SOCKET:        {"host-socket", passed, "a socket of the node has the port"},
+	bpf.CReasonREASON_RELAY_FAILED:       {"relay-failed", passed, "the relay reset the connection before any endpoint had answered"},
+	bpf.CReasonREASON_STANDING_BY:        {"standing-by", passed, "kube-proxy has rules on this node, so sluice stands by"},
+}
+
+// Describe explains the reason in a clause.
+func (r Reason) Describe() string {
+	for _, info := range reasons {
+		if info.name == r {
+			return info.description
+		}
+	}
+	return ""
+}

@@ -1,0 +1,203 @@
+package datapath
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+// laneReasons gives each reason its number in the maps. New ones go at the end.
+var laneReasons = []model.LaneReason{
+	model.ReasonDefault, model.ReasonProtocol, model.ReasonNode,
+	model.ReasonPolicy, model.ReasonAnnotation, model.ReasonNoAccess,
+}
+
+// applyService adds all that the Service needs, then removes what only its
+// earlier versions did.
+func (w *Writer) applyService(service *model.Service) error {
+	if err := w.checkRoom(service); err != nil {
+		return err
+	}
+	earlier := w.applied[service.Name]
+	if !slices.Contains(earlier, service) {
+		w.applied[service.Name] = append(earlier, service)
+	}
+	for i := range service.Ports {
+		if err := w.writePort(&service.Ports[i]); err != nil {
+			return err
+		}
+	}
+	conflicts, err := w.claimFrontends(service)
+	if err != nil {
+		return err
+	}
+	for _, old := range earlier {
+		if err := w.retire(old, service); err != nil {
+			return err
+		}
+	}
+	w.applied[service.Name] = []*model.Service{service}
+	if len(service.Ports) == 0 && len(service.Foreign) == 0 {
+		delete(w.applied, service.Name)
+	}
+	return conflicts
+}
+
+// checkRoom keeps a Service that cannot fit from taking the room that is left.
+func (w *Writer) checkRoom(service *model.Service) error {
+	var ports, frontends, members, choices int
+	for i := range service.Ports {
+		port := &service.Ports[i]
+		id := port.Key.ID()
+		stored, present := w.services.entries[uint64(id)]
+		ports += count(!present)
+		choices -= int(stored.SetSize[model.ClusterSet] + stored.SetSize[model.LocalSet])
+		for _, frontend := range port.Frontends {
+			_, present := w.frontends.entries[frontendKey(port.Key.Protocol, frontend.Addr)]
+			frontends += count(!present)
+		}
+		for _, endpoint := range port.Endpoints {
+			_, present := w.members.entries[memberKey(id, endpoint)]
+			members += count(!present)
+			choices += count(endpoint.InCluster) + count(endpoint.InLocal)
+		}
+	}
+	return cmp.Or(w.services.reserve(ports), w.frontends.reserve(frontends), w.members.reserve(members), w.choices.reserve(choices))
+}
+
+func count(condition bool) int {
+	if condition {
+		return 1
+	}
+	return 0
+}
+
+func memberKey(id model.PortID, endpoint model.Endpoint) bpf.CMemberKey {
+	return bpf.CMemberKey{PortId: uint64(id), Endpoint: toEndpoint(endpoint.Addr)}
+}
+
+func (w *Writer) writePort(port *model.Port) error {
+	id := port.Key.ID()
+	if port.Affinity > 0 {
+		if err := w.growPins(); err != nil {
+			return err
+		}
+	}
+	for _, prefix := range port.SourceRanges {
+		if err := w.ranges.set(toRange(bpf.CRangeKindRANGE_SOURCES, id, prefix), 1); err != nil {
+			return err
+		}
+	}
+	// Endpoints that leave a set are barred only once they can no longer be drawn.
+	if err := w.writeMembers(id, port, true); err != nil {
+		return err
+	}
+	entry := w.serviceEntry(id, port)
+	for _, set := range [...]model.Set{model.ClusterSet, model.LocalSet} {
+		size, err := w.writeChoices(id, set, port.Members(set))
+		if err != nil {
+			return err
+		}
+		entry.SetSize[set] = size
+	}
+	if err := w.services.set(uint64(id), entry); err != nil {
+		return err
+	}
+	return errors.Join(w.trimChoices(id, entry.SetSize), w.writeMembers(id, port, false))
+}
+
+func (w *Writer) serviceEntry(id model.PortID, port *model.Port) bpf.CService {
+	old := w.services.entries[uint64(id)]
+	entry := bpf.CService{
+		AffinitySince: old.AffinitySince, AffinitySeconds: uint32(port.Affinity / time.Second),
+		InternalLocal: port.InternalLocal, ExternalLocal: port.ExternalLocal, HasSourceRanges: len(port.SourceRanges) > 0,
+		Direct: port.Lane == model.Direct, LaneReason: uint8(max(slices.Index(laneReasons, port.LaneReason), 0)),
+		Protocol: uint8(port.Key.Protocol), Family: uint8(port.Key.Family),
+	}
+	copy(entry.Name[:], port.Key.String())
+	if entry.AffinitySeconds != old.AffinitySeconds {
+		entry.AffinitySince = kernelTime()
+	}
+	return entry
+}
+
+// writeMembers leaves each endpoint in the sets that it was in, if keepOld is set.
+func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) error {
+	for _, endpoint := range port.Endpoints {
+		key := memberKey(id, endpoint)
+		member := w.members.entries[key]
+		was := member.InSet
+		member.KeepsFlows = endpoint.KeepsFlows()
+		member.InSet = [2]bool{endpoint.InCluster || keepOld && was[0], endpoint.InLocal || keepOld && was[1]}
+		if was == [2]bool{} && member.InSet != was {
+			member.Since = kernelTime()
+		}
+		if err := w.members.set(key, member); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// retire removes the entries that old has and current does not.
+func (w *Writer) retire(old, current *model.Service) error {
+	if err := w.releaseFrontends(old, current); err != nil {
+		return err
+	}
+	for i := range old.Ports {
+		if err := w.retirePort(&old.Ports[i], findPort(current, old.Ports[i].Key)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// findPort returns a port with nothing in it if the Service has none with that key.
+func findPort(service *model.Service, key model.PortKey) *model.Port {
+	for i := range service.Ports {
+		if service.Ports[i].Key == key {
+			return &service.Ports[i]
+		}
+	}
+	return new(model.Port)
+}
+
+func (w *Writer) retirePort(old, current *model.Port) error {
+	id := old.Key.ID()
+	if current.Key != old.Key {
+		if err := errors.Join(w.services.remove(uint64(id)), w.trimChoices(id, [2]uint32{})); err != nil {
+			return err
+		}
+	}
+	for _, endpoint := range old.Endpoints {
+		if _, stays := current.Endpoint(endpoint.Addr); !stays {
+			if err := w.members.remove(memberKey(id, endpoint)); err != nil {
+				return err
+			}
+		}
+	}
+	return w.retireRanges(sourceRanges(id, old), sourceRanges(id, current))
+}
+
+func sourceRanges(id model.PortID, port *model.Port) []bpf.CRangeKey {
+	var keys []bpf.CRangeKey
+	for _, prefix := range port.SourceRanges {
+		keys = append(keys, toRange(bpf.CRangeKindRANGE_SOURCES, id, prefix))
+	}
+	return keys
+}
+
+func (w *Writer) retireRanges(old, current []bpf.CRangeKey) error {
+	for _, key := range old {
+		if !slices.Contains(current, key) {
+			if err := w.ranges.remove(key); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,181 @@
+package datapath
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	gocmp "github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+func numbered(third, fourth int) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 0, byte(third), byte(fourth)}), 80)
+}
+
+// service draws from so few names and addresses that Services replace and contest each other.
+func (g generator) service() *model.Service {
+	number := g.IntN(6)
+	s := &model.Service{Name: model.ServiceName{Namespace: "test", Name: fmt.Sprint(number)}}
+	if g.IntN(8) == 0 {
+		s.Foreign = []netip.Addr{numbered(0, number).Addr()}
+	}
+	for _, protocol := range []model.Protocol{model.TCP, model.UDP}[:g.IntN(3)] {
+		port := model.Port{
+			Key: model.PortKey{Service: s.Name, Protocol: protocol, Family: model.IPv4}, LaneReason: model.ReasonDefault,
+			Frontends:    []model.Frontend{{Kind: model.ClusterIP, Addr: numbered(0, number)}, {Kind: model.ExternalIP, Addr: numbered(1, g.IntN(3))}},
+			SourceRanges: []netip.Prefix{netip.PrefixFrom(numbered(3, 0).Addr(), 24+g.IntN(3))},
+		}
+		for i := range 12 {
+			if g.IntN(2) == 0 {
+				port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: numbered(2, i), InCluster: g.IntN(4) > 0, InLocal: g.IntN(3) == 0})
+			}
+		}
+		s.Ports = append(s.Ports, port)
+	}
+	return s
+}
+
+// expectServed compares the kernel's maps with the Services, and counts their entries for any that linger.
+func (r *rig) expectServed(services map[string]*model.Service) {
+	r.t.Helper()
+	var want []Port
+	taken, addresses, members, choices := map[bpf.CFrontendKey]bool{}, map[netip.Addr]bool{}, 0, 0
+	for _, name := range slices.Sorted(maps.Keys(services)) {
+		for _, addr := range services[name].Foreign {
+			addresses[addr] = true
+		}
+		for _, port := range services[name].Ports {
+			p := Port{ID: port.Key.ID(), Key: port.Key, Cluster: port.Members(model.ClusterSet), Local: port.Members(model.LocalSet), LaneReason: port.LaneReason}
+			for _, frontend := range port.Frontends {
+				if key := frontendKey(port.Key.Protocol, frontend.Addr); !taken[key] {
+					taken[key], addresses[frontend.Addr.Addr()], p.Frontends = true, true, append(p.Frontends, frontend)
+				}
+			}
+			want, members, choices = append(want, p), members+len(port.Endpoints), choices+len(p.Cluster)+len(p.Local)
+		}
+	}
+	got, err := r.read().Ports()
+	must(r.t, err)
+	if diff := gocmp.Diff(want, got, cmpopts.EquateEmpty(), cmpopts.EquateComparable(netip.AddrPort{})); diff != "" {
+		r.t.Fatal(diff)
+	}
+	for name, want := range map[string]int{
+		bpf.CMapMembers: members, bpf.CMapChoices: choices, bpf.CMapRanges: len(want), bpf.CMapFrontends: len(taken), bpf.CMapAddresses: len(addresses) + len(nodeAddrs),
+	} {
+		if got := r.countKeys(r.maps[name]); got != want {
+			r.t.Fatalf("map %s has %d entries, want %d", name, got, want)
+		}
+	}
+}
+
+func (r *rig) countKeys(m *ebpf.Map) (keys int) {
+	var key, value []byte
+	entries := m.Iterate()
+	for entries.Next(&key, &value) {
+		keys++
+	}
+	must(r.t, entries.Err())
+	return keys
+}
+
+func (r *rig) apply(services ...*model.Service) {
+	for _, failure := range r.Apply(services) {
+		if !errors.Is(failure.Err, model.ErrUnservable) {
+			r.t.Fatal(failure)
+		}
+	}
+}
+
+func TestTheMapsFollowAnyChanges(t *testing.T) {
+	pinDir, g := newPinDir(t), newGenerator()
+	services := map[string]*model.Service{}
+	for range 4 {
+		// Each new daemon finds that some Services changed while none ran.
+		r := openRig(t, pinDir)
+		for range 3 {
+			s := g.service()
+			services[s.Name.Name] = s
+		}
+		delete(services, fmt.Sprint(g.IntN(6)))
+		r.apply(slices.Collect(maps.Values(services))...)
+		must(t, r.Prune())
+		_, err := r.Commit()
+		must(t, err)
+		for range 100 {
+			r.expectServed(services)
+			s := g.service()
+			services[s.Name.Name] = s
+			r.apply(s)
+		}
+	}
+}
+
+func sized(name string, first, endpoints int) *model.Service {
+	s := &model.Service{Name: model.ServiceName{Name: name}}
+	port := model.Port{Key: model.PortKey{Service: s.Name, Protocol: model.TCP, Family: model.IPv4}}
+	for i := first; i < first+endpoints; i++ {
+		port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, byte(i >> 16), byte(i >> 8), byte(i)}), 80), InCluster: true})
+	}
+	s.Ports = []model.Port{port}
+	return s
+}
+
+func TestOneEndpointChangesOneChoice(t *testing.T) {
+	r := newRig(t)
+	r.apply(sized("large", 0, 5000))
+	before := maps.Clone(r.choices.entries)
+	r.apply(sized("large", 1, 5000))
+	maps.DeleteFunc(before, func(key bpf.CChoiceKey, old bpf.CEndpoint) bool { return r.choices.entries[key] == old })
+	if len(before) != 1 {
+		t.Errorf("%d entries changed", len(before))
+	}
+}
+
+func TestAServiceThatDoesNotFitStopsNoOther(t *testing.T) {
+	r := newRig(t)
+	failures := r.Apply([]*model.Service{sized("first", 0, 10), sized("vast", 0, capacityOf(bpf.CMapMembers, r.maps[bpf.CMapMembers])), sized("last", 0, 10)})
+	if len(failures) != 1 || failures[0].Service.Name != "vast" || !errors.Is(failures[0].Err, model.ErrUnservable) {
+		t.Errorf("the failures are %v", failures)
+	}
+	if ports, err := r.read().Ports(); len(ports) != 2 || r.countKeys(r.maps[bpf.CMapMembers]) != 20 {
+		t.Errorf("the maps hold %+v, %v", ports, err)
+	}
+}
+
+func TestAFailedWriteIsMadeGoodByTheNextApply(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	services := map[string]*model.Service{}
+	must(t, r.Prune())
+	maps := []**ebpf.Map{&r.members.kernel, &r.choices.kernel, &r.services.kernel, &r.frontends.kernel, &r.addresses.kernel, &r.ranges.kernel}
+	failed := 0
+	for range 300 {
+		broken := maps[g.IntN(len(maps))]
+		sound := *broken
+		closed, err := sound.Clone()
+		must(t, cmp.Or(err, closed.Close()))
+		*broken = closed
+		first := g.service()
+		failed += len(r.Apply([]*model.Service{first}))
+		*broken = sound
+
+		second := g.service()
+		for second.Name != first.Name {
+			second = g.service()
+		}
+		services[second.Name.Name] = second
+		r.apply(second)
+		r.expectServed(services)
+	}
+	if failed == 0 {
+		t.Error("no write failed")
+	}
+}

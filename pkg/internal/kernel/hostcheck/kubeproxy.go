@@ -1,0 +1,102 @@
+package hostcheck
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
+)
+
+// Leftover is a part of kube-proxy's rules.
+type Leftover struct {
+	// Name says what was found and in which backend, since each has its own tool.
+	Name string
+	// Remove is the command that removes it.
+	Remove string
+}
+
+const (
+	// servicesChain is in the nat table in the iptables and ipvs modes. The
+	// kubelet has KUBE- chains too, but never this one.
+	servicesChain    = "KUBE-SERVICES"
+	kubeProxyTable   = "kube-proxy"
+	kubeProxyLink    = "kube-ipvs0"
+	kubeProxyCleanup = "kube-proxy --cleanup"
+)
+
+// KubeProxyRules returns what is on the node of kube-proxy's rules, in any of its
+// modes. The empty chains that kube-proxy makes before its first sync do not
+// count. A call costs the same however many rules there are.
+func KubeProxyRules() ([]Leftover, error) {
+	var found []Leftover
+	for _, family := range model.Families() {
+		chain := fmt.Sprintf("%s chain %s", family, servicesChain)
+		for _, place := range []struct {
+			backend, name string
+			has           func(model.Family) (bool, error)
+		}{
+			{"nftables", fmt.Sprintf("%s table %s", family, kubeProxyTable), hasKubeProxyTable},
+			{"iptables-nft", chain, hasNftServicesChain},
+			{"iptables-legacy", chain, hasLegacyServicesChain},
+		} {
+			if has, err := place.has(family); err != nil {
+				return nil, fmt.Errorf("look for kube-proxy's rules in %s: %w", place.backend, err)
+			} else if has {
+				found = append(found, Leftover{Name: place.backend + " " + place.name, Remove: kubeProxyCleanup})
+			}
+		}
+	}
+	// That link holds every cluster IP, which would make them all the node's own.
+	if _, err := netlink.LinkByName(kubeProxyLink); err == nil {
+		found = append(found, Leftover{Name: "ipvs link " + kubeProxyLink, Remove: kubeProxyCleanup})
+	} else if !nlquery.IsGone(err) {
+		return nil, fmt.Errorf("look for link %s: %w", kubeProxyLink, err)
+	}
+	return found, nil
+}
+
+func hasKubeProxyTable(family model.Family) (bool, error) {
+	return hasNftRule(family, nl.NewRtAttr(unix.NFTA_RULE_TABLE, nl.ZeroTerminated(kubeProxyTable)))
+}
+
+func hasNftServicesChain(family model.Family) (bool, error) {
+	return hasNftRule(family,
+		nl.NewRtAttr(unix.NFTA_RULE_TABLE, nl.ZeroTerminated("nat")),
+		nl.NewRtAttr(unix.NFTA_RULE_CHAIN, nl.ZeroTerminated(servicesChain)))
+}
+
+// hasNftRule starts to list the rules in a place, and hangs up after the first reply.
+func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
+	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
+	if errors.Is(err, unix.EPROTONOSUPPORT) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer socket.Close()
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP)
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: uint8(nlquery.AddressFamily(family))}) // NFPROTO and AF numbers agree
+	for _, attr := range place {
+		request.AddData(attr)
+	}
+	if err := socket.Send(request); err != nil {
+		return false, err
+	}
+	replies, _, err := socket.Receive()
+	if err != nil || len(replies) == 0 {
+		return false, err
+	}
+	if first := replies[0]; first.Header.Type == unix.NLMSG_ERROR {
+		// EINVAL and EOPNOTSUPP are how a kernel without nftables answers.
+		if errno := unix.Errno(-int32(binary.NativeEndian.Uint32(first.Data))); errno != unix.EINVAL && errno != unix.EOPNOTSUPP {
+			return false, errno
+		}
+	}
+	return replies[0].Header.Type == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWRULE, nil
+}

@@ -1,0 +1,74 @@
+package admin
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
+)
+
+// ErrNoDaemon says that nothing listens on the control socket.
+var ErrNoDaemon = errors.New("no daemon is running")
+
+// FetchStatus asks the daemon that holds the state directory.
+func FetchStatus(ctx context.Context, stateDir string) (Status, error) {
+	return fetch[Status](ctx, stateDir, statusRoute)
+}
+
+// FetchEndpoints lists the endpoints of the Service "namespace/name", or of every
+// Service when that is empty.
+func FetchEndpoints(ctx context.Context, stateDir, service string) ([]Endpoint, error) {
+	return fetch[[]Endpoint](ctx, stateDir, endpointsRoute+"?service="+url.QueryEscape(service))
+}
+
+// FetchLostFlows lists the flows that were lost when the daemon started.
+func FetchLostFlows(ctx context.Context, stateDir string) ([]LostFlow, error) {
+	return fetch[[]LostFlow](ctx, stateDir, lostRoute)
+}
+
+// fetch asks a second time, because a daemon that is replaced hangs up on what it
+// has accepted. Its successor is behind the same socket by then.
+func fetch[T answer](ctx context.Context, stateDir, route string) (T, error) {
+	body, err := fetchOnce[T](ctx, stateDir, route)
+	if err == nil || ctx.Err() != nil {
+		return body, err
+	}
+	return fetchOnce[T](ctx, stateDir, route)
+}
+
+func fetchOnce[T answer](ctx context.Context, stateDir, route string) (body T, err error) {
+	transport := &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return rootsock.Dial(ctx, "unix", filepath.Join(stateDir, socketFile))
+		},
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://sluice"+route, nil)
+	if err != nil {
+		return body, err
+	}
+	response, err := transport.RoundTrip(request)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ECONNREFUSED) {
+		return body, ErrNoDaemon
+	}
+	if err != nil {
+		return body, fmt.Errorf("ask the daemon: %w", err)
+	}
+	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode != http.StatusOK {
+		return body, fmt.Errorf("ask the daemon for %s: %s", route, response.Status)
+	}
+	if err := json.NewDecoder(response.Body).Decode(&body); err != nil {
+		return body, fmt.Errorf("read the daemon's answer: %w", err)
+	}
+	return body, nil
+}
