@@ -16,8 +16,11 @@ import (
 
 var (
 	randomCount = flag.Int("random", 6, "how many random Services to compare, up to 800")
-	firstSeed   = flag.Uint64("seed", 1, "the seed of the first")
+	firstSeed   = flag.Uint64("seed", 1, "the seed of the first random Service, and of the first firewall")
+	control     = flag.Bool("control", false, "put a second kube-proxy in sluice's place, to test the test")
 )
+
+var lanes = []string{"relay", "direct"}
 
 // twins are the two worlds, and what kube-proxy has answered so far.
 type twins struct {
@@ -34,10 +37,11 @@ func TestSameAsKubeProxy(t *testing.T) {
 	}
 	w := &twins{reference: newWorld(t, scenarios), subject: newWorld(t, scenarios)}
 
+	t.Run("firewall", w.compareFirewalls)
 	t.Run("defaults", func(t *testing.T) {
 		w.startKubeProxy(t, slices.Sorted(maps.Keys(scenarios)))
-		for _, lane := range []string{"relay", "direct"} {
-			t.Run(lane, func(t *testing.T) { w.compare(t, "--default-lane="+lane) })
+		for _, lane := range lanes {
+			t.Run(lane, func(t *testing.T) { w.compare(t, lane) })
 		}
 		t.Run("health", w.compareHealth)
 	})
@@ -50,7 +54,7 @@ func TestSameAsKubeProxy(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			w.startKubeProxy(t, []string{"basic", "external-local-elsewhere"}, flags...)
-			w.compare(t, flags...)
+			w.compare(t, "", flags...)
 		})
 	}
 }
@@ -74,12 +78,27 @@ func (w *twins) startKubeProxy(t *testing.T, services []string, flags ...string)
 	w.expected = make([]string, len(w.questions))
 }
 
+// startSubject starts the proxy under test. An empty lane leaves sluice its default.
+func (w *twins) startSubject(t *testing.T, lane string, flags ...string) {
+	if *control {
+		for _, node := range w.subject.Nodes {
+			node.StartKubeProxy(t, lab.NFTables, flags...)
+		}
+		return
+	}
+	flags = append(flags, "--proxy-mode=nftables")
+	if lane != "" {
+		flags = append(flags, "--default-lane="+lane)
+	}
+	w.subject.StartSluice(t, flags...)
+}
+
 // A first look may miss an endpoint, or take a slow answer for a drop. A
 // difference counts only if a thorough look at both worlds finds it too.
 const quickFlows, thoroughFlows = 12, 100
 
-func (w *twins) compare(t *testing.T, flags ...string) {
-	w.subject.StartSluice(t, append(flags, "--proxy-mode=nftables")...)
+func (w *twins) compare(t *testing.T, lane string, flags ...string) {
+	w.startSubject(t, lane, flags...)
 	var group errgroup.Group
 	group.SetLimit(32)
 	for i, q := range w.questions {
@@ -102,7 +121,7 @@ func (w *twins) compare(t *testing.T, flags ...string) {
 }
 
 func (w *twins) compareHealth(t *testing.T) {
-	w.subject.StartSluice(t, "--proxy-mode=nftables")
+	w.startSubject(t, "")
 	var urls []string
 	for _, node := range w.subject.Nodes {
 		urls = append(urls, fmt.Sprintf("http://%s/healthz", node.At(lab.IPv4, 10256)), fmt.Sprintf("http://%s/livez", node.At(lab.IPv4, 10256)))

@@ -1,5 +1,11 @@
 // Package differential plays the same scenarios in two identical labs, one with
 // the real kube-proxy and one with sluice, and compares what the peers observe.
+// Under random firewalls it also compares what the node does: the links that a
+// flow takes and the conntrack entries that it leaves.
+//
+//	go test ./test/differential -run /firewall -seed 100 -rule-sets 200
+//	go test ./test/differential -run /firewall/relay -seed 7 -rule-sets 1 -probes 'outside to .* UDP'
+//	go test ./test/differential -run /firewall -control
 package differential
 
 import (
