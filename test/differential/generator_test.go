@@ -12,8 +12,8 @@ import (
 type generator struct {
 	*rand.Rand
 	site *site
-	// tcpOnly is set for a rule whose action needs TCP, since nft then objects to any mention of UDP.
-	tcpOnly bool
+	// protocols are those that the matches on ports of the rule in hand are for. They must agree with its action.
+	protocols string
 }
 
 func pick[T any](g generator, choices ...T) T { return choices[g.IntN(len(choices))] }
@@ -46,7 +46,7 @@ func (g generator) reject() ruleSet {
 	c := pick(g, rawPrerouting, manglePrerouting, filterInput, filterForward, filterForward, mangleOutput, filterOutput)
 	verdict := "reject"
 	if g.IntN(3) == 0 {
-		verdict, g.tcpOnly = "reject with tcp reset", true
+		verdict, g.protocols = "reject with tcp reset", "tcp"
 	}
 	return ruleSet{{c, g.matches(c, 1+g.IntN(2)).then(either(verdict))}}
 }
@@ -111,7 +111,7 @@ func (g generator) snat() ruleSet {
 
 func (g generator) clamp() ruleSet {
 	c := pick(g, manglePrerouting, mangleInput, mangleForward, mangleForward, mangleOutput, manglePostrouting)
-	g.tcpOnly = true
+	g.protocols = "tcp"
 	size := fmt.Sprint(1000 + 10*g.IntN(30))
 	if c == mangleForward || c == manglePostrouting {
 		size = pick(g, size, size, "rt mtu")
@@ -127,12 +127,21 @@ func hasBit(owner string, bit int) phrase {
 	return either(fmt.Sprintf("%s mark & %#x != 0", owner, bit))
 }
 
-// matches returns so many conditions of different kinds, all of which the chain can test.
+// matches returns so many conditions of different kinds. It favours those that some flow meets in that chain.
 func (g generator) matches(c chain, count int) phrase {
+	if g.protocols == "" {
+		g.protocols = pick(g, "{ tcp, udp }", "{ tcp, udp }", "tcp", "udp")
+	}
+	translated := c.hook != "prerouting" && c.hook != "output" || c.priority > dnatPriority
 	kinds := []func() phrase{
-		func() phrase { return g.address("%s saddr") },
-		func() phrase { return g.address("%s daddr") },
-		func() phrase { return g.port(pick(g, "th dport", "th dport", "th sport")) },
+		func() phrase { return g.address("%s saddr", g.client()) },
+		func() phrase { return g.destination("%s daddr", "th dport", translated) },
+	}
+	// A NAT chain sees only the first packet of a flow, and so no reply.
+	if c.kind != "nat" {
+		kinds = append(kinds, func() phrase {
+			return pick(g, g.address("%s daddr", g.client()), g.destination("%s saddr", "th sport", true))
+		})
 	}
 	if c.hook != "output" {
 		kinds = append(kinds, func() phrase { return g.link("iifname") })
@@ -141,7 +150,7 @@ func (g generator) matches(c chain, count int) phrase {
 		kinds = append(kinds, func() phrase { return g.link("oifname") })
 	}
 	if c.tracked() {
-		kinds = append(kinds, g.state, g.originalTuple)
+		kinds = append(kinds, func() phrase { return g.state(c) }, g.originalTuple)
 	}
 	var all phrase
 	for _, i := range g.Perm(len(kinds))[:count] {
@@ -153,48 +162,63 @@ func (g generator) matches(c chain, count int) phrase {
 func (g generator) operator() string { return pick(g, " ", " ", " ", " ", " ", " != ") }
 
 func (g generator) link(field string) phrase {
-	name := pick(g, lab.Uplink, lab.Uplink, lab.PodBridge, sideLink, "lo", "veth*", g.site.pods[0].NodeLink, g.site.pods[2].NodeLink)
+	client, server := g.site.clientPods[0].NodeLink, g.site.serverPods[0].NodeLink
+	name := pick(g, lab.Uplink, lab.Uplink, lab.PodBridge, sideLink, "lo", "veth*", client, server)
 	return either(fmt.Sprintf("%s%s%q", field, g.operator(), name))
 }
 
-// address takes a field with a place for "ip" or "ip6".
-func (g generator) address(field string) phrase {
+// client returns an address or network of each family that holds some of the clients.
+func (g generator) client() []string {
 	s := g.site
-	choices := pick(g,
-		lab.PodNetwork.Strings(), lab.ServiceNetwork.Strings(), lab.ExternalNetwork.Strings(), lab.OutsideNetwork.Strings(),
-		s.Node1.Pods.Strings(), s.Node2.Pods.Strings(), s.Node1.Strings(), pick(g, s.pods...).Strings())
-	operator := g.operator()
-	return phrase{fmt.Sprintf(field, "ip") + operator + choices[0], fmt.Sprintf(field, "ip6") + operator + choices[1]}
+	return pick(g, lab.PodNetwork.Strings(), lab.OutsideNetwork.Strings(), s.Node1.Strings(), pick(g, s.clientPods...).Strings())
 }
 
-// port names only ports of Services and endpoints. A wide range would catch masquerading's random ports by chance.
-func (g generator) port(field string) phrase {
+// address takes a field with a place for "ip" or "ip6", and a value of each family.
+func (g generator) address(field string, values []string) phrase {
+	operator := g.operator()
+	return phrase{fmt.Sprintf(field, "ip") + operator + values[0], fmt.Sprintf(field, "ip6") + operator + values[1]}
+}
+
+// destination matches the address or the port of some frontends or, if translated is set, of some endpoints. It now
+// and then takes the other side, which only a proxy that translates at the wrong place would meet.
+func (g generator) destination(addressField, portField string, translated bool) phrase {
+	s := g.site
+	if g.IntN(6) == 0 {
+		translated = !translated
+	}
+	// Ports are named one by one, since a wide range would catch masquerading's random ports by chance.
 	var nodePorts, endpointPorts []string
-	for _, i := range g.Perm(len(g.site.services))[:len(g.site.services)/2] {
-		service := g.site.services[i]
-		nodePorts = append(nodePorts, fmt.Sprint(service.Spec.Ports[0].NodePort))
-		for _, endpoint := range service.Endpoints {
+	for _, i := range g.Perm(len(s.services))[:len(s.services)/2] {
+		nodePorts = append(nodePorts, fmt.Sprint(s.services[i].Spec.Ports[0].NodePort))
+		for _, endpoint := range s.services[i].Endpoints {
 			endpointPorts = append(endpointPorts, fmt.Sprint(endpoint.Port))
 		}
 	}
-	ports := pick(g, nodePorts, endpointPorts, []string{fmt.Sprint(lab.ServicePort)})
-	protocols := pick(g, "{ tcp, udp }", "{ tcp, udp }", "tcp", "udp")
-	if g.tcpOnly {
-		protocols = "tcp"
+	ports := pick(g, nodePorts, []string{fmt.Sprint(lab.ServicePort)})
+	addresses := pick(g, lab.ServiceNetwork.Strings(), lab.ExternalNetwork.Strings(), s.Node1.Strings())
+	if translated {
+		ports = endpointPorts
+		addresses = pick(g, s.Node1.Pods.Strings(), s.Node2.Pods.Strings(), s.Node1.Strings(), pick(g, s.serverPods...).Strings())
 	}
-	return either(fmt.Sprintf("meta l4proto %s %s%s{ %s }", protocols, field, g.operator(), strings.Join(ports, ", ")))
+	if g.IntN(2) == 0 {
+		return g.address(addressField, addresses)
+	}
+	return either(fmt.Sprintf("meta l4proto %s %s%s{ %s }", g.protocols, portField, g.operator(), strings.Join(ports, ", ")))
 }
 
 // state leaves out the status "assured", which for UDP depends on the time.
-func (g generator) state() phrase {
-	return either(pick(g,
-		"ct state new", "ct state new", "ct state established", "ct state invalid,untracked", "ct direction reply",
-		"ct status dnat", "ct status dnat", "ct status & dnat == 0", "ct status snat", "ct status & seen-reply == 0"))
+func (g generator) state(c chain) phrase {
+	states := []string{"ct state new", "ct status dnat", "ct status dnat", "ct status & dnat == 0"}
+	if c.kind != "nat" {
+		states = append(states, "ct state new", "ct state established", "ct state invalid,untracked",
+			"ct direction reply", "ct status snat", "ct status & seen-reply == 0")
+	}
+	return either(pick(g, states...))
 }
 
 func (g generator) originalTuple() phrase {
-	if g.IntN(3) == 0 {
-		return g.port("ct original proto-dst")
+	if g.IntN(4) == 0 {
+		return g.address("ct original %s saddr", g.client())
 	}
-	return g.address(pick(g, "ct original %s saddr", "ct original %s daddr"))
+	return g.destination("ct original %s daddr", "ct original proto-dst", false)
 }

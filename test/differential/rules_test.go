@@ -10,14 +10,16 @@ import (
 // Declaring the table first lets the deletion succeed when there is none.
 const removeFirewall = "table inet firewall\ndelete table inet firewall\n"
 
+const conntrackPriority, dnatPriority = -200, -100
+
 // A chain is a base chain of the node's firewall.
 type chain struct {
 	name, kind, hook string
 	priority         int
 }
 
-// No chain ties with another on its hook, or comes near kube-proxy's, which lie within 10 of the standard priorities
-// for NAT, -100 and 100. The order there is no part of what a proxy promises. The lab has a chain at 0.
+// No chain ties with another on its hook, or comes within 10 of the standard priorities for NAT, -100 and 100, since a
+// proxy does not promise its place there. kube-proxy and the lab have filter chains at 0, so those here are at 10.
 var (
 	rawPrerouting     = chain{"raw-prerouting", "filter", "prerouting", -300}
 	manglePrerouting  = chain{"mangle-prerouting", "filter", "prerouting", -150}
@@ -46,7 +48,7 @@ var (
 )
 
 // tracked reports whether conntrack has seen a packet by the time that the chain does.
-func (c chain) tracked() bool { return c.priority > -200 }
+func (c chain) tracked() bool { return c.priority > conntrackPriority }
 
 // A phrase is part of a rule, as written for each family.
 type phrase struct{ ipv4, ipv6 string }

@@ -36,9 +36,9 @@ const firstClientPort, clientPorts = 11000, 18973
 // A site is a world made ready for rule sets, which go on its Node1. Two sites have the same names and addresses.
 type site struct {
 	*world
-	// pods are on Node1, apart from remote.
-	pods     []*lab.Pod
-	remote   *lab.Pod
+	// These pods are on Node1. The first of each list is routed, and the second bridged.
+	clientPods, serverPods []*lab.Pod
+
 	services []*lab.Service
 	probes   []probe
 	taps     []tap
@@ -58,7 +58,8 @@ type probe struct {
 func newSite(t *testing.T, w *world) *site {
 	routedClient, bridgedClient := w.Node1.AddPod(t, "routed-client"), w.Node1.AddBridgedPod(t, "bridged-client")
 	routed, bridged := w.Node1.AddPod(t, "routed-server"), w.Node1.AddBridgedPod(t, "bridged-server")
-	s := &site{world: w, pods: []*lab.Pod{routedClient, bridgedClient, routed, bridged}, remote: w.Node2.AddPod(t, "remote-server")}
+	remote := w.Node2.AddPod(t, "remote-server")
+	s := &site{world: w, clientPods: []*lab.Pod{routedClient, bridgedClient}, serverPods: []*lab.Pod{routed, bridged}}
 	s.addMarkedRoutes(t)
 	s.taps = []tap{
 		newTap(t, lab.Uplink, w.Node2.Host, lab.Uplink),
@@ -66,7 +67,7 @@ func newSite(t *testing.T, w *world) *site {
 		newTap(t, routed.NodeLink, routed.Host, lab.Uplink),
 		newTap(t, lab.PodBridge, bridged.Host, lab.Uplink),
 	}
-	for _, server := range []*lab.Host{routed.Host, bridged.Host, s.remote.Host, w.Node1.Host, nil} {
+	for _, server := range []*lab.Host{routed.Host, bridged.Host, remote.Host, w.Node1.Host, nil} {
 		s.addService(t, server, "cluster")
 		s.addService(t, server, "local")
 	}

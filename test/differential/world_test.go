@@ -92,9 +92,9 @@ func (w *world) frontends(s *lab.Service, family lab.Family) map[string]netip.Ad
 // notPermitted is what netfilter gives a UDP sender on the node, for a refusal and a drop alike.
 const notPermitted = "EPERM"
 
-// agree allows for one deliberate difference: with sluice, such a sender sees what any other would.
+// agree allows for one deliberate difference: with sluice, such a sender may see what any other would.
 func agree(kubeProxy, sluice string) bool {
-	if kubeProxy == notPermitted {
+	if kubeProxy == notPermitted && sluice != notPermitted {
 		return sluice == string(lab.Refused) || sluice == string(lab.Dropped)
 	}
 	return kubeProxy == sluice
