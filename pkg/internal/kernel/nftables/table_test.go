@@ -1,0 +1,252 @@
+package nftables
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	library "github.com/google/nftables"
+	"github.com/vishvananda/netlink"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/internal/netlab"
+)
+
+func flushConntrack() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }
+
+// read returns the kernel's elements, and the comments of its rules, by the name of their set or chain. A pool's tag
+// depends on history, so it is replaced by the pool's choices.
+func read(t testing.TB, ns *netlab.Namespace) map[string][]string {
+	t.Helper()
+	conn, err := library.New(library.WithNetNSFd(ns.FD()), library.AsLasting())
+	must(t, err)
+	defer conn.CloseLasting()
+	table := &library.Table{Family: library.TableFamilyINet, Name: tableName}
+	elements := func(name string) []library.SetElement {
+		all, err := conn.GetSetElements(&library.Set{Table: table, Name: name})
+		must(t, err)
+		return all
+	}
+	found, pools := map[string][]string{}, map[string][]string{}
+	for _, e := range elements("choices") {
+		entry := fmt.Sprintf("%d=%x", binary.NativeEndian.Uint32(e.Key[4:]), e.Val)
+		pools[string(e.Key[:4])] = append(pools[string(e.Key[:4])], entry)
+	}
+	for _, pool := range pools {
+		slices.Sort(pool)
+		found["choices"] = append(found["choices"], fmt.Sprint(pool))
+	}
+	sets, err := conn.GetSets(table)
+	must(t, err)
+	for _, s := range sets {
+		for _, e := range elements(s.Name) {
+			switch {
+			case strings.Contains(s.Name, "pools"):
+				found[s.Name] = append(found[s.Name], fmt.Sprintf("%x %v", e.Key, pools[string(e.Val)]))
+			case s.Name != "choices":
+				found[s.Name] = append(found[s.Name], fmt.Sprintf("%x %x", e.Key, e.Val))
+			}
+		}
+		slices.Sort(found[s.Name])
+	}
+	rules, err := conn.GetRules(table, &library.Chain{Name: chainClusterSource})
+	must(t, err)
+	for _, rule := range rules {
+		found[chainClusterSource] = append(found[chainClusterSource], string(rule.UserData))
+	}
+	return found
+}
+
+func generation(t testing.TB, table *Table) uint32 {
+	t.Helper()
+	table.mu.Lock()
+	defer table.mu.Unlock()
+	id, err := table.socket.generation()
+	must(t, err)
+	return id
+}
+
+// randomChange returns a change to one object, and that object's name. It picks from few values, so that they collide.
+func randomChange(random *rand.Rand) (object string, change func(*Table)) {
+	flip := func() bool { return random.IntN(2) == 0 }
+	addr := func() netip.Addr {
+		return netip.MustParseAddr(fmt.Sprint([]string{"10.0.0.", "fd00::"}[random.IntN(2)], 1+random.IntN(3)))
+	}
+	pool := PoolID{Port: model.PortID(random.IntN(3)), Set: model.Set(random.IntN(2))}
+	at, remove, option := netip.AddrPortFrom(addr(), uint16(80+random.IntN(2))), random.IntN(3) == 0, flip()
+	switch random.IntN(7) {
+	case 0:
+		detectors := []model.PodDetector{{}, {Bridge: "cni0"}, {Ranges: []netip.Prefix{netlab.Only(addr())}}}
+		node := Node{MasqueradeAll: remove, Pods: detectors[random.IntN(3)], NodePortAddresses: []netip.Addr{addr(), addr()}}
+		return "node", func(t *Table) { t.SetNode(node) }
+	case 1, 2:
+		number := 1 + random.Uint32N(6)
+		if remove {
+			return fmt.Sprint(number), func(t *Table) { t.DeleteEndpoint(number) }
+		}
+		return fmt.Sprint(number), func(t *Table) { t.SetEndpoint(number, at, option) }
+	case 3, 4:
+		numbers, refuse := make([]uint32, random.IntN(5)), random.IntN(5) == 0
+		for i := range numbers {
+			numbers[i] = 1 + random.Uint32N(6)
+		}
+		if remove {
+			return fmt.Sprint(pool), func(t *Table) { t.DeletePool(pool) }
+		}
+		return fmt.Sprint(pool), func(t *Table) { t.SetPool(pool, numbers, refuse) }
+	}
+	frontend := Frontend{Kind: model.FrontendKind(random.IntN(4)), ExternalLocal: option, Pool: pool}
+	if frontend.Kind == model.NodePort {
+		at = netip.AddrPortFrom(model.FamilyOf(at.Addr()).Unspecified(), at.Port())
+	}
+	protocol := []model.Protocol{model.TCP, model.UDP}[random.IntN(2)]
+	if remove {
+		return fmt.Sprint(protocol, at), func(t *Table) { t.DeleteFrontend(protocol, at) }
+	}
+	return fmt.Sprint(protocol, at), func(t *Table) { t.SetFrontend(protocol, at, frontend) }
+}
+
+func TestChangesLeaveWhatAReplacementWould(t *testing.T) {
+	for seed := range uint64(4) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		changedNS, replacedNS := namespace(t, "changed"), namespace(t, "replaced")
+		changed, replaced := openIn(t, changedNS), openIn(t, replacedNS)
+		must(t, changed.Commit())
+		latest := map[string]func(*Table){}
+		for round := range 30 {
+			for range random.IntN(20) {
+				object, change := randomChange(random)
+				latest[object] = change
+				change(changed)
+			}
+			// Commit would hide a wrong difference by replacing the table.
+			changes := changed.contents.changes()
+			changed.contents.settle()
+			must(t, changed.apply(changes))
+
+			replaced.Reset()
+			for _, change := range latest {
+				change(replaced)
+			}
+			must(t, replaced.Commit())
+			if diff := cmp.Diff(read(t, replacedNS), read(t, changedNS)); diff != "" {
+				t.Fatalf("seed %d, round %d:\n%s", seed, round, diff)
+			}
+		}
+	}
+}
+
+func nthAddr(network byte, n int) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{network, byte(n >> 16), byte(n >> 8), byte(n)}), 80)
+}
+
+// fill sets cluster IPs that each have endpoints of their own.
+func fill(table *Table, frontends, endpointsEach int) {
+	numbers := make([]uint32, endpointsEach)
+	for i := range frontends {
+		for j := range numbers {
+			n := 1 + i*endpointsEach + j
+			numbers[j] = uint32(n)
+			table.SetEndpoint(numbers[j], nthAddr(10, n), n%100 == 0)
+		}
+		pool := PoolID{Port: model.PortID(1 + i)}
+		table.SetPool(pool, numbers, false)
+		table.SetFrontend(model.TCP, nthAddr(11, i), Frontend{Pool: pool})
+	}
+}
+
+func TestCommitWithoutADifferenceSendsNothing(t *testing.T) {
+	table := openIn(t, namespace(t, "node"))
+	fill(table, 10, 2)
+	must(t, table.Commit())
+	before := generation(t, table)
+	table.DeleteEndpoint(1)
+	fill(table, 10, 2)
+	table.SetNode(Node{})
+	must(t, table.Commit())
+	if after := generation(t, table); after != before {
+		t.Errorf("the ruleset went from generation %d to %d", before, after)
+	}
+}
+
+func TestCommitReplacesADeletedTable(t *testing.T) {
+	ns := namespace(t, "node")
+	table := openIn(t, ns)
+	must(t, table.Commit())
+	must(t, ns.Do(Remove))
+	fill(table, 5000, 2)
+	must(t, table.Commit())
+	if got := len(read(t, ns)["endpoints-v4"]); got != 10000 {
+		t.Errorf("got %d endpoints, want 10000", got)
+	}
+}
+
+func TestPresentAndRemove(t *testing.T) {
+	ns := namespace(t, "node")
+	must(t, ns.SetSysctls("net.ipv6.conf.all.disable_ipv6=1"))
+	check := func(want string) {
+		t.Helper()
+		must(t, ns.Do(func() error {
+			table, active, err := Present()
+			if got := fmt.Sprint(table, active); got != want {
+				t.Errorf("present and active: got %s, want %s", got, want)
+			}
+			return err
+		}))
+	}
+	table := openIn(t, ns)
+	must(t, ns.Do(Remove))
+	check("false false")
+	must(t, table.Commit())
+	check("true false")
+	for _, active := range []bool{true, true, false, false, true} {
+		must(t, table.SetActive(active))
+		check(fmt.Sprint(true, active))
+	}
+	table.Close()
+	check("true true")
+	must(t, ns.Do(Remove))
+	check("false false")
+}
+
+func BenchmarkFirstCommit(b *testing.B) {
+	for _, each := range []int{2, 25} {
+		b.Run(fmt.Sprintf("endpoints=%d", 10000*each), func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				b.StopTimer()
+				table := openIn(b, namespace(b, "node"))
+				b.StartTimer()
+				fill(table, 10000, each)
+				must(b, table.Commit())
+			}
+		})
+	}
+}
+
+func BenchmarkOneChangedEndpoint(b *testing.B) {
+	table := openIn(b, namespace(b, "node"))
+	fill(table, 10000, 2)
+	must(b, table.Commit())
+	b.ReportAllocs()
+	old, next := uint32(2), uint32(MaxNumber)
+	for b.Loop() {
+		table.SetEndpoint(next, nthAddr(12, int(next)), false)
+		table.SetPool(PoolID{Port: 1}, []uint32{1, next}, false)
+		table.DeleteEndpoint(old)
+		must(b, table.Commit())
+		old, next = next, old
+	}
+}
+
+func BenchmarkStandingBy(b *testing.B) {
+	table := openIn(b, namespace(b, "node"))
+	for b.Loop() {
+		must(b, table.SetActive(false))
+	}
+}

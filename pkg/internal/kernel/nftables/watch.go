@@ -1,0 +1,123 @@
+package nftables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// checkInterval is how often the markers are looked up, and a failed repair is tried again. Events would not do
+	// for the markers: the kernel sends none for the IPv4 routes that go with a link.
+	checkInterval = 250 * time.Millisecond
+	// maxAnnounced is the most elements that a transaction may have while the table listens to events. With a listener,
+	// the kernel allocates a page for each element and holds them all until the transaction ends.
+	maxAnnounced = 2048
+)
+
+// Watch puts the table back, as of the last Commit, when another program changes it, and likewise the markers while
+// the table is active. It calls restored after each repair, and returns nil when ctx ends. Changes made since the
+// first Commit are noticed even if they came before the call.
+//
+// Only one Watch may run at a time. Another process's Table counts as another program.
+func (t *Table) Watch(ctx context.Context, restored func()) error {
+	for ctx.Err() == nil {
+		damaged, err := t.events.wait(ctx, checkInterval)
+		if err != nil {
+			return fmt.Errorf("watch nftables: %w", err)
+		}
+		if t.repair(ctx, damaged) {
+			restored()
+		}
+	}
+	return nil
+}
+
+// repair reports whether it put anything back.
+func (t *Table) repair(ctx context.Context, damaged bool) (repaired bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.inStep = t.inStep && !damaged
+	if ctx.Err() != nil || t.closed {
+		return false
+	}
+	failing := t.tableErr != nil || t.markerErr != nil
+	if !t.inStep && t.contents.committed {
+		repaired = t.replace() == nil
+	}
+	if t.active {
+		var added bool
+		added, t.markerErr = addMarkers(t.routes)
+		repaired = repaired || added
+	}
+	switch err := errors.Join(t.tableErr, t.markerErr); {
+	case err != nil && !failing:
+		t.log.Error("the nftables table is not in place", "error", err)
+	case repaired:
+		t.log.Warn("restored the nftables table or its marker routes")
+	}
+	return repaired
+}
+
+// apply commits a transaction, and makes sure that later changes by others are heard of.
+func (t *Table) apply(b *batch) error {
+	if b.elements > maxAnnounced {
+		return t.applyUnannounced(b)
+	}
+	if !t.subscribed {
+		if err := t.events.subscribe(); err != nil {
+			return fmt.Errorf("subscribe to events: %w", err)
+		}
+		t.subscribed = true
+	}
+	return t.socket.commit(b)
+}
+
+// applyUnannounced stops listening for the length of a large transaction. The ruleset's generation shows whether
+// another one slipped in meanwhile.
+func (t *Table) applyUnannounced(b *batch) error {
+	before, err := t.socket.generation()
+	if err != nil {
+		return err
+	}
+	if err := t.events.unsubscribe(); err != nil {
+		return fmt.Errorf("unsubscribe from events: %w", err)
+	}
+	refused := t.socket.commit(b)
+	err = t.events.subscribe()
+	t.subscribed = err == nil
+	if refused != nil || err != nil {
+		return errors.Join(refused, err)
+	}
+	after, err := t.socket.generation()
+	if err != nil || after == before+1 {
+		return err
+	}
+	return t.checkNotFlushed()
+}
+
+// checkNotFlushed counts the rules and looks for one element of each set. Reading all the elements would take longer
+// than writing them, and so would writing them again each time that another program is busy with its own tables.
+func (t *Table) checkNotFlushed() error {
+	surplus, err := t.socket.count(unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP)
+	if err != nil {
+		return err
+	}
+	for _, chain := range t.contents.chains() {
+		surplus -= len(chain.rules)
+	}
+	var probes batch
+	for _, s := range t.contents.sets {
+		s.writeProbe(&probes)
+	}
+	_, err = t.socket.exchange(&probes)
+	if surplus != 0 || errors.Is(err, unix.ENOENT) {
+		return errDisturbed
+	}
+	return err
+}
+
+var errDisturbed = errors.New("another program changed it while it was being written")
