@@ -1,5 +1,4 @@
-// Package conntrack edits the entries that netfilter keeps for flows that sluice
-// carries, and for those that kube-proxy left behind.
+// Package conntrack edits the entries in which netfilter remembers how it translates the flows of Services.
 package conntrack
 
 import (
@@ -16,98 +15,137 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// Table is the connection tracking table of a network namespace. It is safe for
-// concurrent use. On a kernel without one, every method succeeds and does nothing.
+// Table is the connection tracking table of a network namespace. It is safe for concurrent use.
 //
-// Delete and Loosen are called for single connections, so they reuse one socket
-// and its buffers, and allocate nothing.
+// Loosen and Delete work in conntrack's default zone. The kernel finds an entry by either of its tuples, so they also
+// reach an entry whose replies go from the client to the frontend.
 type Table struct {
-	absent bool
+	// dumps is a socket of its own, so that a request about one connection never waits for a walk of the table.
+	dumps *nl.SocketHandle
 
 	mu sync.Mutex
 	// fd is -1 once the table is closed.
-	fd      int
-	request message
-	reply   [256]byte
+	fd    int
+	reply [256]byte
 }
 
-// Open opens the table of the caller's network namespace.
+// Open connects to the table of the caller's network namespace.
 func Open() (*Table, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
-	if errors.Is(err, unix.EPROTONOSUPPORT) {
-		return &Table{absent: true, fd: -1}, nil
-	}
-	if err != nil {
-		return nil, fmt.Errorf("open conntrack: %w", err)
-	}
-	t := &Table{fd: fd}
-	nowhere := netip.AddrPortFrom(netip.IPv4Unspecified(), 0)
-	switch err := t.Delete(model.UDP, nowhere, nowhere); {
-	case errors.Is(err, unix.EINVAL), errors.Is(err, unix.EOPNOTSUPP): // netfilter has no such subsystem
-		t.absent = true
+	t, err := open()
+	switch {
+	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EINVAL), errors.Is(err, unix.EOPNOTSUPP):
+		return nil, fmt.Errorf("open conntrack: %w (the kernel needs the module nf_conntrack_netlink)", err)
+	case errors.Is(err, unix.EPERM):
+		return nil, fmt.Errorf("open conntrack: %w (it takes CAP_NET_ADMIN)", err)
 	case err != nil:
-		return nil, errors.Join(fmt.Errorf("open conntrack: %w", errors.Unwrap(err)), t.Close())
+		return nil, fmt.Errorf("open conntrack: %w", err)
 	}
 	return t, nil
 }
 
-// Close releases the socket.
-func (t *Table) Close() error {
+func open() (*Table, error) {
+	dumps, err := nl.Subscribe(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
+	if err != nil {
+		dumps.Close()
+		return nil, err
+	}
+	t := &Table{dumps: &nl.SocketHandle{Socket: dumps}, fd: fd}
+
+	// Only a request shows whether the kernel has the subsystem, and loads its module. No entry has this tuple.
+	nowhere := netip.AddrPortFrom(netip.IPv4Unspecified(), 0)
+	err = t.change(nl.IPCTNL_MSG_CT_DELETE, tuple{model.TCP, nowhere, nowhere})
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		t.Close()
+		return nil, err
+	}
+	return t, nil
+}
+
+// Close releases the sockets. Later calls of the other methods fail.
+func (t *Table) Close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.fd < 0 {
-		return nil
+		return
 	}
-	fd := t.fd
+	t.dumps.Socket.Close()
+	_ = unix.Close(t.fd)
 	t.fd = -1
-	return unix.Close(fd)
 }
 
-// Delete removes the entry that packets from one address to the other belong to,
-// in either of its directions. There need not be one.
-func (t *Table) Delete(protocol model.Protocol, from, to netip.AddrPort) error {
-	err := t.change(nl.IPCTNL_MSG_CT_DELETE, from.Addr(), func(m *message) { m.tuple(protocol, from, to) })
-	if err != nil {
-		return fmt.Errorf("delete conntrack entry %s %s to %s: %w", protocol, from, to, err)
+// Delete removes a flow's entry. There need not be one.
+func (t *Table) Delete(protocol model.Protocol, client, frontend netip.AddrPort) error {
+	err := t.change(nl.IPCTNL_MSG_CT_DELETE, tuple{protocol, client, frontend})
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("delete conntrack entry %s %s to %s: %w", protocol, client, frontend, err)
 	}
 	return nil
 }
 
-// Loosen makes a TCP connection's entry accept segments outside the window that
-// it has seen, in both directions. There need not be one.
-func (t *Table) Loosen(from, to netip.AddrPort) error {
+// Loosen makes conntrack accept a TCP connection's segments and resets although it has missed some of its packets. If
+// there is no entry, the error wraps os.ErrNotExist.
+//
+// The next acknowledgement that conntrack finds inside its window turns the check of resets back on. So a connection
+// must be loosened again before another 2 GiB go past conntrack in one direction.
+func (t *Table) Loosen(client, frontend netip.AddrPort) error {
 	const (
-		update    = 0    // IPCTNL_MSG_CT_NEW, which without NLM_F_CREATE creates nothing
-		beLiberal = 0x08 // IP_CT_TCP_FLAG_BE_LIBERAL
+		// IP_CT_TCP_FLAG_BE_LIBERAL accepts segments outside the window that conntrack has seen.
+		beLiberal = 0x08
+		// IP_CT_TCP_FLAG_MAXACK_SET makes a reset invalid, even in a liberal entry, if its sequence number seems to
+		// come before the highest acknowledgement that conntrack has seen.
+		maxAckSet = 0x20
 	)
-	err := t.change(update, from.Addr(), func(m *message) {
-		m.tuple(model.TCP, from, to)
-		info := m.open(nl.CTA_PROTOINFO)
-		tcp := m.open(nl.CTA_PROTOINFO_TCP)
-		m.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, beLiberal, beLiberal) // the flags, and their mask
-		m.attribute(nl.CTA_PROTOINFO_TCP_FLAGS_REPLY, beLiberal, beLiberal)
-		m.close(tcp)
-		m.close(info)
-	})
+	flagsAndMask := []byte{beLiberal, beLiberal | maxAckSet}
+	info := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_PROTOINFO, nil)
+	tcp := info.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_PROTOINFO_TCP, nil)
+	tcp.AddRtAttr(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, flagsAndMask)
+	tcp.AddRtAttr(nl.CTA_PROTOINFO_TCP_FLAGS_REPLY, flagsAndMask)
+
+	// Without NLM_F_CREATE, this operation only updates.
+	err := t.change(nl.IPCTNL_MSG_CT_NEW, tuple{model.TCP, client, frontend}, info)
 	if err != nil {
-		return fmt.Errorf("loosen conntrack entry %s to %s: %w", from, to, err)
+		return fmt.Errorf("loosen conntrack entry %s to %s: %w", client, frontend, err)
 	}
 	return nil
 }
 
-// change sends one request about an entry of addr's family. A missing entry is no error.
-func (t *Table) change(operation uint16, addr netip.Addr, fill func(*message)) error {
-	if t.absent {
-		return nil
+// change sends a request about the entry that has a tuple.
+func (t *Table) change(operation int, original tuple, others ...*nl.RtAttr) error {
+	if !original.isValid() {
+		return errors.New("want two addresses of one family")
 	}
+	request := newRequest(operation, unix.NLM_F_ACK, model.FamilyOf(original.from.Addr()))
+	request.AddData(original.attribute())
+	for _, attribute := range others {
+		request.AddData(attribute)
+	}
+	return t.execute(request)
+}
+
+func newRequest(operation, flags int, family model.Family) *nl.NetlinkRequest {
+	header := &nl.Nfgenmsg{NfgenFamily: unix.AF_INET6}
+	if family == model.IPv4 {
+		header.NfgenFamily = unix.AF_INET
+	}
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|operation, flags)
+	request.AddData(header)
+	return request
+}
+
+// execute sends a request that the kernel only acknowledges. The library's Execute allocates 64 KiB for each reply,
+// which is too much for something that happens to every lasting connection.
+func (t *Table) execute(request *nl.NetlinkRequest) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.fd < 0 {
 		return net.ErrClosed
 	}
-	t.request.begin(operation, addr)
-	fill(&t.request)
-	if _, err := unix.Write(t.fd, t.request.finish()); err != nil {
+	_, err := unix.Write(t.fd, request.Serialize())
+	if err != nil {
 		return err
 	}
 	// The kernel has answered by the time that the write returns.
@@ -118,8 +156,9 @@ func (t *Table) change(operation uint16, addr netip.Addr, fill func(*message)) e
 	if n < unix.NLMSG_HDRLEN+4 {
 		return unix.EBADMSG
 	}
-	if errno := unix.Errno(-int32(binary.NativeEndian.Uint32(t.reply[unix.NLMSG_HDRLEN:]))); errno != 0 && errno != unix.ENOENT {
-		return errno
+	status := int32(binary.NativeEndian.Uint32(t.reply[unix.NLMSG_HDRLEN:]))
+	if status != 0 {
+		return unix.Errno(-status)
 	}
 	return nil
 }
