@@ -295,7 +295,8 @@ func TestConcurrentUse(t *testing.T) {
 		})
 		group.Go(func() (err error) {
 			for range 100 {
-				err = errors.Join(err, r.table.Loosen(h.client, h.frontend), r.table.Delete(model.SCTP, h.client, h.frontend))
+				err = errors.Join(err, r.table.Loosen(h.client, h.frontend))
+				err = errors.Join(err, r.table.Delete(model.SCTP, h.client, h.frontend))
 			}
 			return err
 		})

@@ -7,6 +7,8 @@ import (
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/model"
 )
 
 // clause is one match or statement of a rule. The clauses are shaped as the nft tool would compile them, so that it
@@ -35,7 +37,8 @@ func differs(value ...byte) expr.Any {
 
 func mask(bits ...byte) expr.Any {
 	return &expr.Bitwise{
-		SourceRegister: register, DestRegister: register, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits)),
+		SourceRegister: register, DestRegister: register,
+		Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits)),
 	}
 }
 
@@ -80,12 +83,12 @@ func randomChoice(modulus uint32) clause {
 
 func protocol() clause { return clause{loadMeta(expr.MetaKeyL4PROTO, register)} }
 
-func isTCP() clause { return append(protocol(), equals(unix.IPPROTO_TCP)) }
+func protocolIs(p model.Protocol) clause { return append(protocol(), equals(byte(p))) }
 
 func isTCPWithoutSYN() clause {
 	const flagsOffset, syn = 13, 0x02
 	flags := &expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1}
-	return append(isTCP(), flags, mask(syn), equals(0))
+	return append(protocolIs(model.TCP), flags, mask(syn), equals(0))
 }
 
 func isReply() clause {
@@ -129,6 +132,15 @@ func originalPortKey(into uint32) clause {
 // matches must come before any other clause of the family.
 func (h header) matches() clause {
 	return clause{loadMeta(expr.MetaKeyNFPROTO, register), equals(h.nfproto)}
+}
+
+// eachProtocol returns a match for each protocol of the family's Services. The nft tool loads a rule that translates a
+// port, or reads one from conntrack, only if it names its protocol. A saved ruleset would otherwise fail as a whole.
+func (h header) eachProtocol() (matches []clause) {
+	for _, p := range serviceProtocols() {
+		matches = append(matches, slices.Concat(h.matches(), protocolIs(p)))
+	}
+	return matches
 }
 
 // afterAddress is the register that follows an address.

@@ -45,6 +45,8 @@ func (p sourcePolicy) equal(q sourcePolicy) bool {
 		slices.Equal(p.pods.Ranges, q.pods.Ranges)
 }
 
+func serviceProtocols() []model.Protocol { return []model.Protocol{model.TCP, model.UDP, model.SCTP} }
+
 func newContents() *contents {
 	c := &contents{
 		families:  [2]*family{newFamily(model.IPv4), newFamily(model.IPv6)},
@@ -54,7 +56,7 @@ func newContents() *contents {
 		hairpins:  map[uint32]none{},
 		pools:     map[PoolID]pool{},
 	}
-	for _, protocol := range []model.Protocol{model.TCP, model.UDP, model.SCTP} {
+	for _, protocol := range serviceProtocols() {
 		c.protocols.put(protocol, none{})
 	}
 	c.sets = slices.Concat([]anySet{c.protocols, c.choices}, c.families[0].sets(), c.families[1].sets())

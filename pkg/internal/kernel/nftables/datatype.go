@@ -70,7 +70,8 @@ func appendPort(b []byte, port uint16) []byte {
 }
 
 func priorityType() datatype[uint32] {
-	return datatype[uint32]{id: typePriority, display: display{hostOrder: true}, encode: binary.NativeEndian.AppendUint32}
+	encode := binary.NativeEndian.AppendUint32
+	return datatype[uint32]{id: typePriority, display: display{hostOrder: true}, encode: encode}
 }
 
 func choiceType() datatype[choice] {
@@ -146,14 +147,16 @@ func priorityExpression() []byte {
 
 // choiceExpression stands for "meta priority . numgen random mod 1".
 func choiceExpression() []byte {
-	random := expressionRecords(expressionNumgen, numberRecord(0, unix.NFT_NG_RANDOM), numberRecord(1, 1), numberRecord(2, 0))
+	random := expressionRecords(expressionNumgen,
+		numberRecord(0, unix.NFT_NG_RANDOM), numberRecord(1, 1), numberRecord(2, 0))
 	return expressionRecords(expressionConcat, record(0, priorityExpression()), record(1, random))
 }
 
 func setUserData(key, value display) []byte {
 	const keyOrder, valueOrder, keyExpression, valueExpression = 0, 1, 3, 4
 	order := map[bool]uint32{true: 1, false: 2}
-	data := slices.Concat(numberRecord(keyOrder, order[key.hostOrder]), numberRecord(valueOrder, order[value.hostOrder]))
+	data := numberRecord(keyOrder, order[key.hostOrder])
+	data = append(data, numberRecord(valueOrder, order[value.hostOrder])...)
 	if key.expression != nil {
 		// The one map with such a key has priorities for values, and nft wants "typeof" for both or for neither.
 		data = slices.Concat(data, record(keyExpression, key.expression), record(valueExpression, priorityExpression()))

@@ -75,7 +75,8 @@ func addMarkers(routes *netlink.Handle) (added bool, err error) {
 		case failure == nil:
 			added = true
 		case errors.Is(failure, unix.ENETDOWN):
-			err = errors.Join(err, fmt.Errorf("add the marker route to %s: %w (run `ip link set lo up`)", m.addr, failure))
+			failure = fmt.Errorf("add the marker route to %s: %w (run `ip link set lo up`)", m.addr, failure)
+			err = errors.Join(err, failure)
 		case family == model.IPv4 || !lacksFamily(failure):
 			err = errors.Join(err, fmt.Errorf("add the marker route to %s: %w", m.addr, failure))
 		}

@@ -173,7 +173,7 @@ func (r *rig) setFrontends(f Frontend) {
 		model.NodePort: netip.AddrPortFrom(r.family.Unspecified(), r.nodePort.Port()),
 	} {
 		f.Kind = kind
-		for _, protocol := range []model.Protocol{model.TCP, model.UDP, model.SCTP} {
+		for _, protocol := range serviceProtocols() {
 			r.table.SetFrontend(protocol, addr, f)
 		}
 	}
@@ -182,11 +182,14 @@ func (r *rig) setFrontends(f Frontend) {
 
 // tagArrivals stands in for the eBPF hook: it gives a priority to all that arrives for a frontend's port.
 func (r *rig) tagArrivals(priority uint32) {
-	nft(r, r.node, `add table inet hook; delete table inet hook; table inet hook { chain in {
-		type filter hook prerouting priority raw; th dport { 80, 30080 } meta priority set `+classID(priority)+`; }; }`)
+	nft(r, r.node, `add table inet tagger; delete table inet tagger; table inet tagger { chain in {
+		type filter hook prerouting priority raw
+		th dport { 80, 30080 } meta priority set `+classID(priority)+` ; }; }`)
 }
 
-func (r *rig) dial(from *netlab.Namespace, network string, to netip.AddrPort, priority uint32, limit time.Duration) (*echo.Conn, error) {
+func (r *rig) dial(
+	from *netlab.Namespace, network string, to netip.AddrPort, priority uint32, limit time.Duration,
+) (*echo.Conn, error) {
 	dialer := &net.Dialer{Timeout: limit, Control: func(_, _ string, raw syscall.RawConn) (err error) {
 		set := func(fd uintptr) {
 			err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PRIORITY, int(int32(priority)))
@@ -212,12 +215,15 @@ func (r *rig) expect(from *netlab.Namespace, to netip.AddrPort, priority uint32,
 	}
 	for _, network := range []string{"tcp", "udp"} {
 		if got := r.outcome(from, network, to, priority, limit); got != want {
-			r.Errorf("%s from %s to %s with priority %#x: got %s, want %s", network, from.Name(), to, priority, got, want)
+			r.Errorf("%s from %s to %s with priority %#x: got %s, want %s",
+				network, from.Name(), to, priority, got, want)
 		}
 	}
 }
 
-func (r *rig) outcome(from *netlab.Namespace, network string, to netip.AddrPort, priority uint32, limit time.Duration) string {
+func (r *rig) outcome(
+	from *netlab.Namespace, network string, to netip.AddrPort, priority uint32, limit time.Duration,
+) string {
 	var reply echo.Reply
 	conn, err := r.dial(from, network, to, priority, limit)
 	if err == nil {

@@ -78,10 +78,8 @@ func (c *contents) outputChain() chain {
 }
 
 func (c *contents) toClusterIP(f *family) clause {
-	return slices.Concat(f.matches(), f.destinationKey(), in(f.clusterIPs.set), c.hasPorts())
+	return slices.Concat(f.matches(), f.destinationKey(), in(f.clusterIPs.set), protocol(), in(c.protocols))
 }
-
-func (c *contents) hasPorts() clause { return slices.Concat(protocol(), in(c.protocols)) }
 
 // activeChain returns if the marker route exists, and otherwise ends the base chain. The fib expression can only look
 // up an address of the packet, so the marker's address takes the source's place for the length of that lookup.
@@ -118,7 +116,8 @@ func (c *contents) entryChains() []chain {
 	for _, f := range c.families {
 		const comment = "the priority now names a pool"
 		pool.add(comment, f.matches(), f.frontendKey(), through(f.pools), storePriority(), goTo(chainDraw))
-		nodePort.add(comment, f.matches(), portKey(register), through(f.nodePortPools), storePriority(), goTo(chainDraw))
+		nodePort.add(comment, f.matches(), portKey(register), through(f.nodePortPools),
+			storePriority(), goTo(chainDraw))
 	}
 	return []chain{tagged, frontend, nodePort, pool}
 }
@@ -149,7 +148,9 @@ func moduli() []uint32 {
 func (c *contents) translateChain() chain {
 	ch := chain{name: chainTranslate}
 	for _, f := range c.families {
-		ch.add("the priority names the endpoint", f.matches(), c.hasPorts(), priority(), through(f.endpoints), f.dnat())
+		for _, match := range f.eachProtocol() {
+			ch.add("the priority names the endpoint", match, priority(), through(f.endpoints), f.dnat())
+		}
 	}
 	ch.add("the endpoint has gone", priorityLike(EndpointTag), verdict(expr.VerdictDrop))
 	ch.add("sluice chose to drop", priorityIs(Drop), verdict(expr.VerdictDrop))
@@ -161,7 +162,7 @@ func (c *contents) translateChain() chain {
 func refuseChain() chain {
 	ch := chain{name: chainRefuse}
 	ch.add("", jump(chainActive))
-	ch.add("", isTCP(), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
+	ch.add("", protocolIs(model.TCP), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 	ch.add("", clause{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}})
 	return ch
 }
@@ -171,16 +172,22 @@ func (c *contents) postroutingChain() chain {
 	ch := chain{name: "postrouting", hook: &hook{unix.NF_INET_POST_ROUTING, beforeSNAT}}
 	ch.add("not a Service's flow", isUntranslated(), verdict(expr.VerdictAccept))
 	for _, f := range c.families {
-		frontend := slices.Concat(f.matches(), c.hasPorts(), f.originalFrontendKey())
-		ch.add("a cluster IP", frontend, in(f.cluster), goTo(chainClusterSource))
-		ch.add("externalTrafficPolicy Cluster", frontend, in(f.external), goTo(chainMasquerade))
-		ch.add("externalTrafficPolicy Local", frontend, in(f.externalLocal), goTo(chainLocalSource))
-		nodePort := slices.Concat(f.matches(), c.hasPorts(),
-			f.originalDestinationKey(), in(f.nodePortAddresses), originalPortKey(register))
-		ch.add("externalTrafficPolicy Cluster", nodePort, in(f.nodePorts), goTo(chainMasquerade))
-		ch.add("externalTrafficPolicy Local", nodePort, in(f.nodePortsLocal), goTo(chainLocalSource))
+		for _, match := range f.eachProtocol() {
+			addSourceRules(&ch, f, match)
+		}
 	}
 	return ch
+}
+
+// addSourceRules sorts the flows that match by the kind of their frontend.
+func addSourceRules(ch *chain, f *family, match clause) {
+	frontend := slices.Concat(match, f.originalFrontendKey())
+	ch.add("a cluster IP", frontend, in(f.cluster), goTo(chainClusterSource))
+	ch.add("externalTrafficPolicy Cluster", frontend, in(f.external), goTo(chainMasquerade))
+	ch.add("externalTrafficPolicy Local", frontend, in(f.externalLocal), goTo(chainLocalSource))
+	nodePort := slices.Concat(match, f.originalDestinationKey(), in(f.nodePortAddresses), originalPortKey(register))
+	ch.add("externalTrafficPolicy Cluster", nodePort, in(f.nodePorts), goTo(chainMasquerade))
+	ch.add("externalTrafficPolicy Local", nodePort, in(f.nodePortsLocal), goTo(chainLocalSource))
 }
 
 func (c *contents) addHairpinRules(ch *chain) {

@@ -126,7 +126,8 @@ func TestSCTP(t *testing.T) {
 func TestPriorityOnLeavingTheNode(t *testing.T) {
 	eachFamily(t, func(r *rig) {
 		nft(r, r.node, `table inet seen { set priorities { typeof meta priority; flags dynamic; }; chain out {
-			type filter hook postrouting priority 300; ct state new th dport { 80, 8080 } add @priorities { meta priority }; }; }`)
+			type filter hook postrouting priority 300
+			ct state new th dport { 80, 8080 } add @priorities { meta priority }; }; }`)
 		check := func(want string) {
 			r.Helper()
 			got := nft(r, r.node, "list set inet seen priorities")
@@ -212,7 +213,8 @@ func TestBesideIptables(t *testing.T) {
 				r.expect(r.outside, r.at(podNet, 1, r.nodePort.Port()), 0, "peer")
 
 				// The firewall's reset passes the nat chains as the reply of a translated flow.
-				run(r, r.node, "", tool, "-w", "-A", "FORWARD", "-p", "tcp", "-j", "REJECT", "--reject-with", "tcp-reset")
+				run(r, r.node, "", tool, "-w", "-A", "FORWARD", "-p", "tcp",
+					"-j", "REJECT", "--reject-with", "tcp-reset")
 				run(r, r.node, "", tool, "-w", "-A", "FORWARD", "-j", "REJECT")
 				r.expect(r.outside, r.clusterIP, 0, "refused")
 			})
@@ -290,16 +292,16 @@ func TestDrawsReachEveryEndpoint(t *testing.T) {
 // An operator who saves the node's ruleset must be able to load it again.
 func TestNftCanPrintAndLoadTheTable(t *testing.T) {
 	eachFamily(t, func(r *rig) {
-		for _, pods := range []model.PodDetector{{Ranges: r.subnet(podNet, 0)}, {Bridge: "cni0"}, {InterfacePrefix: "cali"}} {
+		detectors := []model.PodDetector{{Ranges: r.subnet(podNet, 0)}, {Bridge: "cni0"}, {InterfacePrefix: "cali"}}
+		for _, pods := range detectors {
 			r.setNode(Node{Pods: pods})
 			must(r, r.table.Commit())
 			listing := nft(r, r.node, "list ruleset")
-			r.Log(listing)
 			for _, want := range []string{
 				fmt.Sprintf("f400:3 : %s . 8080", r.addr(remoteNet, 2)), "f500:10 . 0 : f400:3", `comment "a NodePort"`,
 			} {
 				if !strings.Contains(listing, want) {
-					r.Errorf("the listing lacks %q", want)
+					r.Errorf("the listing lacks %q:\n%s", want, listing)
 				}
 			}
 			other := namespace(r, "other")

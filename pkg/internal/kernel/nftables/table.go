@@ -179,7 +179,8 @@ func (t *Table) replace() error {
 	t.inStep = err == nil
 	switch {
 	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EOPNOTSUPP):
-		t.tableErr = fmt.Errorf("write nftables table inet %s: %w (the kernel needs the modules %s)", tableName, err, modules)
+		t.tableErr = fmt.Errorf("write nftables table inet %s: %w (the kernel needs the modules %s)",
+			tableName, err, modules)
 	case err != nil:
 		t.tableErr = fmt.Errorf("write nftables table inet %s: %w", tableName, err)
 	default:

@@ -82,7 +82,8 @@ func randomChange(random *rand.Rand) (object string, change func(*Table)) {
 	switch random.IntN(7) {
 	case 0:
 		detectors := []model.PodDetector{{}, {Bridge: "cni0"}, {Ranges: []netip.Prefix{netlab.Only(addr())}}}
-		node := Node{MasqueradeAll: remove, Pods: detectors[random.IntN(3)], NodePortAddresses: []netip.Addr{addr(), addr()}}
+		node := Node{MasqueradeAll: remove, Pods: detectors[random.IntN(3)]}
+		node.NodePortAddresses = []netip.Addr{addr(), addr()}
 		return "node", func(t *Table) { t.SetNode(node) }
 	case 1, 2:
 		number := 1 + random.Uint32N(6)
@@ -214,34 +215,61 @@ func TestPresentAndRemove(t *testing.T) {
 	check("false false")
 }
 
-func BenchmarkFirstCommit(b *testing.B) {
-	for _, each := range []int{2, 25} {
-		b.Run(fmt.Sprintf("endpoints=%d", 10000*each), func(b *testing.B) {
+func TestRemoveLeavesTheNodeAsItWas(t *testing.T) {
+	ns := namespace(t, "node")
+	nft(t, ns, "add table ip sluice; add table inet other")
+	state := func() string { return nft(t, ns, "list ruleset") + run(t, ns, "", "ip", "route", "show", "table", "all") }
+	before := state()
+	table := openIn(t, ns)
+	fill(table, 10, 2)
+	must(t, table.Commit())
+	must(t, table.SetActive(true))
+	must(t, ns.Do(Remove))
+	if diff := cmp.Diff(before, state()); diff != "" {
+		t.Error(diff)
+	}
+}
+
+// atScale runs a benchmark for 10,000 Services of several sizes.
+func atScale(b *testing.B, benchmark func(b *testing.B, services, endpointsEach int)) {
+	for _, each := range []int{2, 10, 25} {
+		b.Run(fmt.Sprint("10000x", each), func(b *testing.B) {
 			b.ReportAllocs()
-			for b.Loop() {
-				b.StopTimer()
-				table := openIn(b, namespace(b, "node"))
-				b.StartTimer()
-				fill(table, 10000, each)
-				must(b, table.Commit())
-			}
+			benchmark(b, 10000, each)
 		})
 	}
 }
 
+func BenchmarkFirstCommit(b *testing.B) {
+	atScale(b, func(b *testing.B, services, endpointsEach int) {
+		for b.Loop() {
+			b.StopTimer()
+			table := openIn(b, namespace(b, "node"))
+			b.StartTimer()
+			fill(table, services, endpointsEach)
+			must(b, table.Commit())
+		}
+	})
+}
+
 func BenchmarkOneChangedEndpoint(b *testing.B) {
-	table := openIn(b, namespace(b, "node"))
-	fill(table, 10000, 2)
-	must(b, table.Commit())
-	b.ReportAllocs()
-	old, next := uint32(2), uint32(MaxNumber)
-	for b.Loop() {
-		table.SetEndpoint(next, nthAddr(12, int(next)), false)
-		table.SetPool(PoolID{Port: 1}, []uint32{1, next}, false)
-		table.DeleteEndpoint(old)
+	atScale(b, func(b *testing.B, services, endpointsEach int) {
+		table := openIn(b, namespace(b, "node"))
+		fill(table, services, endpointsEach)
 		must(b, table.Commit())
-		old, next = next, old
-	}
+		numbers := make([]uint32, endpointsEach)
+		for i := range numbers {
+			numbers[i] = uint32(1 + i)
+		}
+		spare := uint32(MaxNumber)
+		for b.Loop() {
+			numbers[0], spare = spare, numbers[0]
+			table.SetEndpoint(numbers[0], nthAddr(12, int(numbers[0])), false)
+			table.SetPool(PoolID{Port: 1}, numbers, false)
+			table.DeleteEndpoint(spare)
+			must(b, table.Commit())
+		}
+	})
 }
 
 func BenchmarkStandingBy(b *testing.B) {
