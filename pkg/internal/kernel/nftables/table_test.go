@@ -25,7 +25,7 @@ func read(t testing.TB, ns *netlab.Namespace) map[string][]string {
 	t.Helper()
 	conn, err := library.New(library.WithNetNSFd(ns.FD()), library.AsLasting())
 	must(t, err)
-	defer conn.CloseLasting()
+	defer func() { must(t, conn.CloseLasting()) }()
 	table := &library.Table{Family: library.TableFamilyINet, Name: tableName}
 	elements := func(name string) []library.SetElement {
 		all, err := conn.GetSetElements(&library.Set{Table: table, Name: name})
@@ -218,7 +218,9 @@ func TestPresentAndRemove(t *testing.T) {
 func TestRemoveLeavesTheNodeAsItWas(t *testing.T) {
 	ns := namespace(t, "node")
 	nft(t, ns, "add table ip sluice; add table inet other")
-	state := func() string { return nft(t, ns, "list ruleset") + run(t, ns, "", "ip", "route", "show", "table", "all") }
+	state := func() string {
+		return nft(t, ns, "list ruleset") + run(t, ns, "", "ip", "route", "show", "table", "all")
+	}
 	before := state()
 	table := openIn(t, ns)
 	fill(table, 10, 2)
@@ -248,6 +250,8 @@ func BenchmarkFirstCommit(b *testing.B) {
 			b.StartTimer()
 			fill(table, services, endpointsEach)
 			must(b, table.Commit())
+			// A listener in any namespace would make the next commit build an event for each element.
+			table.Close()
 		}
 	})
 }
