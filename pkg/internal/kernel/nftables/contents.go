@@ -201,6 +201,16 @@ func (c *contents) settle() {
 	c.committed = true
 }
 
+// fits reports whether the kernel's sets have room for the present contents.
+func (c *contents) fits() bool {
+	for _, s := range c.sets {
+		if !s.fits() {
+			return false
+		}
+	}
+	return true
+}
+
 // changes returns the transaction that leads from the committed contents to the present ones.
 func (c *contents) changes() *batch {
 	b := newTransaction()
@@ -221,7 +231,7 @@ func (c *contents) replacement() *batch {
 	b.deleteTable()
 	b.begin(unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE)
 	for i, s := range c.sets {
-		s.writeWhole(b, uint32(i))
+		s.declare(b, uint32(i))
 	}
 	chains := c.chains()
 	for _, chain := range chains {
@@ -229,6 +239,10 @@ func (c *contents) replacement() *batch {
 	}
 	for _, chain := range chains {
 		chain.writeRules(b)
+	}
+	// The elements come last, because the kernel walks a whole map when a chain starts to use it.
+	for _, s := range c.sets {
+		s.writeElements(b)
 	}
 	return b
 }

@@ -4,8 +4,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxElementList keeps a list of elements under the 64 KiB that a netlink attribute can hold.
-const maxElementList = 60 << 10
+const (
+	// maxElementList keeps a list of elements under the 64 KiB that a netlink attribute can hold.
+	maxElementList = 60 << 10
+	// spareCapacity is the room that even an empty set has. It costs 16 KiB of hash buckets.
+	spareCapacity = 1024
+)
 
 // set mirrors one of the table's sets or maps, and remembers what has changed since the last commit.
 type set[K, V comparable] struct {
@@ -17,6 +21,8 @@ type set[K, V comparable] struct {
 	// committed holds what the last commit left under each key that has been touched since. It is nil until the first
 	// commit, which has no use for a difference.
 	committed map[K]slot[V]
+	// capacity is the most elements that the kernel's set can hold.
+	capacity int
 }
 
 // slot is what a set holds under a key, if anything.
@@ -30,9 +36,11 @@ type none = struct{}
 
 // anySet is a set of whichever types.
 type anySet interface {
-	writeWhole(b *batch, id uint32)
+	declare(b *batch, id uint32)
+	writeElements(b *batch)
 	writeChanges(b *batch)
 	writeProbe(b *batch)
+	fits() bool
 	settle()
 }
 
@@ -89,20 +97,33 @@ func (s *set[K, V]) committedElements(yield func(K, V) bool) {
 	}
 }
 
-// writeWhole creates the set as of the last commit. The id has only to be unique in the transaction.
-func (s *set[K, V]) writeWhole(b *batch, id uint32) {
+// declare creates the set, empty. The id has only to be unique in the transaction.
+//
+// A set with a size gets a hash table that never grows. One without would be resized again and again while it is
+// filled, which takes most of a large transaction's time.
+func (s *set[K, V]) declare(b *batch, id uint32) {
+	// The touched keys make up for the committed elements that have been removed since.
+	s.capacity = 2*(len(s.elements)+len(s.committed)) + spareCapacity
 	b.begin(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE)
 	b.text(unix.NFTA_SET_NAME, s.name)
 	b.number(unix.NFTA_SET_ID, id)
 	b.number(unix.NFTA_SET_KEY_TYPE, s.key.id)
 	b.number(unix.NFTA_SET_KEY_LEN, s.key.size())
+	description := b.nest(unix.NFTA_SET_DESC)
+	b.number(unix.NFTA_SET_DESC_SIZE, uint32(s.capacity))
+	b.close(description)
 	if s.value.encode != nil {
 		b.number(unix.NFTA_SET_FLAGS, unix.NFT_SET_MAP)
 		b.number(unix.NFTA_SET_DATA_TYPE, s.value.id)
 		b.number(unix.NFTA_SET_DATA_LEN, s.value.size())
 	}
 	b.attribute(unix.NFTA_SET_USERDATA, setUserData(s.key.display, s.value.display))
+}
 
+func (s *set[K, V]) fits() bool { return len(s.elements) <= s.capacity }
+
+// writeElements fills a new set as of the last commit.
+func (s *set[K, V]) writeElements(b *batch) {
 	added := elementList[K, V]{set: s, batch: b, operation: unix.NFT_MSG_NEWSETELEM}
 	for key, value := range s.committedElements {
 		added.append(key, value)

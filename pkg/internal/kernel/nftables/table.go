@@ -151,14 +151,14 @@ func (t *Table) Reset() {
 }
 
 // Commit sends what has changed as one transaction. It replaces the whole table, also in one transaction, the first
-// time, after a failure or a Reset, and when the kernel refuses the changes.
+// time, after a failure or a Reset, when a set has more than doubled, and when the kernel refuses the changes.
 func (t *Table) Commit() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.closed {
 		return net.ErrClosed
 	}
-	if !t.inStep {
+	if !t.inStep || !t.contents.fits() {
 		t.contents.settle()
 		return t.replace()
 	}

@@ -3,6 +3,7 @@ package nftables
 import (
 	"encoding/binary"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -180,10 +181,30 @@ func TestCommitReplacesADeletedTable(t *testing.T) {
 	table := openIn(t, ns)
 	must(t, table.Commit())
 	must(t, ns.Do(Remove))
-	fill(table, 5000, 2)
+	fill(table, 50, 2)
 	must(t, table.Commit())
-	if got := len(read(t, ns)["endpoints-v4"]); got != 10000 {
-		t.Errorf("got %d endpoints, want 10000", got)
+	if got := len(read(t, ns)["endpoints-v4"]); got != 100 {
+		t.Errorf("got %d endpoints, want 100", got)
+	}
+}
+
+func TestSetsGrowPastTheirCapacity(t *testing.T) {
+	ns := namespace(t, "node")
+	table := openIn(t, ns)
+	var log strings.Builder
+	table.log = slog.New(slog.NewTextHandler(&log, nil))
+	for _, size := range []int{0, spareCapacity, spareCapacity + 1, 3 * spareCapacity, 10 * spareCapacity} {
+		fill(table, size, 1)
+		must(t, table.Commit())
+		// Even a full set must take a change, which is a deletion and an addition.
+		table.SetEndpoint(1, nthAddr(12, 1), false)
+		must(t, table.Commit())
+		if got, want := len(read(t, ns)["endpoints-v4"]), max(size, 1); got != want {
+			t.Errorf("got %d endpoints, want %d", got, want)
+		}
+	}
+	if log.Len() > 0 {
+		t.Errorf("the kernel refused a change:\n%s", &log)
 	}
 }
 

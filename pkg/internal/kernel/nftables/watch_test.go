@@ -99,7 +99,7 @@ func TestWatchIgnoresOtherTablesAndItsOwnCommits(t *testing.T) {
 	ns := namespace(t, "node")
 	table := openIn(t, ns)
 	restored := watch(t, table)
-	for _, services := range []int{1, 2, maxAnnounced} {
+	for _, services := range []int{1, 2, maxAnnounced, 2 * maxAnnounced} {
 		fill(table, services, 2)
 		must(t, table.Commit())
 	}
