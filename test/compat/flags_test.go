@@ -1,0 +1,47 @@
+package compat
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/sluice-proxy/sluice/test/lab"
+)
+
+func TestFlags(t *testing.T) {
+	t.Parallel()
+	expectOfRelease(t, "flags.txt", flagsOf(t, released).sorted())
+	expectOfToday(t, "flags.txt", flagsOf(t, today).sorted())
+}
+
+var (
+	// A flag's entry is its shorthand, its name, its type and its usage, which may be wrapped onto further lines.
+	flagEntry   = regexp.MustCompile(`(?m)^  (?:(-\w), |    )(--[\w-]+)(?: (\S+))?(.*(?:\n {8,}\S.*)*)`)
+	flagDefault = regexp.MustCompile(`\(default .*\)$`)
+	commandList = regexp.MustCompile(`(?s)Available Commands:\n(.*?)\n\n`)
+)
+
+// flagsOf reads the help of a command and of those below it. A flag's type is the word that the help shows after
+// its name. The help of run lists kube-proxy's unused flags by name alone, but that of hollow has their types.
+func flagsOf(t *testing.T, b build, command ...string) facts {
+	t.Helper()
+	output, err := lab.Command(t, b.binary(t), slices.Concat(command, []string{"--help"})...).Output()
+	lab.Must(t, err)
+	help, name := string(output), strings.Join(slices.Concat([]string{"sluice"}, command), " ")
+
+	var seen facts
+	for _, entry := range flagEntry.FindAllStringSubmatch(help, -1) {
+		shorthand, flag, kind, usage := entry[1], entry[2], entry[3], strings.Join(strings.Fields(entry[4]), " ")
+		seen.add("%s %s %s", name, flag, strings.TrimSpace(kind+" "+flagDefault.FindString(usage)))
+		if shorthand != "" {
+			seen.add("%s %s is %s", name, shorthand, flag)
+		}
+	}
+	if list := commandList.FindStringSubmatch(help); list != nil {
+		for line := range strings.Lines(list[1]) {
+			seen = append(seen, flagsOf(t, b, append(slices.Clone(command), strings.Fields(line)[0])...)...)
+		}
+	}
+	return seen
+}
