@@ -47,6 +47,10 @@ func (f *facts) addValue(path string, value any) {
 	case map[string]any:
 		f.add("%s object", path)
 		for name, member := range value {
+			// These keys are the names of a format's maps, which are no promise.
+			if strings.HasSuffix(path, ".lostEntries") {
+				name = "*"
+			}
 			f.addValue(path+"."+name, member)
 		}
 	case []any:

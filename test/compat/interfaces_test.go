@@ -121,6 +121,7 @@ func (s *showcase) routes(t *testing.T) (seen facts) {
 	overSocket := func(path string) func(string) (lab.Response, error) {
 		return func(route string) (lab.Response, error) { return getFromSocket(path, route) }
 	}
+	healthCheckURL := fmt.Sprint("http://", s.Node1.At(lab.IPv4, healthCheckNodePort))
 	for _, server := range []struct {
 		name   string
 		get    func(route string) (lab.Response, error)
@@ -131,8 +132,10 @@ func (s *showcase) routes(t *testing.T) (seen facts) {
 			"/metrics", "/healthz", "/proxyMode", "/configz", "/debug/pprof/", "/debug/pprof/symbol",
 			"/debug/pprof/profile?seconds=1", "/debug/pprof/trace?seconds=0.01",
 		}},
-		{"healthCheckNodePort", overTCP(fmt.Sprint("http://", s.Node1.At(lab.IPv4, healthCheckNodePort))), []string{"/healthz"}},
-		{"control socket", overSocket(controlSocket(s.Node1)), []string{"/v1/status", "/v1/endpoints", "/v1/lost-flows"}},
+		{"healthCheckNodePort", overTCP(healthCheckURL), []string{"/healthz"}},
+		{"control socket", overSocket(controlSocket(s.Node1)), []string{
+			"/v1/status", "/v1/endpoints", "/v1/lost-flows",
+		}},
 		{"probe socket", overSocket(s.probeSocket), []string{"/ready", "/live"}},
 	} {
 		for _, route := range server.routes {
@@ -154,7 +157,8 @@ func (s *showcase) reports(t *testing.T) (seen facts) {
 		seen.addShape(t, "explain", s.build.report(t, s.Node1, "explain", to, from))
 	}
 	// Only a check that fails has a fix, and a plain directory is no BPF file system.
-	seen.addShape(t, "doctor", s.build.runForJSON(t, s.Node2, "doctor", "--state-dir="+s.Node2.StateDir, "--bpffs="+s.Dir))
+	failing := s.build.runForJSON(t, s.Node2, "doctor", "--state-dir="+s.Node2.StateDir, "--bpffs="+s.Dir)
+	seen.addShape(t, "doctor", failing)
 	seen.addShape(t, "version", s.build.runForJSON(t, s.Node1, "version"))
 	return seen
 }

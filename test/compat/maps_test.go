@@ -14,7 +14,8 @@ import (
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
-// The golden file describes format 1, for the code that must read it. Today's maps are free to differ.
+// The golden file describes format 1, for the code that must read it. A later format may leave maps behind or migrate
+// them, so today's layouts are free to differ. The upgrade tests check that what the maps held is kept.
 func TestMapsOfFormat1(t *testing.T) {
 	t.Parallel()
 	node := lab.New(t, lab.Options{}).Node1
@@ -130,7 +131,8 @@ func readMapInfo(t *testing.T, m *ebpf.Map) *mapInfo {
 		fd, size uint32
 		info     *mapInfo
 	}{uint32(m.FD()), uint32(unsafe.Sizeof(*info)), info}
-	_, _, errno := unix.Syscall(unix.SYS_BPF, unix.BPF_OBJ_GET_INFO_BY_FD, uintptr(unsafe.Pointer(&request)), unsafe.Sizeof(request))
+	_, _, errno := unix.Syscall(unix.SYS_BPF, unix.BPF_OBJ_GET_INFO_BY_FD,
+		uintptr(unsafe.Pointer(&request)), unsafe.Sizeof(request))
 	if errno != 0 {
 		t.Fatalf("read the info of %s: %v", m, errno)
 	}

@@ -31,7 +31,8 @@ func TestPortIDs(t *testing.T) {
 	for _, key := range fixedPorts {
 		service := l.Service(key.Service.Name, l.Outside.Endpoint(8080))
 		service.Namespace = key.Service.Namespace
-		service.Spec.Ports = []corev1.ServicePort{{Name: key.Name, Protocol: corev1.Protocol(key.Protocol.String()), Port: 80}}
+		protocol := corev1.Protocol(key.Protocol.String())
+		service.Spec.Ports = []corev1.ServicePort{{Name: key.Name, Protocol: protocol, Port: 80}}
 		l.Apply(t, service)
 	}
 	released.start(t, l.Node1)

@@ -55,7 +55,9 @@ func (u upgrade) run(t *testing.T) {
 	if u.how == byTakeover {
 		dialed = web.paths
 	}
+	counted := s.Node1.Metrics(t)
 	underLoad(t, kept, dialed, func() { daemon = u.how.replace(t, daemon, today, flags...) })
+	s.expectCountersKept(t, counted)
 	s.expectInherited(t, slices.Concat(kept, moved), pins)
 	s.expectRelayed(t, web.paths)
 	s.replaceEndpoints(t, moving, moved)
@@ -103,8 +105,9 @@ func listFlows(t *testing.T, b build, node *lab.Node) []lab.Flow {
 
 // entryIn returns the zero value if the table lacks the flow.
 func (f flow) entryIn(table []lab.Flow) lab.Flow {
+	client, frontend := f.conn.Source().String(), f.to.String()
 	for _, entry := range table {
-		if entry.Protocol == string(f.protocol) && entry.Client == f.conn.Source().String() && entry.Frontend == f.to.String() {
+		if entry.Protocol == string(f.protocol) && entry.Client == client && entry.Frontend == frontend {
 			return entry
 		}
 	}
@@ -144,6 +147,18 @@ func (s *site) expectInherited(t *testing.T, flows, pins []flow) {
 	for _, pin := range pins {
 		if reply := pin.from.Ask(t, pin.protocol, pin.to); reply.Server != pin.reply.Server {
 			t.Errorf("%s reached %s, but was pinned to %s", pin, reply.Server, pin.reply.Server)
+		}
+	}
+}
+
+// expectCountersKept checks that the counters which live in the kernel have not started again from zero.
+func (s *site) expectCountersKept(t *testing.T, before lab.Metrics) {
+	t.Helper()
+	after := s.Node1.Metrics(t)
+	for _, lane := range []string{"lane=relay", "lane=direct"} {
+		then, now := before.Sum("sluice_flows_total", lane), after.Sum("sluice_flows_total", lane)
+		if then == 0 || now < then {
+			t.Errorf("the count of flows with %s went from %v to %v", lane, then, now)
 		}
 	}
 }

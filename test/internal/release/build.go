@@ -54,7 +54,7 @@ func cached(checkout string) (string, error) {
 func build(checkout, path string) error {
 	archive, err := output(command(checkout, "git", "archive", Commit))
 	if err != nil {
-		return fmt.Errorf("read the released commit %s (a shallow clone lacks it: run git fetch --unshallow): %w", Commit, err)
+		return fmt.Errorf("read the released commit %s (in a shallow clone, run git fetch --unshallow): %w", Commit, err)
 	}
 	source, err := os.MkdirTemp("", "release")
 	if err != nil {
