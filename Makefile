@@ -6,6 +6,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 include tools/release/release.mk deploy/deploy.mk
 
 generated := pkg/internal/kernel/datapath/internal/bpf
+ebpf := $(wildcard bpf/*.[ch] bpf/*/*.[ch])
 scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
 # The core scenarios, which test-kernels runs on each older kernel.
 KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload
@@ -29,7 +30,7 @@ setup: ## Install what the tests need
 	tools/setup
 
 generate: setup ## Compile bpf/ into the committed object and its Go types
-	clang-format-19 -i bpf/*.[ch]
+	clang-format-19 -i $(ebpf)
 	go generate ./$(generated)
 
 # Setting up waits for the network, and compiling for the CPU, so they go together.
@@ -41,7 +42,7 @@ test: ## Install what is needed, and run every check that CI runs (as root)
 lint test-release: export CGO_ENABLED = 0
 lint: setup ## Check formatting, types and lint rules, and that generated files are current
 	@unformatted=$$(gofmt -l cmd internal pkg test tools userspace); [[ -z $$unformatted ]] || { echo "run gofmt on: $$unformatted"; exit 1; }
-	clang-format-19 --dry-run -Werror bpf/*.[ch]
+	clang-format-19 --dry-run -Werror $(ebpf)
 	shellcheck $(scripts)
 	go vet -tags kubelet,qemu ./...
 	golangci-lint run

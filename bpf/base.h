@@ -11,13 +11,19 @@
 #define INLINE static __always_inline
 
 // The verifier checks a global function once, and any other at each call. The
-// price is that it must return an int and test its pointers for NULL. A chain of
+// price is that it must return a number and test its pointers for NULL. A chain of
 // calls may use 512 bytes of stack, and Linux 6.1 counts at least 32 for each.
 #define GLOBAL __noinline
 
-// NEXT lets the packet go on, to other tc programs first.
-#define NEXT TC_ACT_UNSPEC
-#define DROP TC_ACT_SHOT
+// What a tc hook does with a packet.
+enum action {
+	// The packet goes on, to other tc programs first.
+	NEXT = TC_ACT_UNSPEC,
+	DROP = TC_ACT_SHOT,
+	REDIRECT = TC_ACT_REDIRECT,
+	// This one never reaches the kernel: the packet now has a flow to follow.
+	STARTED = -3,
+};
 
 #define MILLISECOND 1000000ULL
 #define SECOND (1000 * MILLISECOND)
@@ -46,13 +52,12 @@
 #define PROTO_UDP 17
 #define PROTO_ICMP6 58
 #define PROTO_SCTP 132
-#define PROTO_RAW 255
 
 // The daemon sets these when it loads the programs.
-volatile const __u32 relay_mark;
 volatile const __u32 flow_slots;
 volatile const __u64 udp_idle;
-volatile const __u16 relay_port;
+volatile const bool bypass_enabled;
+volatile const __u16 first_note;
 
 // now is CLOCK_MONOTONIC_COARSE. Another CPU may have stored a later time, so
 // compare times by adding to the earlier one, never by subtracting.

@@ -1,24 +1,32 @@
 // The eBPF half of sluice, compiled as one object so that the hooks share maps.
 //
-// A flow has up to three legs, each an address pair that packets are seen with:
+// eBPF and Go choose a flow's endpoint, and conntrack translates it. A first packet
+// gets the endpoint's number as a tag, by which one nftables rule makes the DNAT.
 //
-//     client ==OUTER== frontend | source ==MIDDLE== endpoint
-//                               | masked ===WIRE=== endpoint
+//     client -- ingress --+---------------+-- netfilter: DNAT, firewall, routes -- endpoint
+//                         +--> relay -->--+
 //
-// The relay ends the outer leg in one socket and starts the middle leg from
-// another. When the kernel carries the flow, packets cross between the two legs
-// here instead: a client's on ingress, an endpoint's on egress. Netfilter thus
-// sees the middle leg in both directions, as it would after DNAT. The wire leg
-// exists where the source is masqueraded, which happens outside netfilter too.
+// The folders, from the bottom up:
+//
+//     packet   reading and editing headers
+//     maps     the node and the Services, as the daemon describes them
+//     choice   the Service rules, and picking an endpoint
+//     flow     the flow table, and a flow's life from its first packet
+//     relay    the detour through Go: the handshake, the splice and the hand-off
+//     bypass   replaying what netfilter did, for lasting flows
+//     hooks    the programs
 
-#include "control.c"
-#include "egress.c"
-#include "ingress.c"
-#include "lookup.c"
+#include "hooks/control.c"
+#include "hooks/egress.c"
+#include "hooks/ingress.c"
+#include "hooks/lookup.c"
+#include "hooks/return.c"
 
 // This makes types that no map holds appear in the object, for the generator of Go code.
 const struct {
 	struct message message;
+	struct event event;
+	struct label label;
 	enum operation operation;
 	enum status status;
 	enum outcome outcome;
@@ -26,15 +34,20 @@ const struct {
 	enum reason reason;
 	enum verdict verdict;
 	enum carrier carrier;
+	enum event_kind event_kind;
+	enum label_kind label_kind;
+	enum flow_state flow_state;
+	enum format1_program format1_program;
 	enum link_flag link_flag;
 	enum address_flag address_flag;
 	enum range_kind range_kind;
 	enum relay_socket relay_socket;
 	enum stream_flag stream_flag;
+	enum tag tag;
 	enum leg leg;
 	enum side side;
 } *shared_types;
 
-// The kernel offers its routing and conntrack lookups only to programs whose
-// licence is compatible with its own.
+// The kernel offers its conntrack functions only to programs whose licence is
+// compatible with its own.
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -24,12 +24,9 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list, watch]
-  # Pods and policies say which flows may be relayed, and which search list a DNS client has.
+  # Pods say which search list a DNS client has.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]

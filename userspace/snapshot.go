@@ -13,23 +13,29 @@ import (
 
 // snapshotVersion rises only when an older release would misread a snapshot.
 // Fields that it does not know it ignores.
-const snapshotVersion = 1
+const snapshotVersion = 2
+
+// format1Snapshot is the version of a relay that had no namespace, and all its sockets on the node.
+const format1Snapshot = 1
 
 type state struct {
-	Version int       `json:"version"`
-	TCP     tcp.State `json:"tcp"`
-	UDP     udp.State `json:"udp"`
+	Version   int       `json:"version"`
+	Namespace int       `json:"namespace"`
+	TCP       tcp.State `json:"tcp"`
+	UDP       udp.State `json:"udp"`
 }
 
 func (p *plane) Export() (*contract.Snapshot, error) {
-	p.pause()
+	p.Pause()
 	p.gate.Yield()
 	var bundle sock.Bundle
 	connections, err := p.tcp.Export(&bundle)
 	if err != nil {
 		return nil, err
 	}
-	encoded, err := json.Marshal(state{Version: snapshotVersion, TCP: connections, UDP: p.udp.Export(&bundle)})
+	encoded, err := json.Marshal(state{
+		Version: snapshotVersion, Namespace: bundle.Add(p.namespace.FD()), TCP: connections, UDP: p.udp.Export(&bundle),
+	})
 	return &contract.Snapshot{Descriptors: bundle.Descriptors, State: encoded}, err
 }
 
@@ -40,8 +46,21 @@ func (p *plane) Import(snapshot *contract.Snapshot) error {
 	if err := json.Unmarshal(snapshot.State, &s); err != nil {
 		return fmt.Errorf("read the relay's snapshot: %w", err)
 	}
+	if s.Version == format1Snapshot {
+		return p.tcp.Import(s.TCP.OfFormat1(), &bundle)
+	}
 	if s.Version != snapshotVersion {
 		return fmt.Errorf("%w: it has version %d, and this release reads %d", contract.ErrSnapshotVersion, s.Version, snapshotVersion)
+	}
+	if p.namespace != nil {
+		return errors.New("import the relay's namespace: this relay has one already")
+	}
+	namespace, err := bundle.Take(s.Namespace)
+	if err == nil {
+		p.namespace, err = sock.AdoptNamespace(namespace)
+	}
+	if err != nil {
+		return fmt.Errorf("import the relay's namespace: %w", err)
 	}
 	return errors.Join(p.tcp.Import(s.TCP, &bundle), p.udp.Import(s.UDP, &bundle))
 }

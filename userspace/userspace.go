@@ -19,6 +19,7 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/gate"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 	"github.com/sluice-proxy/sluice/userspace/internal/tcp"
 	"github.com/sluice-proxy/sluice/userspace/internal/udp"
 )
@@ -40,8 +41,10 @@ type plane struct {
 	gate     *gate.Gate
 	tcp      *tcp.Server
 	udp      *udp.Server
-	loops    []*poll.Loop
-	running  bool
+	// namespace is nil until it is needed or imported.
+	namespace *sock.Namespace
+	loops     []*poll.Loop
+	running   bool
 }
 
 // New returns a relay that holds no socket yet.
@@ -97,7 +100,28 @@ func (p *plane) Apply(services []*model.Service) []model.Failure {
 // Prune has nothing to do: the relay inherits flows, and no Services.
 func (*plane) Prune() error { return nil }
 
+func (p *plane) Namespace() (int, error) {
+	if p.namespace == nil {
+		var err error
+		if p.namespace, err = sock.NewNamespace(); err != nil {
+			return 0, err
+		}
+	}
+	return int(p.namespace.FD()), nil
+}
+
 func (p *plane) Start() error {
+	if _, err := p.Namespace(); err != nil {
+		return err
+	}
+	frames, err := p.namespace.OpenFrames()
+	if err != nil {
+		return err
+	}
+	p.config.Kernel.UseFrames(int(frames))
+	if err := errors.Join(p.tcp.Start(p.namespace), p.udp.Start(p.namespace)); err != nil {
+		return err
+	}
 	for _, family := range model.Families() {
 		// A kernel without IPv6 has no such traffic for the relay.
 		err := p.listen(family)
@@ -117,11 +141,11 @@ func (p *plane) listen(family model.Family) error {
 	if err != nil {
 		return err
 	}
-	clients, endpoints, err := p.udp.Listen(family)
+	node, relay, err := p.udp.Listen(family)
 	if err != nil {
 		return err
 	}
-	return p.config.Kernel.Steer(family, contract.Sockets{Listener: int(listener), Clients: int(clients), Endpoints: int(endpoints)})
+	return p.config.Kernel.Steer(family, contract.Sockets{Listener: int(listener), Node: node, Relay: relay})
 }
 
 func (p *plane) Resume() {
@@ -132,7 +156,7 @@ func (p *plane) Resume() {
 	p.running = true
 }
 
-func (p *plane) pause() {
+func (p *plane) Pause() {
 	for _, loop := range p.loops {
 		loop.Stop()
 	}
@@ -140,7 +164,7 @@ func (p *plane) pause() {
 }
 
 func (p *plane) Release() {
-	p.pause()
+	p.Pause()
 	p.gate.Yield()
 	p.tcp.Close()
 	p.udp.Close()
@@ -148,13 +172,27 @@ func (p *plane) Release() {
 		loop.Close()
 	}
 	p.loops = nil
+	// The DNS connections may still open sockets for a moment.
+	if namespace := p.namespace; namespace != nil {
+		p.namespace = nil
+		go func() {
+			p.tcp.Wait()
+			namespace.Close()
+		}()
+	}
+}
+
+func (p *plane) Vacate(ctx context.Context) {
+	if p.running {
+		p.gate.Close()
+		p.drain(ctx)
+	}
 }
 
 func (p *plane) Shutdown(ctx context.Context) {
 	if p.running {
-		p.gate.Close()
-		p.drain(ctx)
-		p.pause()
+		p.Vacate(ctx)
+		p.Pause()
 		p.tcp.Reset()
 	}
 	p.Release()

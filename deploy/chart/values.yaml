@@ -16,6 +16,9 @@ apiServer: ""
 # The pods' address ranges, one for each IP family. Only with apiServer.
 clusterCIDRs: []
 
+# false: every packet of a Service's flows passes netfilter and routing, at some cost in speed.
+bypass: true
+
 # More flags for `sluice run`. kube-proxy's flags count only with apiServer; sluice's own always do.
 extraArgs: []
 

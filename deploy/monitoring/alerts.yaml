@@ -44,8 +44,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: sluice on {{ $labels.instance }} may not read Pods or NetworkPolicies.
-          description: Flows take the direct lane, and DNS names are not retried. `sluice status` names the grant.
+          summary: sluice on {{ $labels.instance }} may not read a kind of object that it needs.
+          description: "`sluice status` names the grant, and what does not work without it."
 
       - alert: SluiceMapFilling
         expr: sluice_map_entries / sluice_map_capacity > 0.85

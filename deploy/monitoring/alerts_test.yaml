@@ -74,8 +74,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: sluice, instance: node1 }
             exp_annotations:
-              summary: sluice on node1 may not read Pods or NetworkPolicies.
-              description: Flows take the direct lane, and DNS names are not retried. `sluice status` names the grant.
+              summary: sluice on node1 may not read a kind of object that it needs.
+              description: "`sluice status` names the grant, and what does not work without it."
 
   - interval: 1m
     input_series:

@@ -1,4 +1,4 @@
-// Package checksum computes the checksum of TCP, UDP and ICMPv6.
+// Package checksum computes the checksum of IPv4, TCP, UDP and ICMPv6.
 package checksum
 
 import (
@@ -16,7 +16,13 @@ func Transport(protocol uint8, from, to netip.Addr, message []byte) uint16 {
 		skip = 12
 	}
 	sum := uint64(protocol) + uint64(len(message))
-	sum = add(add(add(sum, source[skip:]), destination[skip:]), message)
+	return finish(add(add(add(sum, source[skip:]), destination[skip:]), message))
+}
+
+// Header returns the checksum of an IPv4 header whose own checksum field is zero.
+func Header(header []byte) uint16 { return finish(add(0, header)) }
+
+func finish(sum uint64) uint16 {
 	for sum > 0xffff {
 		sum = sum>>16 + sum&0xffff
 	}

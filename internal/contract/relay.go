@@ -16,21 +16,31 @@ import (
 // Release the successor has touched no socket, and old.Resume undoes it all.
 type Relay interface {
 	model.Plane
+	// Namespace returns a descriptor of the relay's network namespace, which stays the
+	// relay's own. It makes one, unless Import has brought it.
+	Namespace() (int, error)
 	// Start opens the sockets that Import did not bring, steers traffic to them,
-	// opens the lane and returns. Call it after the first full Apply.
+	// opens the lane and returns. Call it after the first full Apply, once the
+	// namespace has its link.
 	Start() error
 	// Export stops all I/O and describes what the relay holds. Packets wait in
 	// the sockets meanwhile, and the lane closes within a second.
 	Export() (*Snapshot, error)
-	// Resume carries on after Export.
+	// Pause stops all I/O.
+	Pause()
+	// Resume carries on after Export or Pause.
 	Resume()
 	// Import adopts a predecessor's snapshot, and does no I/O until Start. It
-	// owns the descriptors from then on, also when it fails.
+	// owns the descriptors from then on, also when it fails. A snapshot of format 1
+	// has no namespace, and may also be imported after Start and Pause.
 	Import(snapshot *Snapshot) error
 	// Release ends the relay at once and closes its descriptors without a word
 	// to any peer or to the kernel. It is for a relay whose sockets another
 	// process holds: after Export, or after an Import that will not be started.
 	Release()
+	// Vacate closes the lane and hands off every connection that it can, until none is
+	// left or ctx is done. Resume opens the lane again.
+	Vacate(ctx context.Context)
 	// Shutdown closes the lane, hands off every flow that it can, and serves the
 	// rest until they end. When ctx is done it resets those that are left.
 	Shutdown(ctx context.Context)
@@ -71,9 +81,6 @@ type Config struct {
 	Kernel Kernel
 	// Log gets one line for each event of a flow at LevelFlow.
 	Log *slog.Logger
-	// Port is the loopback port of the listeners, and Mark the fwmark of every socket.
-	Port uint16
-	Mark uint32
 	// DialTimeouts has one entry for each attempt. The last candidate always
 	// gets the longest.
 	DialTimeouts []time.Duration

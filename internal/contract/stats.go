@@ -83,5 +83,5 @@ func Failures() []Failure {
 
 // Stays returns every Outcome that keeps a flow in Go.
 func Stays() []Outcome {
-	return []Outcome{StaysLocalhost, StaysHandshake, StaysMSS, StaysOptions, StaysClosing}
+	return []Outcome{StaysLocalhost, StaysFragmented, StaysHandshake, StaysMSS, StaysOptions, StaysClosing}
 }

@@ -19,8 +19,12 @@ type LaneReason string
 const (
 	ReasonProtocol   LaneReason = "protocol"        // SCTP has no relay
 	ReasonNode       LaneReason = "node-annotation" // the emergency switch
-	ReasonPolicy     LaneReason = "network-policy"  // the relay would bypass an ingress policy
 	ReasonAnnotation LaneReason = "annotation"      // the Service asks for it
-	ReasonNoAccess   LaneReason = "no-policy-access"
 	ReasonDefault    LaneReason = "default"
+)
+
+// No port is given these reasons. Earlier releases stored them in the kernel's maps, which a later one may read.
+const (
+	ReasonPolicy   LaneReason = "network-policy"
+	ReasonNoAccess LaneReason = "no-policy-access"
 )

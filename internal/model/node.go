@@ -15,14 +15,11 @@ type Node struct {
 	// only when LocalhostNodePorts is set as well.
 	NodePortRanges     []netip.Prefix
 	LocalhostNodePorts bool
-	// ServiceRanges are the cluster's ServiceCIDRs. New flows to an address in
-	// them that no Service has are dropped.
+	// ServiceRanges are the cluster's ServiceCIDRs.
 	ServiceRanges []netip.Prefix
-	// GuardPods is true while NetworkPolicies exist. Flows that arrive from a
-	// pod's link then go direct, unless their source is in UnguardedPods.
-	GuardPods bool
-	// UnguardedPods holds the addresses of local pods that no egress policy selects.
-	UnguardedPods []netip.Addr
+	// DropUnallocated drops new flows to an address in ServiceRanges that no
+	// Service has. kube-proxy does so only in nftables mode.
+	DropUnallocated bool
 	// DNSClients holds the search lists of this node's pods, by pod address.
 	DNSClients map[netip.Addr]DNSClient
 }

@@ -140,6 +140,9 @@ type Endpoint struct {
 	Ready, Serving, Terminating bool
 	// OnNode is true when the endpoint runs on this node.
 	OnNode bool
+	// Elsewhere is true when it is known to run on another node. An endpoint
+	// whose slice names no node is neither OnNode nor Elsewhere.
+	Elsewhere bool
 	// InCluster and InLocal say whether new flows of that set may pick it.
 	InCluster, InLocal bool
 }

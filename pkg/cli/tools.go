@@ -12,7 +12,6 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/inspect"
-	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 )
 
 const watchInterval = 2 * time.Second
@@ -161,10 +160,10 @@ func doctorCommand() *cobra.Command {
 	var paths config.Paths
 	command := &cobra.Command{Use: "doctor", Short: "Check that this node suits sluice, and say how to fix it", Args: cobra.NoArgs}
 	paths.AddFlags(command.Flags())
-	mark := command.Flags().Uint32("fwmark", hostnet.DefaultMark, "the daemon's packet mark, for the firewall advice")
+	command.Flags().Uint32("fwmark", 0, "deprecated: accepted, with no effect")
 	output := addOutput(command)
 	command.RunE = func(command *cobra.Command, _ []string) error {
-		return show(command, output, inspect.Doctor(paths, *mark))
+		return show(command, output, inspect.Doctor(paths))
 	}
 	return command
 }

@@ -77,6 +77,10 @@ spec:
             {{- with .Values.clusterCIDRs }}
             - {{ join "," . | printf "--cluster-cidr=%s" | quote }}
             {{- end }}
+            {{- /* The value is absent after `helm upgrade --reuse-values` from a chart that lacked it. */}}
+            {{- if eq (toString .Values.bypass) "false" }}
+            - --bypass=false
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

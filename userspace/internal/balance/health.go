@@ -64,6 +64,16 @@ func (p *Port) Answered(endpoint netip.AddrPort) {
 	delete(p.failing, endpoint)
 }
 
+// IsSkipped reports whether new flows avoid the endpoint.
+func (p *Port) IsSkipped(endpoint netip.AddrPort, now time.Time) bool {
+	if p == nil {
+		return false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.failing[endpoint].skipped(now)
+}
+
 // beginTrial keeps other flows off an endpoint whose skip has just run out.
 func (p *Port) beginTrial(endpoint netip.AddrPort, now time.Time) {
 	if h := p.failing[endpoint]; h.skip > 0 && !h.skipped(now) {

@@ -20,8 +20,8 @@ type Port struct {
 	id       model.PortID
 	traffic  *meter.Service
 	spec     atomic.Pointer[model.Port]
-	// clientSpokeFirst is of the latest connection on which anyone spoke.
-	clientSpokeFirst atomic.Bool
+	// slowHandshake is the longest of the recent handshakes, in nanoseconds. It fades with each new one.
+	slowHandshake atomic.Int64
 
 	mu      sync.Mutex
 	members [2][]netip.AddrPort // by set; built on first use, as most ports never see a flow
@@ -46,14 +46,19 @@ func (p *Port) Traffic() *meter.Service {
 	return p.traffic
 }
 
-// ClientsSpeakFirst guesses whether a new connection will begin with a request.
-func (p *Port) ClientsSpeakFirst() bool { return p != nil && p.clientSpokeFirst.Load() }
-
-// NoteFirstSpeaker records who sent a connection's first bytes.
-func (p *Port) NoteFirstSpeaker(client bool) {
-	if p != nil && p.clientSpokeFirst.Load() != client {
-		p.clientSpokeFirst.Store(client)
+// NoteHandshake records how long an endpoint took to accept a connection.
+func (p *Port) NoteHandshake(took time.Duration) {
+	if p != nil {
+		p.slowHandshake.Store(max(int64(took), p.slowHandshake.Load()/8*7))
 	}
+}
+
+// SlowHandshake returns how long a healthy endpoint of the port may take to accept a connection.
+func (p *Port) SlowHandshake() time.Duration {
+	if p == nil {
+		return 0
+	}
+	return time.Duration(p.slowHandshake.Load())
 }
 
 func (p *Port) update(spec *model.Port) {
@@ -76,6 +81,8 @@ type Choice struct {
 	Endpoint netip.AddrPort
 	// Last is true when no endpoint as promising is left to try after this one.
 	Last bool
+	// Pinned is true if affinity had tied the client to the endpoint already.
+	Pinned bool
 }
 
 // Pick chooses a member of the set that has not been tried, and pins the client
@@ -99,25 +106,25 @@ func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, no
 			return Choice{}, false
 		}
 	}
-	var endpoint netip.AddrPort
+	choice := Choice{Last: count == 1}
 	if spec.Affinity > 0 {
-		endpoint = p.pickPinned(&field, client)
+		choice.Endpoint, choice.Pinned = p.pickPinned(&field, client)
 	} else {
-		endpoint = field.draw()
+		choice.Endpoint = field.draw()
 	}
-	p.beginTrial(endpoint, now)
-	return Choice{Endpoint: endpoint, Last: count == 1}, true
+	p.beginTrial(choice.Endpoint, now)
+	return choice, true
 }
 
-func (p *Port) pickPinned(field *candidates, client netip.Addr) netip.AddrPort {
-	endpoint, pinned := p.registry.pins.Pinned(p.id, client)
+func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.AddrPort, pinned bool) {
+	endpoint, pinned = p.registry.pins.Pinned(p.id, client)
 	if !pinned || !field.has(endpoint) {
-		endpoint = field.draw()
+		endpoint, pinned = field.draw(), false
 	}
 	if err := p.registry.pins.Pin(p.id, client, endpoint); err != nil {
 		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", client, "error", err)
 	}
-	return endpoint
+	return endpoint, pinned
 }
 
 // candidates are the endpoints that one pick may return.

@@ -1,19 +1,18 @@
 package sock
 
 import (
-	"encoding/binary"
 	"net/netip"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sluice-proxy/sluice/internal/checksum"
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/frame"
 )
 
 const (
 	batchSize     = 32
 	largestPacket = 1 << 16
-	udpHeaderSize = 8
 )
 
 // mmsghdr is the kernel's struct of that name.
@@ -83,7 +82,6 @@ func (in *Inbox) Datagram(i int) (from, to netip.AddrPort, payload []byte) {
 }
 
 // Outbox sends datagrams from any address and port, many with one system call.
-// A UDP socket can only speak from its own port, so this takes a raw one.
 type Outbox struct {
 	batch
 	fd      FD
@@ -92,35 +90,53 @@ type Outbox struct {
 	lost    func(unix.Errno)
 }
 
-// NewOutbox returns an Outbox for a raw UDP socket with SO_TXTIME. It calls lost
-// for each datagram that the kernel refuses.
+// NewOutbox returns an Outbox for a raw UDP socket of the node, or for a packet socket of the
+// relay's namespace. It calls lost for each datagram that the kernel refuses.
 func NewOutbox(fd FD, lost func(unix.Errno)) *Outbox {
 	return &Outbox{fd: fd, packets: make([]byte, 0, 2*largestPacket), lost: lost}
 }
 
-// Add queues a copy of the payload. A tag other than zero is its transmit time.
-func (out *Outbox) Add(from, to netip.AddrPort, payload []byte, tag uint64) {
-	size := udpHeaderSize + len(payload)
+// Add queues a copy of the payload. The route must be for the Outbox's kind of socket.
+func (out *Outbox) Add(route *contract.Route, payload []byte) {
+	size := frame.UDPSize + len(payload)
+	packetSize := frame.IPSize(route.To.Addr()) + size
+	switch {
+	case route.OnNode:
+		start := out.makeRoom(size)
+		out.packets = frame.AppendUDP(out.packets, route, payload)
+		// A raw socket would take a port for a protocol number.
+		out.peers[out.count] = AddrOf(netip.AddrPortFrom(route.To.Addr(), 0))
+		control := appendSource(out.control(out.count)[:0], route.From.Addr())
+		out.describe(out.count, out.packets[start:], len(control))
+		out.count++
+	case route.Transmits && packetSize > int(route.MTU):
+		for _, fragment := range frame.Fragments(route, frame.AppendUDP(nil, route, payload)) {
+			start := out.makeRoom(len(fragment))
+			out.packets = append(out.packets, fragment...)
+			out.queueFrame(start)
+		}
+	default:
+		start := out.makeRoom(frame.EthernetSize + packetSize)
+		out.packets = frame.AppendEthernet(out.packets, route)
+		out.packets = frame.AppendIP(out.packets, route, unix.IPPROTO_UDP, size)
+		out.packets = frame.AppendUDP(out.packets, route, payload)
+		out.queueFrame(start)
+	}
+}
+
+// makeRoom returns where the next packet will start.
+func (out *Outbox) makeRoom(size int) int {
 	if out.count == batchSize || len(out.packets)+size > cap(out.packets) {
 		out.Flush()
 	}
-	start := len(out.packets)
-	for _, field := range [...]uint16{from.Port(), to.Port(), uint16(size), 0} {
-		out.packets = binary.BigEndian.AppendUint16(out.packets, field)
-	}
-	out.packets = append(out.packets, payload...)
-	packet := out.packets[start:]
-	binary.BigEndian.PutUint16(packet[udpHeaderSize-2:], checksum.Transport(unix.IPPROTO_UDP, from.Addr(), to.Addr(), packet))
+	return len(out.packets)
+}
 
-	// A raw socket would take a port for a protocol number.
-	out.peers[out.count] = AddrOf(netip.AddrPortFrom(to.Addr(), 0))
-	control := appendSource(out.control(out.count)[:0], from.Addr())
-	if tag != 0 {
-		var time [8]byte
-		binary.NativeEndian.PutUint64(time[:], tag)
-		control = appendControl(control, unix.SOL_SOCKET, unix.SCM_TXTIME, time[:])
-	}
-	out.describe(out.count, packet, len(control))
+func (out *Outbox) queueFrame(start int) {
+	out.describe(out.count, out.packets[start:], 0)
+	// The socket is bound to its link.
+	header := &out.messages[out.count].header
+	header.Name, header.Namelen = nil, 0
 	out.count++
 }
 

@@ -24,23 +24,6 @@ func (b *Bundle) Take(place int) (FD, error) {
 	return fd, nil
 }
 
-// TakeBoundTo is Take for a socket that must have the port, unless that is 0.
-func (b *Bundle) TakeBoundTo(place int, port uint16) (FD, error) {
-	fd, err := b.Take(place)
-	if err != nil {
-		return None, err
-	}
-	local, err := fd.Local()
-	if err == nil && port != 0 && local.Port() != port {
-		err = fmt.Errorf("it has port %d, not %d: stop the running daemon to change --relay-port", local.Port(), port)
-	}
-	if err != nil {
-		fd.Close()
-		return None, err
-	}
-	return fd, nil
-}
-
 // Close closes the descriptors that were not taken.
 func (b *Bundle) Close() {
 	for _, fd := range b.Descriptors {

@@ -21,26 +21,19 @@ type Option struct {
 	Level, Name, Value int
 }
 
-// Open makes a socket that carries the mark and may use any address as its own.
-func Open(family model.Family, kind, protocol int, mark uint32) (FD, error) {
-	domain, transparent := unix.AF_INET, Option{unix.SOL_IP, unix.IP_TRANSPARENT, 1}
+// Open makes a socket in the calling thread's network namespace.
+func Open(family model.Family, kind, protocol int) (FD, error) {
+	domain := unix.AF_INET
 	if family == model.IPv6 {
-		domain, transparent = unix.AF_INET6, Option{unix.SOL_IPV6, unix.IPV6_TRANSPARENT, 1}
+		domain = unix.AF_INET6
 	}
-	raw, err := unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
-	if err != nil {
-		return None, fmt.Errorf("open a socket: %w", err)
+	kind |= unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
+	fd, _, errno := unix.RawSyscall(unix.SYS_SOCKET, uintptr(domain), uintptr(kind), uintptr(protocol))
+	if errno != 0 {
+		return None, fmt.Errorf("open a socket: %w", errno)
 	}
-	fd := FD(raw)
-	if err := fd.Set(transparent, MarkOption(mark)); err != nil {
-		fd.Close()
-		return None, fmt.Errorf("make a socket transparent (needs CAP_NET_ADMIN): %w", err)
-	}
-	return fd, nil
+	return FD(fd), nil
 }
-
-// MarkOption sets a socket's fwmark.
-func MarkOption(mark uint32) Option { return Option{unix.SOL_SOCKET, unix.SO_MARK, int(mark)} }
 
 // Set applies the options in order.
 func (fd FD) Set(options ...Option) error {
@@ -58,6 +51,22 @@ func (fd FD) Set(options ...Option) error {
 // Tune applies options that the caller can do without, or that fail only on a
 // connection whose end the next read reports anyway.
 func (fd FD) Tune(options ...Option) { _ = fd.Set(options...) }
+
+// sharedBuffer holds a burst from all clients together, or what waits for neighbours that are down.
+const sharedBuffer = 8 << 20
+
+// EnlargeSendBuffer is for a socket that many flows share.
+func (fd FD) EnlargeSendBuffer() { fd.enlarge(unix.SO_SNDBUFFORCE, unix.SO_SNDBUF) }
+
+// EnlargeReceiveBuffer is for a socket that many flows share.
+func (fd FD) EnlargeReceiveBuffer() { fd.enlarge(unix.SO_RCVBUFFORCE, unix.SO_RCVBUF) }
+
+// enlarge goes past the system's limit where the process may.
+func (fd FD) enlarge(forced, limited int) {
+	if fd.Set(Option{unix.SOL_SOCKET, forced, sharedBuffer}) != nil {
+		fd.Tune(Option{unix.SOL_SOCKET, limited, sharedBuffer})
+	}
+}
 
 // Bind gives the socket its local address.
 func (fd FD) Bind(addr netip.AddrPort) error { return fd.withAddr(unix.SYS_BIND, addr) }

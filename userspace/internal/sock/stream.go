@@ -60,6 +60,13 @@ func (fd FD) FlushAck() { fd.Tune(Option{unix.SOL_TCP, unix.TCP_QUICKACK, 1}) }
 // Silence makes the close of a connection send its peer nothing.
 func (fd FD) Silence() { fd.Tune(Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON}) }
 
+// WasConnected reports whether the socket's handshake has succeeded, whatever came after.
+func (fd FD) WasConnected() bool {
+	info, err := unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO)
+	// The acknowledgement of the SYN counts as a byte.
+	return err == nil && info.Bytes_acked > 0
+}
+
 // Unread returns the number of bytes that wait to be read.
 func (fd FD) Unread() int { return fd.query(unix.SIOCINQ) }
 

@@ -1,10 +1,8 @@
 package tcp
 
 import (
-	"context"
 	"errors"
 	"log/slog"
-	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,9 +16,8 @@ import (
 type phase uint8
 
 const (
-	dialing  phase = iota
-	copying        // both peers are connected
-	flushing       // one peer has failed, and the other is owed its last bytes and a reset
+	copying  phase = iota // both peers are connected
+	flushing              // one peer has failed, and the other is owed its last bytes and a reset
 	ended
 )
 
@@ -33,17 +30,12 @@ type conn struct {
 	client, endpoint side
 	phase            phase
 	started          time.Time
-	// timer serves the phase: a dial's timeout, the acknowledgements owed, the next
-	// offer, or the next look at a flush.
-	timer   poll.Timer
-	tried   []netip.AddrPort // the endpoints that failed
-	clashes uint8
-	offer   offer
-	flush   progress
-	// probed is true once the endpoint's socket sends keepalives, which most
-	// connections do not live to need.
-	probed   bool
-	owesAcks bool
+	// timer serves the phase: the next offer, or the next look at a flush.
+	timer poll.Timer
+	offer offer
+	flush progress
+	// probed is true once the sockets send keepalives, which most connections do not live to need.
+	probed bool
 	// suspicion is set while the endpoint is no longer in its Service.
 	suspicion *poll.Timer
 }
@@ -73,9 +65,9 @@ type side struct {
 const sideEvents = unix.EPOLLIN | unix.EPOLLOUT | unix.EPOLLPRI | unix.EPOLLRDHUP | unix.EPOLLET
 
 // newConn may be called from any loop. The caller has taken the client's quota.
-func (w *worker) newConn(client sock.FD, flow contract.Flow, now time.Time) *conn {
+func (w *worker) newConn(flow contract.Flow, now time.Time) *conn {
 	c := &conn{worker: w, flow: flow, port: w.registry.Port(flow.Port), started: now}
-	c.client = side{conn: c, fd: client, writable: true, writes: 2}
+	c.client = side{conn: c, fd: sock.None}
 	c.endpoint = side{conn: c, fd: sock.None}
 	c.timer.Alarm = c
 	w.load.Add(1)
@@ -103,11 +95,7 @@ func (s *side) Ready(events uint32) {
 	s.writable = s.writable || events&unix.EPOLLOUT != 0
 	s.hungUp = s.hungUp || events&unix.EPOLLRDHUP != 0
 	s.urgent = s.urgent || events&unix.EPOLLPRI != 0
-	if s.conn.phase == dialing {
-		s.conn.checkDial()
-	} else {
-		s.conn.advance()
-	}
+	s.conn.advance()
 }
 
 func (s *side) noteError(err error) {
@@ -125,8 +113,6 @@ func (s *side) noteFault(errno unix.Errno) {
 // Due handles the timer.
 func (c *conn) Due() {
 	switch c.phase {
-	case dialing:
-		c.dialFailed(unix.ETIMEDOUT)
 	case copying:
 		c.mature()
 	case flushing:
@@ -137,30 +123,24 @@ func (c *conn) Due() {
 
 // mature looks after a connection that has outlived its first moments.
 func (c *conn) mature() {
-	if c.owesAcks {
-		c.flushAcks()
-		c.worker.loop.After(&c.timer, c.worker.config.HandoffDelay-ackPatience)
-		return
-	}
 	if c.worker.config.Handoff {
 		c.pursueHandoff()
 	}
-	if c.phase == copying && !c.probed {
+	if c.phase == copying {
+		c.probe()
+	}
+}
+
+func (c *conn) probe() {
+	if !c.probed {
 		c.probed = true
+		c.client.fd.Tune(keepalive...)
 		c.endpoint.fd.Tune(keepalive...)
 	}
 }
 
-// logs guards each call of log, whose arguments would allocate.
-func (c *conn) logs() bool {
-	return c.worker.config.Log.Enabled(context.Background(), contract.LevelFlow)
-}
+func (c *conn) logs() bool { return c.worker.logs() }
 
 func (c *conn) log(message string, attrs ...slog.Attr) {
-	c.worker.config.Log.LogAttrs(context.Background(), contract.LevelFlow, message, append([]slog.Attr{
-		slog.String("service", c.port.Spec().Key.String()),
-		slog.String("client", c.flow.Client.String()),
-		slog.String("frontend", c.flow.Frontend.String()),
-		slog.String("endpoint", c.flow.Endpoint.String()),
-	}, attrs...)...)
+	c.worker.logFlow(message, &c.flow, c.port, attrs...)
 }

@@ -218,9 +218,6 @@ func (s *side) backlog() int { return s.fd.Unread() + s.holding() + s.other().fd
 
 func (s *side) count(n int) {
 	c := s.conn
-	if c.client.bytes == 0 && c.endpoint.bytes == 0 {
-		c.port.NoteFirstSpeaker(s == &c.client)
-	}
 	s.bytes += uint64(n)
 	c.worker.meter.Bytes(c.port.Traffic(), s == &c.client, n)
 }

@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"errors"
-	"fmt"
 	"log/slog"
 	"net/netip"
 	"time"
@@ -10,42 +9,163 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
-	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// sourceAttempts bounds the search for a source port that no host socket holds.
-const sourceAttempts = 16
+const (
+	// A held SYN costs a few hundred bytes and no socket. Past either bound it goes direct.
+	mostHeld         = 16384
+	mostHeldOfClient = 1024
+	// eventsPerTurn keeps a flood of SYNs from starving the loop's connections.
+	eventsPerTurn = 64
+	// pinnedTimeout is the least that a client's pinned endpoint gets: moving on would end the affinity.
+	pinnedTimeout = time.Second
+)
 
-// dial starts the next attempt. The cause is what ended the one before.
-func (c *conn) dial(cause error) {
-	w := c.worker
-	attempt := len(c.tried)
-	if attempt >= len(w.config.DialTimeouts) {
-		c.fail(contract.FailedDial, cause)
+// dialer conducts every handshake, on the first worker's loop. It gives the client's SYN to
+// one endpoint after another, and the client hears nothing until one of them has accepted.
+type dialer struct {
+	*worker
+	dials    map[contract.FlowID]*dial
+	ofClient map[netip.Addr]int
+	event    contract.Handshake
+	// acceptTimer is set while the dialer leaves localhost connections in the backlog.
+	acceptTimer poll.Timer
+}
+
+// dial is a connection that no endpoint has accepted yet.
+type dial struct {
+	dialer *dialer
+	flow   contract.Flow
+	port   *balance.Port
+	syn    contract.Header
+	// tried holds the endpoints that have failed, and last says that the present one is the last.
+	tried  []netip.AddrPort
+	last   bool
+	dialed time.Time
+	timer  poll.Timer
+	// socket and admitted are for a localhost NodePort.
+	socket   sock.FD
+	admitted bool
+}
+
+func newDialer(w *worker) *dialer {
+	r := &dialer{worker: w, dials: map[contract.FlowID]*dial{}, ofClient: map[netip.Addr]int{}}
+	r.acceptTimer.Alarm = poll.AlarmFunc(r.resumeAccepting)
+	return r
+}
+
+func (r *dialer) watchHandshakes() error {
+	return r.loop.Watch(sock.FD(r.config.Kernel.HandshakeEvents()), unix.EPOLLIN, poll.HandlerFunc(func(uint32) {
+		for range eventsPerTurn {
+			if !r.config.Kernel.NextHandshake(&r.event) {
+				return
+			}
+			r.handle(&r.event)
+		}
+	}))
+}
+
+func (r *dialer) handle(event *contract.Handshake) {
+	d := r.dials[event.Flow.ID]
+	switch event.Kind {
+	case contract.Opened:
+		if d == nil {
+			r.open(event)
+		}
+	case contract.Refused:
+		if d != nil && d.flow.Attempt == event.Flow.Attempt {
+			d.refused(unix.ECONNREFUSED)
+		}
+	case contract.Accepted:
+		// An earlier daemon may have done the dialling. The event has all that the sockets need.
+		d.accepted()
+		r.splice(event)
+	case contract.AcceptedInKernel:
+		d.accepted()
+		r.meter.Handoffs.Add(1)
+	}
+}
+
+// open begins to dial for a client's SYN.
+func (r *dialer) open(event *contract.Handshake) {
+	flow := &event.Flow
+	crowded := len(r.dials) >= mostHeld || r.ofClient[flow.Client.Addr()] >= mostHeldOfClient
+	if flow.IsLocalhost() {
+		// It cannot go direct. Its client will send the SYN again.
+		if !crowded {
+			r.add(flow, &event.Header).beginOnNode()
+		}
 		return
 	}
-	choice, found := c.port.Pick(c.flow.Set, c.flow.Client.Addr(), c.tried, w.loop.Now())
+	if crowded {
+		held := &event.Header
+		if flow.FromNode {
+			held = nil
+		}
+		_ = r.config.Kernel.SendDirect(flow.ID, held, contract.TooManyHeld) // or the flow has gone
+		return
+	}
+	d := r.add(flow, &event.Header)
+	r.meter.Flow(d.port.Traffic(), flow.Frontend)
 	switch {
-	case !found && attempt == 0:
-		c.fail(contract.FailedNoEndpoint, nil)
-		return
-	case !found:
-		c.fail(contract.FailedDial, cause)
-		return
-	case attempt > 0:
-		w.meter.DialRetry(c.port.Traffic())
+	case !flow.FromNode:
+		d.next(nil)
+	case d.port.IsSkipped(flow.Endpoint, r.loop.Now()):
+		// netfilter has sent the SYN to an endpoint that is known to fail.
+		d.tried = append(d.tried, flow.Endpoint)
+		d.next(unix.ETIMEDOUT)
+	default:
+		r.loop.After(&d.timer, d.timeout(balance.Choice{Pinned: d.port.Spec().Affinity > 0}))
 	}
-	var err error
-	c.flow.Endpoint = choice.Endpoint
-	if c.endpoint.fd, c.flow.Source, err = w.connect(c.flow.ID, choice.Endpoint, deferDialAck); err == nil {
-		err = c.endpoint.watch()
+}
+
+func (r *dialer) add(flow *contract.Flow, syn *contract.Header) *dial {
+	d := &dial{dialer: r, flow: *flow, port: r.registry.Port(flow.Port), syn: *syn, dialed: r.loop.Now(), socket: sock.None}
+	d.timer.Alarm = d
+	r.dials[flow.ID] = d
+	r.ofClient[flow.Client.Addr()]++
+	return d
+}
+
+// end forgets the dial.
+func (d *dial) end() {
+	r, client := d.dialer, d.flow.Client.Addr()
+	d.closeSocket()
+	if d.flow.IsLocalhost() {
+		r.quota.give(client)
 	}
-	if err != nil {
-		c.dialFailed(err)
-		return
+	r.loop.Cancel(&d.timer)
+	delete(r.dials, d.flow.ID)
+	if r.ofClient[client]--; r.ofClient[client] == 0 {
+		delete(r.ofClient, client)
 	}
-	w.loop.After(&c.timer, w.dialTimeout(attempt, choice.Last))
+}
+
+// choose returns the endpoint for the next attempt, if one is left.
+func (d *dial) choose() (balance.Choice, bool) {
+	r := d.dialer
+	attempts := len(r.config.DialTimeouts)
+	if len(d.tried) >= attempts {
+		return balance.Choice{}, false
+	}
+	choice, found := d.port.Pick(d.flow.Set, d.flow.Client.Addr(), d.tried, r.loop.Now())
+	choice.Last = choice.Last || len(d.tried) == attempts-1
+	if found && len(d.tried) > 0 {
+		r.meter.DialRetry(d.port.Traffic())
+	}
+	return choice, found
+}
+
+func (d *dial) timeout(choice balance.Choice) time.Duration {
+	r := d.dialer
+	timeout := max(r.dialTimeout(len(d.tried), choice.Last), 2*d.port.SlowHandshake())
+	if choice.Pinned {
+		timeout = max(timeout, pinnedTimeout)
+	}
+	return min(timeout, r.longestTimeout)
 }
 
 func (s *Server) dialTimeout(attempt int, last bool) time.Duration {
@@ -55,117 +175,121 @@ func (s *Server) dialTimeout(attempt int, last bool) time.Duration {
 	return s.config.DialTimeouts[attempt]
 }
 
-// connect starts a connection from the source that the flow table reserves.
-func (s *Server) connect(id contract.FlowID, endpoint netip.AddrPort, options ...sock.Option) (sock.FD, netip.AddrPort, error) {
-	for range sourceAttempts {
-		source, err := s.config.Kernel.Connect(id, endpoint)
-		if err != nil {
-			return sock.None, source, err
-		}
-		fd, err := s.openSocket(model.FamilyOf(endpoint.Addr()))
-		if err != nil {
-			return sock.None, source, err
-		}
-		// With an endpoint on this node, the handshake is over before connect returns.
-		fd.Tune(options...)
-		if err = fd.Bind(source); err == nil {
-			err = fd.Connect(endpoint)
-		}
-		if err == nil {
-			return fd, source, nil
-		}
-		fd.Close()
-		if !errors.Is(err, unix.EADDRINUSE) && !errors.Is(err, unix.EADDRNOTAVAIL) {
-			return sock.None, source, fmt.Errorf("connect: %w", err)
-		}
+// next starts the next attempt. The cause is what ended the one before.
+func (d *dial) next(cause error) {
+	if d.flow.IsLocalhost() {
+		d.nextOnNode(cause)
+		return
 	}
-	return sock.None, netip.AddrPort{}, contract.ErrNoPort
-}
-
-func (c *conn) checkDial() {
+	choice, found := d.choose()
 	switch {
-	case c.endpoint.fault != 0 && !c.endpoint.wasConnected():
-		c.dialFailed(c.endpoint.fault)
-	case c.endpoint.writable:
-		c.connected()
-	}
-}
-
-// wasConnected tells a server that accepted and then reset the connection from
-// one that refused it. The first may have spoken, and is not to be replaced.
-func (s *side) wasConnected() bool { return s.fault == unix.ECONNRESET || s.fault == unix.EPIPE }
-
-func (c *conn) dialFailed(err error) {
-	w := c.worker
-	if c.logs() {
-		c.log("dial failed", slog.String("error", err.Error()))
-	}
-	switch {
-	case c.sourceClashed(err):
-		c.closeEndpoint()
-		c.dial(err)
-		return
-	case isShortage(err):
-		w.quota.shortage(w.loop.Now())
-		c.fail(contract.FailedOverload, err)
-		return
-	case errors.Is(err, contract.ErrNoFlow):
-		c.fail(contract.FailedNoFlow, err)
-		return
-	case errors.Is(err, contract.ErrFull):
-		c.fail(contract.FailedOverload, err)
-		return
-	case errors.Is(err, contract.ErrNoPort):
-		// The endpoint is not to blame, and another may have ports to spare.
-		w.meter.Failure(nil, netip.AddrPort{}, contract.FailedNoPort)
+	case found:
+		d.send(choice)
+	case errors.Is(cause, unix.ECONNREFUSED):
+		// The refusal was kept from the client. Asked again, the endpoint will refuse for it to hear.
+		d.send(balance.Choice{Endpoint: d.flow.Endpoint, Last: true})
 	default:
-		c.port.Failed(c.flow.Endpoint, w.loop.Now())
+		d.leaveToKernel(cause)
 	}
-	c.closeEndpoint()
-	c.tried = append(c.tried, c.flow.Endpoint)
-	c.dial(err)
 }
 
-func (c *conn) closeEndpoint() {
-	c.endpoint.close()
-	c.endpoint = side{conn: c, fd: sock.None}
-}
-
-// sourceClashed reports whether it was eBPF that refused the dial, and a new source port is worth a try.
-func (c *conn) sourceClashed(err error) bool {
-	if !errors.Is(err, unix.ECONNREFUSED) || c.clashes >= sourceAttempts {
-		return false
+func (d *dial) send(choice balance.Choice) {
+	r := d.dialer
+	attempt := contract.Attempt{Endpoint: choice.Endpoint, Timeout: d.timeout(choice), Last: choice.Last}
+	flow, err := r.config.Kernel.Dial(d.flow.ID, &d.syn, attempt)
+	switch {
+	case err == nil:
+		d.flow, d.last, d.dialed = flow, choice.Last, r.loop.Now()
+		r.loop.After(&d.timer, attempt.Timeout)
+	case errors.Is(err, contract.ErrAnswered):
+		// The event is on its way. The timer ends the dial if it has been lost.
+		d.last = true
+		r.loop.After(&d.timer, r.longestTimeout)
+	case errors.Is(err, contract.ErrNoEndpoint):
+		// The relay hears of a change a moment before the kernel does.
+		d.leaveToKernel(err)
+	default:
+		d.end()
 	}
-	c.clashes++
-	flow, err := c.worker.config.Kernel.Find(model.TCP, c.flow.Client, c.flow.Frontend)
-	return err == nil && flow.Clashed
 }
 
-// isShortage reports whether the node itself has run out of something. ENOSPC is
-// the limit on epoll watches.
-func isShortage(err error) bool {
-	errno, _ := errors.AsType[unix.Errno](err)
-	return errno == unix.EMFILE || errno == unix.ENFILE || errno == unix.ENOMEM || errno == unix.ENOBUFS || errno == unix.ENOSPC
-}
-
-func (c *conn) connected() {
-	c.phase, c.tried = copying, nil
-	c.port.Answered(c.flow.Endpoint)
-	if c.logs() {
-		c.log("connection relayed", slog.String("source", c.flow.Source.String()))
+// leaveToKernel ends the relay's part. The client goes on waiting for as long as it likes,
+// and eBPF finds an endpoint for each SYN that it sends again.
+func (d *dial) leaveToKernel(cause error) {
+	held := &d.syn
+	if d.flow.Endpoint.IsValid() {
+		held = nil
 	}
-	// The request has usually arrived by now. Reading it before the socket is
-	// watched saves a turn of the loop.
-	c.client.readable = true
-	if c.advance(); c.phase == ended {
+	_ = d.dialer.config.Kernel.SendDirect(d.flow.ID, held, contract.Undiverted) // or the flow has gone
+	d.log("the kernel goes on dialling", cause)
+	d.end()
+}
+
+// Due handles the end of an attempt's time.
+func (d *dial) Due() {
+	r := d.dialer
+	switch {
+	case d.admitted:
+		d.end()
+	case d.flow.IsLocalhost():
+		d.fail(unix.ETIMEDOUT)
+	case !r.config.Kernel.UnderWay(d.flow.ID):
+		// The node's own firewall has dropped the SYN, and may let it reach another endpoint.
+		d.log("dial failed", unix.EPERM)
+		d.tried = append(d.tried, d.flow.Endpoint)
+		d.moveOn(unix.EPERM)
+	default:
+		d.fail(unix.ETIMEDOUT)
+	}
+}
+
+func (d *dial) refused(cause error) {
+	if d.last {
+		// The client has heard this one.
+		d.port.Failed(d.flow.Endpoint, d.dialer.loop.Now())
+		d.log("dial failed", cause)
+		d.giveUp(contract.FailedDial)
 		return
 	}
-	if c.phase == copying {
-		c.deferAcks()
-	}
-	if err := c.client.watch(); err != nil {
-		c.fail(contract.FailedOverload, err)
+	d.fail(cause)
+}
+
+// fail blames the endpoint, and moves on.
+func (d *dial) fail(cause error) {
+	d.log("dial failed", cause)
+	d.port.Failed(d.flow.Endpoint, d.dialer.loop.Now())
+	d.tried = append(d.tried, d.flow.Endpoint)
+	d.moveOn(cause)
+}
+
+func (d *dial) moveOn(cause error) {
+	if d.last && !d.flow.IsLocalhost() {
+		d.leaveToKernel(cause)
 		return
 	}
-	c.suspectIfDeparted()
+	d.next(cause)
+}
+
+func (d *dial) giveUp(why contract.Failure) {
+	d.dialer.meter.Failure(d.port.Traffic(), d.flow.Frontend, why)
+	d.end()
+}
+
+// accepted ends a dial, which may be nil.
+func (d *dial) accepted() {
+	if d == nil {
+		return
+	}
+	d.port.Answered(d.flow.Endpoint)
+	// Past a second it may be a retransmission that was answered.
+	if took := d.dialer.loop.Now().Sub(d.dialed); took < time.Second {
+		d.port.NoteHandshake(took)
+	}
+	d.end()
+}
+
+func (d *dial) log(message string, cause error) {
+	if w := d.dialer.worker; w.logs() && cause != nil {
+		w.logFlow(message, &d.flow, d.port, slog.String("error", cause.Error()))
+	}
 }

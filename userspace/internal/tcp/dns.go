@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
@@ -37,22 +38,35 @@ func newDNSStreams(resolver *dns.Resolver) *dnsStreams {
 func (c *conn) becomeDNSStream() {
 	w := c.worker
 	w.remove(c)
-	c.client.fd.FlushAck()
 	w.streams.running.Go(func() {
 		defer w.quota.give(c.flow.Client.Addr())
-		legs := &dnsLegs{worker: w, flow: c.flow, port: c.port, flows: []contract.FlowID{c.flow.ID}}
-		defer legs.close()
-		client, err := toConn(c.client.fd)
-		if err == nil {
-			defer client.Close()
-			err = w.streams.resolver.ServeStream(w.streams.ctx, client, c.flow.Client.Addr(), c.flow.Port, legs)
-		}
-		if err == nil {
-			_ = client.SetLinger(-1) // failing that, the client gets a reset
-		} else if c.logs() {
+		if err := c.serveDNS(); err != nil && c.logs() {
 			c.log("DNS connection reset", slog.String("error", err.Error()))
 		}
 	})
+}
+
+func (c *conn) serveDNS() error {
+	w := c.worker
+	legs := &dnsLegs{
+		worker: w, flow: c.flow, port: c.port, flows: []contract.FlowID{c.flow.ID},
+		tried: []netip.AddrPort{c.flow.Endpoint}, endpoints: [dns.MaxLegs]netip.AddrPort{c.flow.Endpoint},
+	}
+	defer legs.close()
+	client, err := toConn(c.client.fd)
+	if err != nil {
+		c.endpoint.fd.Close()
+		return err
+	}
+	defer client.Close()
+	if legs.first, err = toConn(c.endpoint.fd); err != nil {
+		return err
+	}
+	defer legs.first.Close()
+	if err := w.streams.resolver.ServeStream(w.streams.ctx, client, c.flow.Client.Addr(), c.flow.Port, legs); err != nil {
+		return err
+	}
+	return client.SetLinger(-1)
 }
 
 // toConn gives the descriptor to the runtime's poller.
@@ -71,6 +85,8 @@ type dnsLegs struct {
 	*worker
 	flow contract.Flow
 	port *balance.Port
+	// first is the connection that the client's own handshake made.
+	first *net.TCPConn
 
 	mu        sync.Mutex
 	tried     []netip.AddrPort
@@ -81,23 +97,23 @@ type dnsLegs struct {
 var errNoOtherEndpoint = errors.New("no endpoint is left to try")
 
 func (l *dnsLegs) Dial(ctx context.Context, leg dns.Leg) (net.Conn, error) {
+	if leg == 0 {
+		return l.first, endInOrder(l.first)
+	}
 	cause := errNoOtherEndpoint
 	for attempt := range l.config.DialTimeouts {
 		choice, found := l.pick(leg)
 		if !found || ctx.Err() != nil {
 			break
 		}
-		conn, err := l.dial(ctx, leg, choice.Endpoint, l.dialTimeout(attempt, choice.Last))
+		conn, err := l.dial(ctx, choice.Endpoint, l.dialTimeout(attempt, choice.Last))
 		if err == nil {
 			l.port.Answered(choice.Endpoint)
 			return conn, nil
 		}
-		if cause = err; ctx.Err() == nil {
+		if cause = err; ctx.Err() == nil && !isShortage(err) && !errors.Is(err, contract.ErrFull) {
 			l.port.Failed(choice.Endpoint, time.Now())
 		}
-	}
-	if leg == 0 {
-		l.meter.Failure(l.port.Traffic(), l.flow.Frontend, contract.FailedDial)
 	}
 	return nil, cause
 }
@@ -112,19 +128,10 @@ func (l *dnsLegs) pick(leg dns.Leg) (balance.Choice, bool) {
 	return choice, found
 }
 
-func (l *dnsLegs) dial(ctx context.Context, leg dns.Leg, endpoint netip.AddrPort, timeout time.Duration) (net.Conn, error) {
-	flow := l.flow
-	if leg > 0 {
-		var err error
-		if flow, err = l.config.Kernel.Branch(flow.ID, endpoint); err != nil {
-			return nil, err
-		}
-		l.mu.Lock()
-		l.flows = append(l.flows, flow.ID)
-		l.mu.Unlock()
-	}
-	fd, _, err := l.connect(flow.ID, endpoint)
+func (l *dnsLegs) dial(ctx context.Context, endpoint netip.AddrPort, timeout time.Duration) (net.Conn, error) {
+	fd, err := l.connect(endpoint)
 	if err != nil {
+		fd.Close()
 		return nil, err
 	}
 	conn, err := toConn(fd)
@@ -133,11 +140,50 @@ func (l *dnsLegs) dial(ctx context.Context, leg dns.Leg, endpoint netip.AddrPort
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if err := awaitHandshake(ctx, conn); err != nil {
+	if err = awaitHandshake(ctx, conn); err == nil {
+		err = endInOrder(conn)
+	}
+	if err != nil {
 		_ = conn.Close()
 		return nil, err
 	}
-	return conn, errors.Join(conn.SetLinger(-1), conn.SetKeepAlive(true))
+	return conn, nil
+}
+
+func endInOrder(conn *net.TCPConn) error {
+	return errors.Join(conn.SetLinger(-1), conn.SetKeepAlive(true))
+}
+
+// connect starts a connection to a further endpoint. A pod's is a branch of its flow, so that
+// the firewall judges it as that pod's. The caller closes the socket, also after an error.
+func (l *dnsLegs) connect(endpoint netip.AddrPort) (sock.FD, error) {
+	family := model.FamilyOf(endpoint.Addr())
+	if l.flow.FromNode {
+		fd, err := openStream(sock.Open, family)
+		if err != nil {
+			return fd, err
+		}
+		return fd, fd.Connect(endpoint)
+	}
+	branch, err := l.config.Kernel.Branch(&l.flow, endpoint)
+	if err != nil {
+		return sock.None, err
+	}
+	l.mu.Lock()
+	l.flows = append(l.flows, branch.ID)
+	l.mu.Unlock()
+	fd, route := sock.None, &branch.ToEndpoint
+	err = l.namespace.Within(func() (err error) {
+		fd, err = openStream(sock.OpenTransparent, family)
+		return err
+	})
+	if err == nil {
+		err = errors.Join(fd.Set(sock.MaxSegment(largestSegment(route))), fd.Bind(route.From))
+	}
+	if err != nil {
+		return fd, err
+	}
+	return fd, fd.Connect(route.To)
 }
 
 func awaitHandshake(ctx context.Context, conn *net.TCPConn) error {

@@ -85,7 +85,7 @@ func (c *conn) end(how string, cause error, prepare func()) bool {
 	// The kernel may have switched since the last look, and then discarded what
 	// the sockets sent as they closed.
 	if c.isTaken() {
-		c.settle()
+		c.noteHandoff()
 		return false
 	}
 	c.logEnd(how, cause)

@@ -130,7 +130,6 @@ func (c *conn) drainIsOver(now time.Time) bool {
 // hurry starts the offer afresh, with no rest before the next drain.
 func (c *conn) hurry() {
 	if c.phase == copying {
-		c.flushAcks()
 		c.offer.poll, c.offer.rest = 0, firstRest
 		c.worker.loop.After(&c.timer, 0)
 	}
@@ -163,14 +162,10 @@ func (c *conn) completeHandoff() {
 		s.fd.Silence()
 	}
 	c.release()
-	c.settle()
+	c.noteHandoff()
 }
 
-func (c *conn) settle() {
-	w := c.worker
-	w.meter.Handoffs.Add(1)
-	if err := w.config.Kernel.Settle(c.flow.ID); err != nil && !errors.Is(err, contract.ErrNoFlow) {
-		w.config.Log.Warn("cannot settle a hand-off", "error", err)
-	}
+func (c *conn) noteHandoff() {
+	c.worker.meter.Handoffs.Add(1)
 	c.logEnd("handoff", nil)
 }

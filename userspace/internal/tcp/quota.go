@@ -15,8 +15,6 @@ const (
 	reopenPercent = 70
 	// shortageTime keeps the lane closed after the kernel denied a resource.
 	shortageTime = time.Second
-	// patience is how long a connection may wait in the backlog for room.
-	patience = time.Second
 )
 
 // quota shares out the connections that the descriptor limit allows. It is safe
@@ -30,27 +28,14 @@ type quota struct {
 	byClient   map[netip.Addr]int
 	full       bool
 	shortUntil time.Time
-	// exhaustedAt is when the last place went, or zero while there is one.
-	exhaustedAt time.Time
 }
 
 func newQuota(capacity int, gate *gate.Gate) *quota {
 	return &quota{capacity: capacity, gate: gate, byClient: map[netip.Addr]int{}}
 }
 
-// room says whether a connection fits, and if not, whether it should wait.
-func (q *quota) room(now time.Time) (fits, wait bool) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.used < q.capacity {
-		q.exhaustedAt = time.Time{}
-		return true, false
-	}
-	if q.exhaustedAt.IsZero() {
-		q.exhaustedAt = now
-	}
-	return false, now.Sub(q.exhaustedAt) < patience
-}
+// hasRoom reports whether another connection fits.
+func (q *quota) hasRoom() bool { return q.inUse() < q.capacity }
 
 // take counts a connection, and reports whether the client is within its share.
 func (q *quota) take(client netip.Addr) bool {

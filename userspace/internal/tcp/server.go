@@ -1,10 +1,14 @@
-// Package tcp relays connections. Each lives on one event loop and passes through
-// accept.go, dial.go and copy.go, until handoff.go or end.go lets go of it.
+// Package tcp relays connections.
+//
+//	dial.go       the client's SYN goes to one endpoint after another, until one accepts
+//	splice.go     the relay makes a socket for each peer, with the other peer's numbers
+//	localhost.go  the same two steps for a localhost NodePort, with ordinary sockets
+//	copy.go       bytes move between the sockets, on one event loop
+//	handoff.go    the kernel takes a connection that lives on
+//	end.go        or else it ends here
 package tcp
 
 import (
-	"fmt"
-	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -31,6 +35,8 @@ type Server struct {
 	quota          *quota
 	held           atomic.Int64 // bytes in memory that wait for slow readers
 	listeners      map[model.Family]sock.FD
+	namespace      *sock.Namespace
+	dialer         *dialer
 	workers        []*worker
 	streams        *dnsStreams
 }
@@ -48,6 +54,7 @@ func NewServer(config contract.Config, registry *balance.Registry, gate *gate.Ga
 	for range config.Loops {
 		s.workers = append(s.workers, newWorker(s, pipes))
 	}
+	s.dialer = newDialer(s.workers[0])
 	return s
 }
 
@@ -57,6 +64,12 @@ func (s *Server) Attach(loops []*poll.Loop) {
 		w.loop = loops[i]
 		s.gate.Monitor(w.loop, w.chores)
 	}
+}
+
+// Start has the server take up handshakes once its loops run. The namespace stays the caller's.
+func (s *Server) Start(namespace *sock.Namespace) error {
+	s.namespace = namespace
+	return s.dialer.watchHandshakes()
 }
 
 // keepalive finds a peer that has vanished within three minutes. The peers' own
@@ -75,65 +88,16 @@ var (
 	urgentInline = sock.Option{Level: unix.SOL_SOCKET, Name: unix.SO_OOBINLINE, Value: 1}
 )
 
-// openSocket makes a socket that resets its connection when the daemon is
-// killed. An orderly end would hide the bytes that died with it.
-func (s *Server) openSocket(family model.Family) (sock.FD, error) {
-	fd, err := sock.Open(family, unix.SOCK_STREAM, unix.IPPROTO_TCP, s.config.Mark)
-	if err != nil {
-		return sock.None, err
-	}
-	if err = fd.Set(reuseAddress, urgentInline); err == nil {
-		err = fd.ResetOnClose(true)
-	}
-	if err != nil {
-		fd.Close()
-		return sock.None, err
-	}
-	return fd, nil
-}
-
-// Listen serves the family, on an imported listener if there is one.
-func (s *Server) Listen(family model.Family) (sock.FD, error) {
-	listener, imported := s.listeners[family]
-	if !imported {
-		var err error
-		if listener, err = s.openListener(family); err != nil {
-			return sock.None, err
-		}
-		s.listeners[family] = listener
-	}
-	// Accepted sockets inherit all of this, at no cost for each connection.
-	if err := listener.Set(append([]sock.Option{sock.MarkOption(s.config.Mark), noDelay, deferRequestAck}, keepalive...)...); err != nil {
-		return sock.None, err
-	}
-	for _, w := range s.workers {
-		if err := w.watchListener(listener); err != nil {
-			return sock.None, err
-		}
-	}
-	return listener, nil
-}
-
-func (s *Server) openListener(family model.Family) (sock.FD, error) {
-	const backlog = 65535 // net.core.somaxconn has the last word
-	fd, err := s.openSocket(family)
-	if err != nil {
-		return sock.None, err
-	}
-	addr := netip.AddrPortFrom(sock.Loopback(family), s.config.Port)
-	if err = fd.Bind(addr); err == nil {
-		err = unix.Listen(int(fd), backlog)
-	}
-	if err != nil {
-		fd.Close()
-		return sock.None, fmt.Errorf("listen on TCP %s (--relay-port chooses another port): %w", addr, err)
-	}
-	return fd, nil
-}
-
 // Hurry offers every connection to the kernel now, whatever came of earlier offers.
 func (s *Server) Hurry() {
 	s.streams.end()
+	s.dialer.loop.Post(func() {
+		for _, d := range s.dialer.dials {
+			if !d.flow.IsLocalhost() {
+				d.leaveToKernel(nil)
+			}
+		}
+	})
 	for _, w := range s.workers {
 		w.loop.Post(func() { w.each((*conn).hurry) })
 	}
@@ -150,6 +114,9 @@ func (s *Server) Reset() {
 // Close closes every descriptor. A socket lives on if another process holds it.
 func (s *Server) Close() {
 	s.streams.end()
+	for _, d := range s.dialer.dials {
+		d.end()
+	}
 	for _, w := range s.workers {
 		w.each((*conn).release)
 		w.pipes.trim()

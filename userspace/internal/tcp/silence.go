@@ -37,7 +37,7 @@ func (c *conn) suspectIfDeparted() {
 	if c.phase != copying || c.suspicion != nil || !c.hasDeparted() {
 		return
 	}
-	c.probed = true
+	c.probe()
 	c.endpoint.fd.Tune(eagerKeepalive...)
 	c.suspicion = &poll.Timer{Alarm: poll.AlarmFunc(c.checkSilence)}
 	c.worker.loop.After(c.suspicion, silenceCheck)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
@@ -18,22 +19,39 @@ import (
 type State struct {
 	Listeners   map[model.Family]int `json:"listeners"`
 	Connections []Connection         `json:"connections"`
+	Dials       []Dial               `json:"dials,omitempty"`
 }
 
 // Connection is the state of one connection.
 type Connection struct {
+	Flow     contract.FlowID `json:"flow"`
+	Port     model.PortID    `json:"port"`
+	Set      model.Set       `json:"set"`
+	Frontend netip.AddrPort  `json:"frontend"`
+	Source   netip.AddrPort  `json:"source"`
+	Client   Peer            `json:"client"`
+	Endpoint Peer            `json:"endpoint"`
+	Age      time.Duration   `json:"age"`
+	Offered  bool            `json:"offered,omitempty"`
+	Stays    bool            `json:"stays,omitempty"`
+}
+
+// Dial is the state of a connection that no endpoint has accepted yet.
+type Dial struct {
 	Flow     contract.FlowID  `json:"flow"`
 	Port     model.PortID     `json:"port"`
 	Set      model.Set        `json:"set"`
+	Client   netip.AddrPort   `json:"client"`
 	Frontend netip.AddrPort   `json:"frontend"`
-	Source   netip.AddrPort   `json:"source"`
-	Client   Peer             `json:"client"`
-	Endpoint Peer             `json:"endpoint"`
-	Age      time.Duration    `json:"age"`
-	Dialing  bool             `json:"dialing,omitempty"`
+	Endpoint netip.AddrPort   `json:"endpoint"`
+	FromNode bool             `json:"fromNode,omitempty"`
+	SYN      []byte           `json:"syn"`
+	Attempt  uint8            `json:"attempt,omitempty"`
 	Tried    []netip.AddrPort `json:"tried,omitempty"`
-	Offered  bool             `json:"offered,omitempty"`
-	Stays    bool             `json:"stays,omitempty"`
+	Last     bool             `json:"last,omitempty"`
+	// Socket and Admitted are for a localhost NodePort.
+	Socket   int  `json:"socket,omitempty"`
+	Admitted bool `json:"admitted,omitempty"`
 }
 
 // Peer is the state of one socket and of the stream that is read from it.
@@ -70,7 +88,22 @@ func (s *Server) Export(bundle *sock.Bundle) (State, error) {
 			state.Connections = append(state.Connections, c.export(bundle))
 		}
 	}
+	for _, d := range s.dialer.dials {
+		state.Dials = append(state.Dials, d.export(bundle))
+	}
 	return state, nil
+}
+
+func (d *dial) export(bundle *sock.Bundle) Dial {
+	saved := Dial{
+		Flow: d.flow.ID, Port: d.flow.Port, Set: d.flow.Set, Client: d.flow.Client, Frontend: d.flow.Frontend,
+		Endpoint: d.flow.Endpoint, FromNode: d.flow.FromNode, SYN: d.syn.Bytes[:d.syn.Size],
+		Attempt: d.flow.Attempt, Tried: d.tried, Last: d.last, Admitted: d.admitted,
+	}
+	if d.flow.IsLocalhost() {
+		saved.Socket = bundle.Add(d.socket)
+	}
+	return saved
 }
 
 func (s *side) unpipe() error {
@@ -87,10 +120,9 @@ func (s *side) unpipe() error {
 
 func (c *conn) export(bundle *sock.Bundle) Connection {
 	return Connection{
-		Flow: c.flow.ID, Port: c.flow.Port, Set: c.flow.Set, Frontend: c.flow.Frontend, Source: c.flow.Source,
+		Flow: c.flow.ID, Port: c.flow.Port, Set: c.flow.Set, Frontend: c.flow.Frontend, Source: c.flow.ToEndpoint.From,
 		Client: c.client.export(c.flow.Client, bundle), Endpoint: c.endpoint.export(c.flow.Endpoint, bundle),
-		Age: time.Since(c.started), Dialing: c.phase == dialing, Tried: c.tried,
-		Offered: c.offer.open, Stays: c.offer.refused,
+		Age: time.Since(c.started), Offered: c.offer.open, Stays: c.offer.refused,
 	}
 }
 
@@ -102,7 +134,7 @@ func (s *side) export(addr netip.AddrPort, bundle *sock.Bundle) Peer {
 // loops start. After an error, Close lets go of those it had adopted.
 func (s *Server) Import(state State, bundle *sock.Bundle) error {
 	for family, place := range state.Listeners {
-		listener, err := bundle.TakeBoundTo(place, s.config.Port)
+		listener, err := bundle.Take(place)
 		if err != nil {
 			return fmt.Errorf("import the %s listener: %w", family, err)
 		}
@@ -114,7 +146,56 @@ func (s *Server) Import(state State, bundle *sock.Bundle) error {
 			return fmt.Errorf("import the connection from %s: %w", saved.Client.Addr, err)
 		}
 	}
+	for i := range state.Dials {
+		if err := s.dialer.restore(&state.Dials[i], bundle); err != nil {
+			return fmt.Errorf("import the handshake of %s: %w", state.Dials[i].Client, err)
+		}
+	}
 	return nil
+}
+
+// OfFormat1 keeps what is of use in the state of a daemon of format 1: its connections,
+// whose sockets are on the node, and whose flows are in that format's table.
+func (s State) OfFormat1() State {
+	for i := range s.Connections {
+		s.Connections[i].Flow = s.Connections[i].Flow.InFormat1()
+	}
+	return State{Connections: s.Connections}
+}
+
+func (r *dialer) restore(saved *Dial, bundle *sock.Bundle) (err error) {
+	var syn contract.Header
+	if saved.Set > model.LocalSet || len(saved.SYN) > len(syn.Bytes) || r.dials[saved.Flow] != nil {
+		return errors.New("its state is not valid")
+	}
+	syn.Size = uint8(copy(syn.Bytes[:], saved.SYN))
+	d := r.add(&contract.Flow{
+		ID: saved.Flow, Port: saved.Port, Set: saved.Set, Client: saved.Client, Frontend: saved.Frontend,
+		Endpoint: saved.Endpoint, FromNode: saved.FromNode, Attempt: saved.Attempt,
+	}, &syn)
+	d.tried, d.last, d.admitted = saved.Tried, saved.Last, saved.Admitted
+	if d.flow.IsLocalhost() {
+		r.quota.take(d.flow.Client.Addr())
+		if d.socket, err = bundle.Take(saved.Socket); err != nil {
+			return err
+		}
+	}
+	r.loop.Post(d.revive)
+	return nil
+}
+
+// revive gives an imported attempt its whole time again.
+func (d *dial) revive() {
+	r := d.dialer
+	// An event may have ended it already.
+	if r.dials[d.flow.ID] != d {
+		return
+	}
+	d.port, d.dialed = r.registry.Port(d.flow.Port), r.loop.Now()
+	r.loop.After(&d.timer, d.timeout(balance.Choice{Last: d.last || d.admitted}))
+	if d.flow.IsLocalhost() && !d.admitted && d.watchSocket() != nil {
+		d.refuseClient(contract.FailedOverload)
+	}
 }
 
 func (w *worker) restore(saved *Connection, bundle *sock.Bundle) error {
@@ -122,19 +203,16 @@ func (w *worker) restore(saved *Connection, bundle *sock.Bundle) error {
 		return fmt.Errorf("unknown endpoint set %d", saved.Set)
 	}
 	w.quota.take(saved.Client.Addr.Addr())
-	c := w.newConn(sock.None, contract.Flow{
+	c := w.newConn(contract.Flow{
 		ID: saved.Flow, Port: saved.Port, Set: saved.Set,
-		Client: saved.Client.Addr, Frontend: saved.Frontend, Source: saved.Source, Endpoint: saved.Endpoint.Addr,
+		Client: saved.Client.Addr, Frontend: saved.Frontend, Endpoint: saved.Endpoint.Addr,
+		ToEndpoint: contract.Route{From: saved.Source},
 	}, time.Now().Add(-saved.Age))
 	w.add(c)
 	if err := errors.Join(c.client.restore(&saved.Client, bundle), c.endpoint.restore(&saved.Endpoint, bundle)); err != nil {
 		return err
 	}
-	c.tried = saved.Tried
 	c.offer = offer{open: saved.Offered, refused: saved.Stays, rest: firstRest}
-	if !saved.Dialing {
-		c.phase = copying
-	}
 	w.loop.Post(c.revive)
 	return nil
 }
@@ -152,20 +230,13 @@ func (s *side) restore(saved *Peer, bundle *sock.Bundle) (err error) {
 // state when the watch begins, so no edge is lost.
 func (c *conn) revive() {
 	w := c.worker
-	mark := sock.MarkOption(w.config.Mark)
 	c.port = w.registry.Port(c.flow.Port)
-	c.client.fd.Tune(mark)
-	c.endpoint.fd.Tune(mark, noDelay)
-	err := c.endpoint.watch()
-	if c.phase == dialing {
-		w.loop.After(&c.timer, w.dialTimeout(len(c.tried), len(c.port.Spec().Endpoints) <= len(c.tried)+1))
-	} else {
-		err = errors.Join(err, c.client.watch())
-		c.flushAcks()
-		c.setDrain(contract.Drain{}, w.loop.Now())
-		w.loop.After(&c.timer, 0)
-	}
-	if err != nil {
+	// A daemon of format 1 put off its first acknowledgements.
+	c.client.fd.FlushAck()
+	c.endpoint.fd.FlushAck()
+	c.setDrain(contract.Drain{}, w.loop.Now())
+	w.loop.After(&c.timer, 0)
+	if err := errors.Join(c.client.watch(), c.endpoint.watch()); err != nil {
 		c.fail(contract.FailedOverload, err)
 		return
 	}

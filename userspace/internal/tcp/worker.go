@@ -1,10 +1,14 @@
 package tcp
 
 import (
+	"context"
+	"log/slog"
 	"slices"
 	"sync/atomic"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 )
@@ -19,16 +23,26 @@ type worker struct {
 	conns  []*conn
 	// load is the number of connections, counting those on their way here.
 	load atomic.Int32
-	// acceptTimer is set while the worker leaves connections in the backlog.
-	acceptTimer poll.Timer
 	// departures is the registry's count when the worker last looked.
 	departures uint64
 }
 
 func newWorker(s *Server, pipes int) *worker {
-	w := &worker{Server: s, meter: meter.New(model.TCP), buffer: make([]byte, bufferSize), pipes: pipePool{limit: pipes}}
-	w.acceptTimer.Alarm = poll.AlarmFunc(w.resumeAccepting)
-	return w
+	return &worker{Server: s, meter: meter.New(model.TCP), buffer: make([]byte, bufferSize), pipes: pipePool{limit: pipes}}
+}
+
+// imbalance is how many more connections than another a worker will keep.
+// Passing one on costs a wake-up, which a lightly loaded relay is spared.
+const imbalance = 8
+
+func (w *worker) leastLoaded() *worker {
+	best, least := w, w.load.Load()-imbalance
+	for _, other := range w.workers {
+		if load := other.load.Load(); load < least {
+			best, least = other, load
+		}
+	}
+	return best
 }
 
 func (w *worker) add(c *conn) {
@@ -59,4 +73,16 @@ func (w *worker) chores() {
 		w.departures = departures
 		w.each((*conn).suspectIfDeparted)
 	}
+}
+
+// logs guards each call of logFlow, whose arguments would allocate.
+func (s *Server) logs() bool { return s.config.Log.Enabled(context.Background(), contract.LevelFlow) }
+
+func (s *Server) logFlow(message string, flow *contract.Flow, port *balance.Port, attrs ...slog.Attr) {
+	s.config.Log.LogAttrs(context.Background(), contract.LevelFlow, message, append([]slog.Attr{
+		slog.String("service", port.Spec().Key.String()),
+		slog.String("client", flow.Client.String()),
+		slog.String("frontend", flow.Frontend.String()),
+		slog.String("endpoint", flow.Endpoint.String()),
+	}, attrs...)...)
 }

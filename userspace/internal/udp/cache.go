@@ -3,10 +3,15 @@ package udp
 import (
 	"net/netip"
 	"sync/atomic"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
 )
 
 // path is a datagram's source and destination.
 type path struct{ from, to netip.AddrPort }
+
+// back is the path of the datagrams that come from a route's peer.
+func back(route *contract.Route) path { return path{route.To, route.From} }
 
 // cache finds a flow by a datagram from either side, and knows which has been
 // silent for longest.
@@ -23,8 +28,8 @@ func (c *cache) init() {
 }
 
 func (c *cache) add(f *flow) {
-	c.byClient[path{f.Client, f.Frontend}] = f
-	c.byEndpoint[path{f.Endpoint, f.Source}] = f
+	c.byClient[back(&f.Flow.ToClient)] = f
+	c.byEndpoint[back(&f.Flow.ToEndpoint)] = f
 	c.link(f)
 	c.size.Add(1)
 }
@@ -32,10 +37,10 @@ func (c *cache) add(f *flow) {
 func (c *cache) holds(f *flow) bool { return f.next != nil }
 
 func (c *cache) remove(f *flow) {
-	delete(c.byClient, path{f.Client, f.Frontend})
-	c.dropReturnPath(f, path{f.Endpoint, f.Source})
-	for _, branch := range f.branches {
-		c.dropReturnPath(f, path{branch.Endpoint, branch.Source})
+	delete(c.byClient, back(&f.Flow.ToClient))
+	c.dropReturnPath(f, back(&f.Flow.ToEndpoint))
+	for i := range f.branches {
+		c.dropReturnPath(f, back(&f.branches[i].ToEndpoint))
 	}
 	c.unlink(f)
 	c.size.Add(-1)

@@ -2,7 +2,6 @@ package udp
 
 import (
 	"net/netip"
-	"slices"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
@@ -12,16 +11,16 @@ import (
 // A flow is the dns.Link of its session. Leg 0 is the flow itself, and each
 // further leg a branch of it in the kernel's table.
 
-func (f *flow) ToClient(msg []byte) { f.server.send(f.Frontend, f.Client, msg, 0) }
+func (f *flow) ToClient(msg []byte) { f.server.send(&f.Flow.ToClient, msg) }
 
 func (f *flow) ToEndpoint(leg dns.Leg, msg []byte) bool {
-	route := &f.Flow
+	target := &f.Flow
 	if leg > 0 {
-		if route = f.branch(int(leg) - 1); route == nil {
+		if target = f.branch(int(leg) - 1); target == nil {
 			return false
 		}
 	}
-	f.server.send(route.Source, route.Endpoint, msg, route.ID.Tag())
+	f.server.send(&target.ToEndpoint, msg)
 	return true
 }
 
@@ -33,8 +32,14 @@ func (f *flow) Outrun(leg dns.Leg) {
 	f.port.Failed(endpoint, f.server.loop.Now())
 }
 
-func (f *flow) legOf(endpoint netip.AddrPort) dns.Leg {
-	return dns.Leg(1 + slices.IndexFunc(f.branches, func(b contract.Flow) bool { return b.Endpoint == endpoint }))
+// legOf returns the leg that a reply came by, and its endpoint.
+func (f *flow) legOf(reply path) (dns.Leg, netip.AddrPort) {
+	for i := range f.branches {
+		if branch := &f.branches[i]; back(&branch.ToEndpoint) == reply {
+			return dns.Leg(i + 1), branch.Endpoint
+		}
+	}
+	return 0, f.Endpoint
 }
 
 // branch returns a live branch, or nil. One that has expired or lost its
@@ -46,11 +51,12 @@ func (f *flow) branch(index int) *contract.Flow {
 	}
 	branch := &f.branches[index]
 	if keepsFlows(f.spec, branch.Endpoint) {
-		if found, err := s.config.Kernel.Find(model.UDP, branch.Endpoint, branch.Source); err == nil && found.ID == branch.ID {
+		route := &branch.ToEndpoint
+		if found, err := s.config.Kernel.Find(model.UDP, route.To, route.From); err == nil && found.ID == branch.ID {
 			return branch
 		}
 	}
-	s.cache.dropReturnPath(f, path{branch.Endpoint, branch.Source})
+	s.cache.dropReturnPath(f, back(&branch.ToEndpoint))
 	*branch = contract.Flow{}
 	tried := []netip.AddrPort{f.Endpoint}
 	for _, other := range f.branches {
@@ -61,9 +67,9 @@ func (f *flow) branch(index int) *contract.Flow {
 		return nil
 	}
 	var err error
-	if *branch, err = s.config.Kernel.Branch(f.ID, choice.Endpoint); err != nil {
+	if *branch, err = s.config.Kernel.Branch(&f.Flow, choice.Endpoint); err != nil {
 		return nil
 	}
-	s.cache.byEndpoint[path{branch.Endpoint, branch.Source}] = f
+	s.cache.byEndpoint[back(&branch.ToEndpoint)] = f
 	return branch
 }

@@ -37,10 +37,10 @@ type flow struct {
 	previous, next *flow
 }
 
-func (s *Server) fromClient(client, frontend netip.AddrPort, payload []byte) {
-	f := s.cache.byClient[path{client, frontend}]
+func (s *Server) fromClient(from, to netip.AddrPort, payload []byte) {
+	f := s.cache.byClient[path{from, to}]
 	if f == nil || !s.isCurrent(f) {
-		if f = s.admit(client, frontend); f == nil {
+		if f = s.admit(from, to); f == nil {
 			return
 		}
 	}
@@ -50,34 +50,35 @@ func (s *Server) fromClient(client, frontend netip.AddrPort, payload []byte) {
 		f.session.Query(payload, s.loop.Now())
 		return
 	}
-	s.send(f.Source, f.Endpoint, payload, f.ID.Tag())
+	s.send(&f.Flow.ToEndpoint, payload)
 }
 
-func (s *Server) fromEndpoint(endpoint, source netip.AddrPort, payload []byte) {
-	f := s.cache.byEndpoint[path{endpoint, source}]
+func (s *Server) fromEndpoint(from, to netip.AddrPort, payload []byte) {
+	f := s.cache.byEndpoint[path{from, to}]
 	if f == nil || !s.isCurrent(f) {
-		s.passOn(endpoint, source, payload)
+		s.passOn(from, to, payload)
 		return
 	}
 	f.bytesIn += uint64(len(payload))
 	s.count(f, false, payload)
 	if f.session != nil {
+		leg, endpoint := f.legOf(path{from, to})
 		f.port.Answered(endpoint)
-		f.session.Reply(f.legOf(endpoint), payload, s.loop.Now())
+		f.session.Reply(leg, payload, s.loop.Now())
 		return
 	}
-	s.send(f.Frontend, f.Client, payload, 0)
+	s.send(&f.Flow.ToClient, payload)
 }
 
 // passOn forwards a reply for a flow that the cache does not hold.
-func (s *Server) passOn(endpoint, source netip.AddrPort, payload []byte) {
-	found, err := s.config.Kernel.Find(model.UDP, endpoint, source)
+func (s *Server) passOn(from, to netip.AddrPort, payload []byte) {
+	found, err := s.config.Kernel.Find(model.UDP, from, to)
 	if err != nil {
 		s.meter.Failure(nil, netip.AddrPort{}, contract.FailedNoFlow)
 		return
 	}
 	s.meter.Bytes(s.registry.Port(found.Port).Traffic(), false, len(payload))
-	s.send(found.Frontend, found.Client, payload, 0)
+	s.send(&found.ToClient, payload)
 }
 
 func (s *Server) count(f *flow, fromClient bool, payload []byte) {
@@ -100,7 +101,7 @@ func (s *Server) isCurrent(f *flow) bool {
 		return true
 	}
 	found, err := s.config.Kernel.Find(model.UDP, f.Client, f.Frontend)
-	if err != nil || found.ID != f.ID || found.Clashed || !keepsFlows(spec, f.Endpoint) || spec.DNS != f.spec.DNS {
+	if err != nil || found.ID != f.ID || !keepsFlows(spec, f.Endpoint) || spec.DNS != f.spec.DNS {
 		s.drop(f, "outdated")
 		return false
 	}
@@ -114,23 +115,22 @@ func keepsFlows(spec *model.Port, addr netip.AddrPort) bool {
 }
 
 // admit caches a client's flow, and gives it an endpoint unless it has a good one.
-func (s *Server) admit(client, frontend netip.AddrPort) *flow {
-	found, err := s.config.Kernel.Find(model.UDP, client, frontend)
+func (s *Server) admit(from, to netip.AddrPort) *flow {
+	found, err := s.config.Kernel.Find(model.UDP, from, to)
 	if err != nil {
-		s.meter.Failure(nil, frontend, contract.FailedNoFlow)
+		s.meter.Failure(nil, to, contract.FailedNoFlow)
 		return nil
 	}
 	now, port := s.loop.Now(), s.registry.Port(found.Port)
 	f := &flow{Flow: found, server: s, port: port, spec: port.Spec(), started: now, checked: now}
-	// The kernel may know a port that the relay does not, and then has the last word.
-	if !f.Endpoint.IsValid() || f.Clashed || port != nil && !f.InKernel && !keepsFlows(f.spec, f.Endpoint) {
+	if f.needsConnecting() {
 		if failure := s.connect(f); failure != "" {
-			s.meter.Failure(port.Traffic(), frontend, failure)
+			s.meter.Failure(port.Traffic(), f.Frontend, failure)
 			return nil
 		}
 	}
 	if s.config.DNS.Mode.On() && f.spec.DNS && !f.InKernel {
-		f.session = s.dns.NewSession(client.Addr(), f.Port, f)
+		f.session = s.dns.NewSession(f.Client.Addr(), f.Port, f)
 	}
 	if len(s.cache.byClient) >= s.config.UDPFlows {
 		s.meter.Evictions.Add(1)
@@ -140,26 +140,55 @@ func (s *Server) admit(client, frontend netip.AddrPort) *flow {
 	return f
 }
 
+// isFixed reports whether netfilter has translated the flow's datagrams by the time that the relay gets them.
+func (f *flow) isFixed() bool { return f.FromNode && !f.IsLocalhost() }
+
+// needsConnecting is true of a flow that the relay has yet to take up, or whose endpoint has gone.
+func (f *flow) needsConnecting() bool {
+	if f.InKernel {
+		return false
+	}
+	// The kernel may know a port that the relay does not, and then has the last word.
+	return f.Attempt == 0 || f.port != nil && !f.isFixed() && !keepsFlows(f.spec, f.Endpoint)
+}
+
 func (s *Server) connect(f *flow) contract.Failure {
 	s.meter.Flow(f.port.Traffic(), f.Frontend)
-	choice, found := f.port.Pick(f.Set, f.Client.Addr(), nil, s.loop.Now())
-	if !found {
-		return contract.FailedNoEndpoint
+	// A flow that conntrack knew before the table did keeps its endpoint.
+	endpoint := f.Endpoint
+	if !f.isFixed() && !keepsFlows(f.spec, endpoint) {
+		choice, _ := f.port.Pick(f.Set, f.Client.Addr(), nil, s.loop.Now())
+		endpoint = choice.Endpoint
 	}
-	var err error
-	f.Endpoint = choice.Endpoint
-	switch f.Source, err = s.config.Kernel.Connect(f.ID, f.Endpoint); {
+	if !endpoint.IsValid() {
+		return s.leaveToKernel(f)
+	}
+	switch err := s.config.Kernel.Connect(&f.Flow, endpoint); {
+	case errors.Is(err, contract.ErrNoEndpoint):
+		return s.leaveToKernel(f)
 	case errors.Is(err, contract.ErrNoPort):
 		return contract.FailedNoPort
+	case errors.Is(err, contract.ErrNoFlow) && !f.IsLocalhost():
+		// eBPF has sent the flow direct meanwhile, and knows where this datagram goes.
+		f.InKernel = true
 	case errors.Is(err, contract.ErrNoFlow):
 		return contract.FailedNoFlow
 	case err != nil:
-		f.port.Failed(f.Endpoint, s.loop.Now())
+		f.port.Failed(endpoint, s.loop.Now())
 		return contract.FailedDial
 	}
 	if s.logs() {
-		s.log(f, "UDP flow relayed", slog.String("source", f.Source.String()))
+		s.log(f, "UDP flow relayed", slog.String("source", f.Flow.ToEndpoint.From.String()))
 	}
+	return ""
+}
+
+// leaveToKernel is for the moment in which the relay has heard of a change, and the kernel has not.
+func (s *Server) leaveToKernel(f *flow) contract.Failure {
+	if s.config.Kernel.SendDirect(f.ID, nil, contract.Undiverted) != nil {
+		return contract.FailedNoEndpoint
+	}
+	f.InKernel = true
 	return ""
 }
 

@@ -1,7 +1,7 @@
 // Package udp relays datagrams, on one event loop and a few shared sockets.
 //
-// The kernel's flow table is the record of which client has which endpoint and
-// source port. The cache here only saves asking it, so an eviction, a restart or
+// The kernel's flow table is the record of which client has which endpoint.
+// The cache here only saves asking it, so an eviction, a restart or
 // a takeover moves no flow.
 package udp
 
@@ -27,15 +27,18 @@ import (
 // Server is the UDP half of the relay. Meter and AddTo are safe at any time. The
 // other methods need its loop to be stopped.
 type Server struct {
-	config   contract.Config
-	registry *balance.Registry
-	meter    *meter.Meter
-	loop     *poll.Loop
-	sockets  map[model.Family]*sockets
-	inbox    *sock.Inbox
-	cache    cache
-	dns      *dns.Loop
-	dnsTimer poll.Timer
+	config    contract.Config
+	registry  *balance.Registry
+	meter     *meter.Meter
+	loop      *poll.Loop
+	sockets   map[model.Family]*sockets
+	namespace *sock.Namespace
+	frames    sock.FD
+	outbox    *sock.Outbox
+	inbox     *sock.Inbox
+	cache     cache
+	dns       *dns.Loop
+	dnsTimer  poll.Timer
 	// ripe holds the flows to hand off once their queued datagrams have left.
 	ripe []*flow
 }
@@ -44,7 +47,7 @@ type Server struct {
 func NewServer(config contract.Config, registry *balance.Registry, resolver *dns.Resolver) *Server {
 	s := &Server{
 		config: config, registry: registry, meter: meter.New(model.UDP),
-		sockets: map[model.Family]*sockets{}, inbox: sock.NewInbox(), dns: resolver.NewLoop(),
+		sockets: map[model.Family]*sockets{}, frames: sock.None, inbox: sock.NewInbox(), dns: resolver.NewLoop(),
 	}
 	s.cache.init()
 	s.dnsTimer.Alarm = poll.AlarmFunc(s.finishTurn)
@@ -57,17 +60,28 @@ func (s *Server) Attach(loop *poll.Loop, gate *gate.Gate) {
 	gate.Monitor(loop, s.expire)
 }
 
+// Start opens the way out of the relay's namespace, which stays the caller's.
+func (s *Server) Start(namespace *sock.Namespace) (err error) {
+	s.namespace = namespace
+	s.frames, err = namespace.OpenFrames()
+	s.outbox = sock.NewOutbox(s.frames, s.sendFailed)
+	return err
+}
+
 // Listen serves the family, on imported sockets if there are any.
-func (s *Server) Listen(family model.Family) (clients, endpoints sock.FD, err error) {
+func (s *Server) Listen(family model.Family) (node, relay contract.Receivers, err error) {
 	set := s.sockets[family]
 	if set == nil {
 		set = newSockets()
 		s.sockets[family] = set
 	}
-	if err := set.open(family, s.config, s.sendFailed); err != nil {
-		return sock.None, sock.None, fmt.Errorf("open the relay's %s UDP sockets: %w", family, err)
+	if err := set.open(family, s.namespace, s.sendFailed); err != nil {
+		return node, relay, fmt.Errorf("open the relay's %s UDP sockets: %w", family, err)
 	}
-	return set.clients, set.endpoints, errors.Join(s.watch(set.clients, s.fromClient), s.watch(set.endpoints, s.fromEndpoint))
+	for _, r := range []receivers{set.node, set.relay} {
+		err = errors.Join(err, s.watch(r.clients, s.fromClient), s.watch(r.endpoints, s.fromEndpoint))
+	}
+	return set.node.descriptors(), set.relay.descriptors(), err
 }
 
 // watch reads one batch at a time, so that a flood from one side cannot starve the other.
@@ -86,8 +100,9 @@ func (s *Server) finishTurn() {
 	} else {
 		s.loop.At(&s.dnsTimer, next)
 	}
+	s.outbox.Flush()
 	for _, set := range s.sockets {
-		set.outbox.Flush()
+		set.nodeOutbox.Flush()
 	}
 	for _, f := range s.ripe {
 		s.handOff(f)
@@ -96,8 +111,12 @@ func (s *Server) finishTurn() {
 	s.ripe = s.ripe[:0]
 }
 
-func (s *Server) send(from, to netip.AddrPort, payload []byte, tag uint64) {
-	s.sockets[model.FamilyOf(to.Addr())].outbox.Add(from, to, payload, tag)
+func (s *Server) send(route *contract.Route, payload []byte) {
+	if route.OnNode {
+		s.sockets[model.FamilyOf(route.To.Addr())].nodeOutbox.Add(route, payload)
+		return
+	}
+	s.outbox.Add(route, payload)
 }
 
 func (s *Server) sendFailed(errno unix.Errno) {
@@ -125,6 +144,8 @@ func (s *Server) Close() {
 		set.close()
 	}
 	clear(s.sockets)
+	s.frames.Close()
+	s.frames = sock.None
 }
 
 // Meter returns the server's counters.

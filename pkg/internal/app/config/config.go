@@ -43,16 +43,13 @@ type Own struct {
 
 	Handoff       bool
 	HandoffAfter  time.Duration
+	Bypass        bool
 	DialTimeouts  []time.Duration
 	UDPIdle       time.Duration
 	MaxFlows      int
 	ShutdownGrace time.Duration
 
 	DNS contract.DNSConfig
-
-	Mark       uint32
-	RouteTable int
-	RelayPort  uint16
 
 	MetricsPerService bool
 }

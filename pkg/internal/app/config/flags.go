@@ -54,8 +54,8 @@ func AddFlags(set *pflag.FlagSet) *Flags {
 	f.group("Lanes and flows", f.addFlowFlags)
 	f.group("DNS", f.addDNSFlags)
 	f.group("Upgrade and shutdown", f.own.addUpgradeFlags)
-	f.group("Steering", f.own.addSteeringFlags)
 	f.group("Monitoring", f.own.addMonitoringFlags)
+	f.group(deprecatedTitle, addDeprecatedFlags)
 	f.group("kube-proxy: configuration and API server", f.addConnectionFlags)
 	f.group("kube-proxy: Services", f.addServiceFlags)
 	f.group("kube-proxy: health, metrics and logs", f.addServerFlags)
@@ -65,7 +65,13 @@ func AddFlags(set *pflag.FlagSet) *Flags {
 	return f
 }
 
-const ignoredTitle = "kube-proxy: accepted, with no effect"
+// The titles of the groups whose flags only need to parse.
+const (
+	deprecatedTitle = "Deprecated: accepted, with no effect"
+	ignoredTitle    = "kube-proxy: accepted, with no effect"
+)
+
+func (g flagGroup) isIgnored() bool { return g.title == deprecatedTitle || g.title == ignoredTitle }
 
 func (f *Flags) group(title string, define func(*pflag.FlagSet)) {
 	set := pflag.NewFlagSet(title, pflag.ContinueOnError)
@@ -84,7 +90,7 @@ func (f *Flags) WriteHelp(w io.Writer) error {
 	var help strings.Builder
 	for _, group := range f.groups {
 		fmt.Fprintf(&help, "\n%s\n", group.title)
-		if group.title != ignoredTitle {
+		if !group.isIgnored() {
 			help.WriteString(group.flags.FlagUsagesWrapped(width))
 			continue
 		}

@@ -94,7 +94,6 @@ func (f *Flags) addServiceFlags(set *pflag.FlagSet) {
 	set.BoolVar(&d.IPTables.MasqueradeAll, "masquerade-all", false, "masquerade every client of a cluster IP")
 	set.StringSliceVar(&d.NodePortAddresses, "nodeport-addresses", nil, "local addresses that serve NodePorts: CIDRs, primary, localhost, all; unset means all, or primary,localhost in nftables mode")
 	set.BoolVar(d.IPTables.LocalhostNodePorts, "iptables-localhost-nodeports", true, "serve NodePorts on 127.0.0.1 and ::1")
-	set.Int32Var(d.IPTables.MasqueradeBit, "iptables-masquerade-bit", *d.IPTables.MasqueradeBit, "mark bit that --fwmark must keep clear of")
 }
 
 func (f *Flags) addServerFlags(set *pflag.FlagSet) {

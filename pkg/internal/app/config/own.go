@@ -13,11 +13,9 @@ import (
 	"github.com/sluice-proxy/sluice/internal/resolvconf"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
-	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 )
 
 const (
-	defaultRelayPort = 10260
 	// defaultShutdownGrace ends before the 30 s that a kubelet gives a pod.
 	defaultShutdownGrace = 20 * time.Second
 
@@ -48,6 +46,7 @@ func (f *Flags) addFlowFlags(set *pflag.FlagSet) {
 	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation", translate.AutoLane, translate.RelayLane, translate.DirectLane)
 	set.BoolVar(&o.Handoff, "handoff", true, "move relayed flows that live on into the kernel")
 	set.DurationVar(&o.HandoffAfter, "handoff-after", contract.DefaultHandoffDelay, "age at which a relayed flow is handed off")
+	set.BoolVar(&o.Bypass, "bypass", true, "let the packets of lasting flows skip netfilter and routing")
 	set.DurationSliceVar(&o.DialTimeouts, "dial-timeouts", contract.DefaultDialTimeouts(), "`durations` to wait for an endpoint, one for each attempt; the last candidate always gets the longest")
 	set.DurationVar(&o.UDPIdle, "udp-idle-timeout", contract.DefaultUDPIdle, "how long a silent UDP flow keeps its endpoint")
 	set.IntVar(&o.MaxFlows, "max-flows", 0, "capacity of the kernel's flow table; 0 means 32768 for each CPU, from 131072 to 1048576")
@@ -62,13 +61,6 @@ func (f *Flags) addDNSFlags(set *pflag.FlagSet) {
 	set.StringVar(&f.resolvConf, "resolv-conf", "/etc/resolv.conf", "`file` with the node's search suffixes; empty for none")
 }
 
-func (o *Own) addSteeringFlags(set *pflag.FlagSet) {
-	o.Mark = hostnet.DefaultMark
-	set.Var((*markValue)(&o.Mark), "fwmark", "the one packet mark bit that sluice uses")
-	set.IntVar(&o.RouteTable, "route-table", hostnet.DefaultTable, "routing table that sluice uses, together with the next one")
-	set.Uint16Var(&o.RelayPort, "relay-port", defaultRelayPort, "loopback `port` of the relay's sockets")
-}
-
 func (o *Own) addMonitoringFlags(set *pflag.FlagSet) {
 	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false, "also export the relay's metrics for each Service")
 	set.StringVar(&o.ProbeSocket, "probe-socket", "", "`path` of a Unix socket on which only this process answers 'sluice probe'")
@@ -80,7 +72,6 @@ func (r *resolver) checkOwn(o *Own) {
 	within(r, "takeover-timeout", o.TakeoverTimeout, 100*time.Millisecond, time.Hour)
 	within(r, "shutdown-grace-period", o.ShutdownGrace, 0, 24*time.Hour)
 	r.checkFlows(o)
-	r.checkSteering(o)
 	r.completeDNS(&o.DNS)
 }
 
@@ -93,20 +84,6 @@ func (r *resolver) checkFlows(o *Own) {
 	r.require(len(o.DialTimeouts) > 0 && len(o.DialTimeouts) <= maxDialAttempts, "dial-timeouts", "it takes 1 to %d durations", maxDialAttempts)
 	for _, timeout := range o.DialTimeouts {
 		within(r, "dial-timeouts", timeout, time.Millisecond, 2*time.Minute)
-	}
-}
-
-func (r *resolver) checkSteering(o *Own) {
-	within(r, "relay-port", o.RelayPort, 1, 65535)
-	r.check("route-table", hostnet.CheckTable(o.RouteTable))
-	r.check("fwmark", hostnet.CheckMark(o.Mark))
-
-	bit := *r.document.IPTables.MasqueradeBit
-	if r.document.Mode == modeNFTables {
-		bit = *r.document.NFTables.MasqueradeBit
-	}
-	if within(r, r.section("iptables-masquerade-bit", "nftables.masqueradeBit"), bit, 0, 31) {
-		r.require(o.Mark != 1<<bit, "fwmark", "%#x is kube-proxy's masquerade bit; pick another", o.Mark)
 	}
 }
 

@@ -22,6 +22,7 @@ func (r *resolver) settings() translate.Settings {
 		NodePortAddresses:  r.nodePortAddresses(),
 		LocalhostNodePorts: *r.document.IPTables.LocalhostNodePorts,
 		MasqueradeAll:      r.masqueradeAll(),
+		DropUnallocated:    r.document.Mode == modeNFTables,
 		DefaultLane:        r.flags.lane,
 		DNS:                r.flags.own.DNS.Mode.On(),
 		DNSServices:        dnsServices,

@@ -10,11 +10,19 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
 )
 
-// addIgnoredFlags defines the flags that only need to parse.
+// addDeprecatedFlags defines the flags of earlier releases, with the defaults that they had.
+func addDeprecatedFlags(set *pflag.FlagSet) {
+	set.Uint32("fwmark", 0x1000, "")
+	set.Int("route-table", 10260, "")
+	set.Uint16("relay-port", 10260, "")
+}
+
+// addIgnoredFlags defines kube-proxy's flags that only need to parse.
 func (f *Flags) addIgnoredFlags(set *pflag.FlagSet) {
 	d := f.document
 	set.DurationVar(&d.ConfigSyncPeriod.Duration, "config-sync-period", defaultConfigSyncPeriod, "")
 	set.Var((*gatesValue)(&d.FeatureGates), "feature-gates", "")
+	set.Int32Var(d.IPTables.MasqueradeBit, "iptables-masquerade-bit", *d.IPTables.MasqueradeBit, "")
 	set.DurationVar(&d.IPTables.MinSyncPeriod.Duration, "iptables-min-sync-period", defaultMinSyncPeriod, "")
 	set.StringSliceVar(&d.IPVS.ExcludeCIDRs, "ipvs-exclude-cidrs", nil, "")
 	set.DurationVar(&d.IPVS.MinSyncPeriod.Duration, "ipvs-min-sync-period", defaultMinSyncPeriod, "")
@@ -40,7 +48,7 @@ func (r *resolver) warnUnused() {
 	for _, group := range r.flags.groups {
 		group.flags.VisitAll(func(flag *pflag.Flag) {
 			if flag.Changed {
-				r.warnUnusedFlag(flag, group.title == ignoredTitle)
+				r.warnUnusedFlag(flag, group.isIgnored())
 			}
 		})
 	}

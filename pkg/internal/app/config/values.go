@@ -1,7 +1,6 @@
 package config
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -50,21 +49,6 @@ func (c *choiceValue[T]) Set(text string) error {
 		return fmt.Errorf("it must be one of %s", listed(c.allowed))
 	}
 	*c.value = T(text)
-	return nil
-}
-
-// markValue is a packet mark, which people read in hexadecimal.
-type markValue uint32
-
-func (m *markValue) String() string { return fmt.Sprintf("%#x", uint32(*m)) }
-func (*markValue) Type() string     { return "mask" }
-
-func (m *markValue) Set(text string) error {
-	mark, err := strconv.ParseUint(text, 0, 32)
-	if err != nil {
-		return errors.New("it must be a 32-bit number with one bit set, such as 0x1000")
-	}
-	*m = markValue(mark)
 	return nil
 }
 

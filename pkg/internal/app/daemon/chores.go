@@ -2,12 +2,14 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 )
 
 // No one serves new flows between the removal of kube-proxy's rules and the next
@@ -39,17 +41,70 @@ func (d *daemon) startChores() {
 		}
 	})
 	d.chores.running.Go(func() { d.data.Load().kernel.Run(ctx) })
+	d.chores.running.Go(func() { d.guardTable(ctx) })
+	d.chores.running.Go(func() { d.watchFirewall(ctx) })
+	d.chores.running.Go(func() { d.removeFormat1(ctx) })
 	d.chores.running.Go(func() { d.localhost.run(ctx) })
 	d.chores.running.Go(func() { d.watchForKubeProxy(ctx) })
 }
 
+// every calls step at once and then at each interval, until it reports that it is done or ctx ends.
+func every(ctx context.Context, interval time.Duration, step func() (done bool)) {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for !step() {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+	}
+}
+
+func (d *daemon) guardTable(ctx context.Context) {
+	every(ctx, time.Second, func() bool {
+		err := d.data.Load().kernel.GuardTable(ctx, func() { d.host.CountRepair(hostnet.PartTable) })
+		if err != nil {
+			d.log.Warn("cannot watch the nftables table", "error", err)
+		}
+		return err == nil
+	})
+}
+
+func (d *daemon) watchFirewall(ctx context.Context) {
+	every(ctx, time.Second, func() bool {
+		d.checkForSocketRules()
+		return false
+	})
+}
+
+// checkForSocketRules assumes the worst of a firewall that cannot be read.
+func (d *daemon) checkForSocketRules() {
+	present, err := hostcheck.SocketMatches()
+	if err := errors.Join(err, d.data.Load().kernel.SetSocketRules(present || err != nil)); err != nil {
+		d.log.Warn("cannot look for firewall rules that match on sockets", "error", err)
+	}
+}
+
+// removeFormat1 takes away the link and the routing rules of that format, once no flow needs them.
+func (d *daemon) removeFormat1(ctx context.Context) {
+	every(ctx, time.Second, func() bool {
+		if d.data.Load().kernel.HasFormat1() {
+			return false
+		}
+		err := d.host.RemoveFormat1()
+		if err != nil {
+			d.log.Warn("cannot remove what the first release left on the node", "error", err)
+		}
+		return err == nil
+	})
+}
+
 func (d *daemon) watchForKubeProxy(ctx context.Context) {
-	for reclaimed := false; ; {
+	for {
 		wait := servingPoll
 		if d.state.standbyReason() != "" {
-			wait, reclaimed = standbyPoll, false
-		} else if !reclaimed {
-			reclaimed = d.reclaimUDP()
+			wait = standbyPoll
 		}
 		select {
 		case <-ctx.Done():
@@ -60,17 +115,6 @@ func (d *daemon) watchForKubeProxy(ctx context.Context) {
 			d.log.Warn("cannot switch between serving and standing by", "error", err)
 		}
 	}
-}
-
-func (d *daemon) reclaimUDP() bool {
-	switch count, err := d.data.Load().kernel.ReclaimUDP(); {
-	case err != nil:
-		d.log.Warn("cannot clear kube-proxy's UDP conntrack entries", "error", err)
-		return false
-	case count > 0:
-		d.log.Info("took over UDP flows from kube-proxy", "flows", count)
-	}
-	return true
 }
 
 // checkForKubeProxy makes the daemon stand by for as long as kube-proxy has rules on the node.

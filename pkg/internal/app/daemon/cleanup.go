@@ -14,6 +14,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 )
@@ -21,7 +22,7 @@ import (
 const (
 	// kubeProxySettling lets kube-proxy write its second IP family.
 	kubeProxySettling = time.Second
-	// lastRequests is how long connections get to end once kube-proxy has the new ones.
+	// lastRequests is how long the connections of format 1 get to end, once kube-proxy has the new ones.
 	lastRequests = 5 * time.Second
 	drainPoll    = 250 * time.Millisecond
 )
@@ -45,7 +46,7 @@ func Cleanup(ctx context.Context, paths config.Paths, patience time.Duration, lo
 				log.Warn("cannot let the last connections end", "error", err)
 			}
 		}
-		return errors.Join(hostnet.Cleanup(pinDir), store.Remove(pinDir), admin.Remove(paths.StateDir))
+		return errors.Join(hostnet.Cleanup(pinDir), nftables.Remove(), store.Remove(pinDir), admin.Remove(paths.StateDir))
 	})
 }
 
@@ -59,7 +60,8 @@ func awaitKubeProxy(ctx context.Context, patience time.Duration) error {
 	return fmt.Errorf("kube-proxy wrote no rules within %s, so sluice's programs stay and keep serving", patience)
 }
 
-// drain leaves new flows to kube-proxy, and waits a little for the open connections.
+// drain leaves new flows to kube-proxy, and waits a little for the connections of format 1.
+// All others are conntrack's, and carry on without sluice.
 func drain(ctx context.Context, pinDir string) error {
 	kernel, err := datapath.OpenReader(pinDir)
 	if err != nil {
@@ -69,7 +71,9 @@ func drain(ctx context.Context, pinDir string) error {
 	if err := kernel.Retire(); err != nil {
 		return err
 	}
-	isOpen := func(flow datapath.Flow) bool { return flow.Protocol == model.TCP && flow.State != "closed" }
+	isOpen := func(flow datapath.Flow) bool {
+		return flow.Format1 && flow.Protocol == model.TCP && flow.State != "closed"
+	}
 	for deadline := time.Now().Add(lastRequests); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(drainPoll) {
 		if flows, err := kernel.Flows(); !slices.ContainsFunc(flows, isOpen) {
 			return err

@@ -26,7 +26,6 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/kube"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/manifests"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/source"
-	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
@@ -156,9 +155,7 @@ func assemble(ctx context.Context, c *config.Config, log *slog.Logger) (_ *daemo
 	d.sites = newSites(d, observer.Handler(d.nodeReady), registry)
 	d.nodePorts = health.NewNodePorts(d.tracker, d.sites.setNodePorts)
 	d.localhost = newLocalhostPorts(d.warn, log)
-	d.host = hostnet.New(hostnet.Options{
-		PinDir: d.pinDir, Mark: c.Mark, Table: c.RouteTable, RulesOnDemand: c.Settings.DefaultLane == translate.DirectLane, Log: log,
-	})
+	d.host = hostnet.New(hostnet.Options{PinDir: d.pinDir, Log: log})
 	d.controller = controller.New(controller.Options{
 		Source: objects, Settings: c.Settings, Observer: observer, SyncPeriod: c.SyncPeriod, Held: true, Log: log,
 		// The relay must know a Service before the kernel sends it that Service's flows.

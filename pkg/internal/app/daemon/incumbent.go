@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
@@ -35,11 +37,20 @@ func (d incumbent) Yield() (takeover.Listeners, error) {
 	return listeners, nil
 }
 
-func (d incumbent) Export() (*contract.Snapshot, error) {
+// vacateTime is what the connections get to reach the kernel in a rollback. Most need a few milliseconds.
+const vacateTime = 500 * time.Millisecond
+
+func (d incumbent) Export(rollback bool) (*contract.Snapshot, error) {
 	if !d.hasStarted() {
 		return nil, nil
 	}
-	return d.data.Load().relay.Export()
+	relay := d.data.Load().relay
+	if rollback {
+		ctx, cancel := context.WithTimeout(context.Background(), vacateTime)
+		defer cancel()
+		relay.Vacate(ctx)
+	}
+	return relay.Export()
 }
 
 func (d incumbent) Release() {
@@ -60,7 +71,7 @@ func (d incumbent) Resume(cause error) {
 	data.relay.Resume()
 	err := data.kernel.Reload()
 	d.controller.Resume()
-	d.report(errors.Join(err, d.attach()))
+	d.report(errors.Join(err, d.checkForKubeProxy(), d.attach()))
 	d.state.setPhase(admin.Serving)
 	d.startChores()
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
@@ -18,7 +19,10 @@ import (
 // serve claims the node and holds it until ctx ends or a successor comes.
 func (d *daemon) serve(ctx context.Context) error {
 	c := d.config
-	node, err := takeover.Join(ctx, takeover.Options{StateDir: c.StateDir, BPFFS: c.BPFFS, Instance: c.Instance, Timeout: c.TakeoverTimeout, Log: d.log})
+	node, err := takeover.Join(ctx, takeover.Options{
+		StateDir: c.StateDir, BPFFS: c.BPFFS, Instance: c.Instance, Format: datapath.FormatVersion,
+		Timeout: c.TakeoverTimeout, Log: d.log,
+	})
 	if err != nil {
 		return err
 	}
@@ -63,15 +67,7 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 	if err != nil {
 		return err
 	}
-	if err := d.takeNode(node); err != nil {
-		inherited.Close()
-		return err
-	}
-	data := d.data.Load()
-	report, err := data.kernel.Commit()
-	if err == nil {
-		err = data.relay.Start()
-	}
+	report, err := d.takeNode(node)
 	if err != nil {
 		inherited.Close()
 		return err
@@ -89,33 +85,83 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 	return nil
 }
 
-// takeNode does the steps that a predecessor can still undo.
-func (d *daemon) takeNode(node *takeover.Node) error {
+// takeNode fills the maps, attaches the programs and starts the relay.
+func (d *daemon) takeNode(node *takeover.Node) (report datapath.Report, err error) {
 	if err := d.load(); err != nil {
-		return err
+		return report, err
 	}
 	data := d.data.Load()
+	d.checkForSocketRules()
 	if err := d.checkForKubeProxy(); err != nil {
-		return err
+		return report, err
 	}
 	d.controller.Resume()
+	// Without the table no flow would be translated, and a predecessor had better carry on.
+	if err := data.kernel.Err(); err != nil {
+		return report, err
+	}
+	succeed := d.succeed
+	if data.kernel.Upgrades() && node.HasPredecessor() {
+		succeed = d.succeedFormat1
+	}
+	if err := succeed(node); err != nil {
+		return report, err
+	}
+	return data.kernel.Commit()
+}
+
+// succeed takes the relay's namespace and connections from any predecessor, which can undo all up to node.Commit.
+func (d *daemon) succeed(node *takeover.Node) error {
+	if err := d.importRelay(node); err != nil {
+		return err
+	}
+	if err := d.attach(); err != nil {
+		return err
+	}
+	if err := node.Commit(); err != nil {
+		return err
+	}
+	return d.data.Load().relay.Start()
+}
+
+// format1Overlap lets a daemon of format 1 accept and dial the last connections that reached it.
+const format1Overlap = 300 * time.Millisecond
+
+// succeedFormat1 takes the new flows first. This relay could adopt the old one's
+// connections, but not those that still wait in its listener.
+func (d *daemon) succeedFormat1(node *takeover.Node) error {
+	relay := d.data.Load().relay
+	if err := d.attach(); err != nil {
+		return err
+	}
+	if err := relay.Start(); err != nil {
+		return err
+	}
+	time.Sleep(format1Overlap)
+	relay.Pause()
+	if err := d.importRelay(node); err != nil {
+		return err
+	}
+	if err := node.Commit(); err != nil {
+		return err
+	}
+	relay.Resume()
+	return nil
+}
+
+func (d *daemon) importRelay(node *takeover.Node) error {
 	snapshot, err := node.Receive()
-	if err != nil {
+	if snapshot == nil {
 		return err
 	}
-	if snapshot != nil {
-		d.tookOver.Add(1)
-		// A rollback must go through, even at the price of the connections in Go.
-		if err := data.relay.Import(snapshot); errors.Is(err, contract.ErrSnapshotVersion) {
-			d.warn("ConnectionsLost", err.Error())
-		} else if err != nil {
-			return err
-		}
+	d.tookOver.Add(1)
+	err = d.data.Load().relay.Import(snapshot)
+	// A rollback must go through, even at the price of the connections in Go.
+	if errors.Is(err, contract.ErrSnapshotVersion) {
+		d.warn("ConnectionsLost", err.Error())
+		return nil
 	}
-	if err := errors.Join(data.kernel.CatchUp(), d.attach()); err != nil {
-		return err
-	}
-	return node.Commit()
+	return err
 }
 
 // load makes the data plane, unless it is there.
@@ -125,13 +171,13 @@ func (d *daemon) load() error {
 	}
 	c := d.config
 	kernel, err := datapath.Open(datapath.Options{
-		PinDir: d.pinDir, Mark: c.Mark, RelayPort: c.RelayPort, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Log: d.log,
+		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Bypass: c.Bypass, Log: d.log,
 	})
 	if err != nil {
 		return err
 	}
 	sockets, err := userspace.New(contract.Config{
-		Kernel: kernel.Kernel(), Log: d.log, Port: c.RelayPort, Mark: c.Mark, DialTimeouts: c.DialTimeouts,
+		Kernel: kernel.Kernel(), Log: d.log, DialTimeouts: c.DialTimeouts,
 		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS, PerService: c.MetricsPerService,
 	})
 	if err != nil {
@@ -143,8 +189,13 @@ func (d *daemon) load() error {
 }
 
 func (d *daemon) attach() error {
-	kernel := d.data.Load().kernel
-	return d.host.Attach(kernel.Programs(), func(state *hostnet.State) error {
+	data := d.data.Load()
+	kernel := data.kernel
+	namespace, err := data.relay.Namespace()
+	if err := errors.Join(err, kernel.CatchUp()); err != nil {
+		return err
+	}
+	return d.host.Attach(kernel.Programs(), namespace, func(state *hostnet.State) error {
 		addresses := make([]netip.Addr, len(state.Addresses))
 		for i, address := range state.Addresses {
 			addresses[i] = address.Addr
@@ -181,7 +232,7 @@ func (d *daemon) noteMigration(report datapath.Report) {
 	if len(report.Migrated) > 0 {
 		d.log.Info("migrated the stored state", "from", report.Found, "entries", report.Migrated)
 	}
-	if lost := report.Lost["flows"]; report.Newer || lost > 0 {
+	if lost := report.Lost[datapath.FlowTable]; report.Newer || lost > 0 {
 		d.warn("FlowsLost", fmt.Sprintf("%d flows could not be carried over from the stored state of format %d; `sluice flows --lost` lists them", lost, report.Found))
 	}
 }

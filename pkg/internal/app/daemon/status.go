@@ -73,10 +73,18 @@ func (d *daemon) ready() error {
 	case phase == admin.Starting, !d.controller.Status().Ready:
 		return errors.New("the first full state is not in the kernel yet")
 	case phase == admin.Serving, phase == admin.HandingOver:
-		return nil
+		return d.tableErr()
 	default:
 		return errors.New("the daemon is " + string(phase))
 	}
+}
+
+// tableErr says why the nftables table is not in place. No new flow is translated without it.
+func (d *daemon) tableErr() error {
+	if data := d.data.Load(); data != nil {
+		return data.kernel.Err()
+	}
+	return nil
 }
 
 // nodeReady is ready for the node's own port. A request that this daemon accepted

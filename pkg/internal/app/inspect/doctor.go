@@ -33,7 +33,7 @@ const (
 )
 
 // Doctor checks whether sluice can work on this node. It needs no state, and changes nothing.
-func Doctor(paths config.Paths, mark uint32) *Diagnosis {
+func Doctor(paths config.Paths) *Diagnosis {
 	d := new(Diagnosis)
 	if d.require("privileges", "the process has the capabilities that it needs", hostcheck.CheckPrivileges()); !d.OK() {
 		return d
@@ -42,8 +42,7 @@ func Doctor(paths config.Paths, mark uint32) *Diagnosis {
 	d.require("bpffs", paths.BPFFS+" will keep the pins", hostcheck.CheckBPFFS(paths.BPFFS))
 	d.checkForwarding()
 	d.checkKubeProxy()
-	d.checkFirewall(mark)
-	d.checkReversePath()
+	d.checkFirewall(0)
 	d.checkLinks(paths.BPFFS)
 	d.checkIPsec()
 	return d
@@ -100,17 +99,6 @@ func (d *Diagnosis) checkFirewall(mark uint32) {
 		}
 		d.add("firewall", warning, fmt.Sprintf("chain %s drops %s packets by default: unless a rule accepts them, %s", chain.Name, chain.Hook, effect),
 			"give the chain `"+rule+"`")
-	}
-}
-
-func (d *Diagnosis) checkReversePath() {
-	chains, err := hostcheck.ReversePathFilters()
-	if len(chains) == 0 {
-		d.require("firewall", "no chain checks the reverse path of the node's own packets", err)
-	}
-	for _, chain := range chains {
-		d.add("firewall", warning, "chain "+chain+" checks the reverse path, which the node's own clients of a Service fail",
-			"begin the chain with `iifname "+hostnet.TurnLink+" accept`")
 	}
 }
 

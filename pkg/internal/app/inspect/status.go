@@ -85,9 +85,6 @@ func writeDaemon(t *Table, d *admin.Status) {
 			t.Row("Lane:", fmt.Sprintf("%s for %d Services (%s)", lane.Lane, lane.Services, lane.Reason))
 		}
 	}
-	if d.Sync.GuardPods {
-		t.Row("Lane:", "direct, without DNS handling, for pods that an egress policy may select")
-	}
 	t.Row("In Go now:", fmt.Sprintf("%d of %d connections, %d of %d UDP flows; %d endpoints skipped",
 		d.Relay.TCP.Active, d.Relay.TCP.Capacity, d.Relay.UDP.Active, d.Relay.UDP.Capacity, d.Relay.SkippedEndpoints))
 	t.Row("DNS:", d.DNS.Mode+", with suffixes "+strings.Join(d.DNS.Suffixes, " "))

@@ -55,6 +55,8 @@ type Options struct {
 	// An instance never takes the node from one that first started after it.
 	// Empty makes each start a new instance.
 	Instance string
+	// Format is the version of the stored state. By it an owner can tell a rollback.
+	Format int
 	// Timeout bounds the time from Begin to Receive. Zero means DefaultTimeout.
 	Timeout time.Duration
 	Log     *slog.Logger

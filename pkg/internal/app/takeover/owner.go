@@ -20,8 +20,9 @@ type Incumbent interface {
 	// Yield stops everything that writes kernel state, but for the relay. It returns
 	// copies of its listeners, which the caller closes, and goes on serving.
 	Yield() (Listeners, error)
-	// Export stops the relay. It returns nil if the relay has not started.
-	Export() (*contract.Snapshot, error)
+	// Export stops the relay. It returns nil if the relay has not started. In a rollback
+	// the successor is of an earlier format, and cannot take over the connections.
+	Export(rollback bool) (*contract.Snapshot, error)
 	// Release closes the relay and the listeners without a word to any peer.
 	Release()
 	// Resume undoes Yield and any Export, also when they failed. The successor
@@ -71,7 +72,7 @@ func (n *Node) handOver(successor *wire, incumbent Incumbent) error {
 		return fmt.Errorf("it speaks takeover protocol %d, not %v (stop it, then start the new one)", protocolVersion, hello.Versions)
 	}
 	n.options.Log.Info("Handing the node to a new daemon")
-	if err := n.transfer(successor, incumbent); err != nil {
+	if err := n.transfer(successor, incumbent, hello.Format < n.options.Format); err != nil {
 		incumbent.Resume(err)
 		return err
 	}
@@ -84,14 +85,14 @@ func (n *Node) handOver(successor *wire, incumbent Incumbent) error {
 	return nil
 }
 
-func (n *Node) transfer(successor *wire, incumbent Incumbent) error {
+func (n *Node) transfer(successor *wire, incumbent Incumbent, rollback bool) error {
 	if err := n.passListeners(successor, incumbent); err != nil {
 		return err
 	}
 	if _, err := successor.expect(kindExport); err != nil {
 		return err
 	}
-	snapshot, err := incumbent.Export()
+	snapshot, err := incumbent.Export(rollback)
 	if err != nil {
 		return err
 	}

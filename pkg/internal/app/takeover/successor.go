@@ -73,7 +73,7 @@ func (n *Node) greet(ctx context.Context) (Listeners, error) {
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	answer, err := n.ask(header{Kind: kindHello, Versions: []int{protocolVersion}}, n.options.Timeout, kindListeners)
+	answer, err := n.ask(header{Kind: kindHello, Versions: []int{protocolVersion}, Format: n.options.Format}, n.options.Timeout, kindListeners)
 	if err != nil {
 		return nil, errors.Join(context.Cause(ctx), err)
 	}
@@ -85,6 +85,9 @@ func (n *Node) greet(ctx context.Context) (Listeners, error) {
 	delete(listeners, guardName)
 	return listeners, nil
 }
+
+// HasPredecessor reports whether Begin has found a daemon to take over from.
+func (n *Node) HasPredecessor() bool { return n.predecessor != nil }
 
 // Receive stops the predecessor's relay and returns it, or nil when there is no
 // predecessor. The caller owns the descriptors. Connections stand still from now

@@ -99,7 +99,7 @@ func (d *daemon) Yield() (Listeners, error) { d.calls <- "yield"; return d.liste
 func (d *daemon) Release()                  { d.calls <- "release" }
 func (d *daemon) Resume(error)              { d.calls <- "resume" }
 
-func (d *daemon) Export() (*contract.Snapshot, error) {
+func (d *daemon) Export(bool) (*contract.Snapshot, error) {
 	d.calls <- "export"
 	return d.snapshot, d.exportErr
 }

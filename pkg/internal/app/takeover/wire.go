@@ -46,6 +46,8 @@ type header struct {
 	Kind kind `json:"kind"`
 	// Versions are those that the successor speaks.
 	Versions []int `json:"versions,omitempty"`
+	// Format is that of the successor's stored state. The first release sent none.
+	Format int `json:"format,omitempty"`
 	// Lease is when the successor will have sent its next message or be dead.
 	Lease       time.Duration `json:"leaseNanoseconds,omitempty"`
 	Reason      string        `json:"reason,omitempty"`

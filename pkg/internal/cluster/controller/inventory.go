@@ -17,10 +17,9 @@ type inventory struct {
 	// slicesOf holds each Service's slices, sorted by name.
 	slicesOf map[model.ServiceName][]*object.Slice
 
-	nodes    map[object.Key]*object.Node
-	pods     map[object.Key]*object.Pod
-	policies map[object.Key]*object.Policy
-	cidrs    map[object.Key]*object.ServiceCIDR
+	nodes map[object.Key]*object.Node
+	pods  map[object.Key]*object.Pod
+	cidrs map[object.Key]*object.ServiceCIDR
 }
 
 func newInventory() inventory {
@@ -30,7 +29,6 @@ func newInventory() inventory {
 		slicesOf: map[model.ServiceName][]*object.Slice{},
 		nodes:    map[object.Key]*object.Node{},
 		pods:     map[object.Key]*object.Pod{},
-		policies: map[object.Key]*object.Policy{},
 		cidrs:    map[object.Key]*object.ServiceCIDR{},
 	}
 }

@@ -27,9 +27,6 @@ type reconciler struct {
 	dirty map[model.ServiceName]struct{}
 	// served holds what the planes were last offered, apart from empty Services.
 	served map[model.ServiceName]*model.Service
-	// nearby holds the Services that may have an endpoint on this node, and says
-	// whether an ingress policy guards each. Only they depend on pods and policies.
-	nearby map[model.ServiceName]bool
 
 	planes   applier
 	latency  latencyTracker
@@ -55,7 +52,6 @@ func newReconciler(options *Options) *reconciler {
 		viewStale: true,
 		dirty:     map[model.ServiceName]struct{}{},
 		served:    map[model.ServiceName]*model.Service{},
-		nearby:    map[model.ServiceName]bool{},
 		latency:   newLatencyTracker(),
 		tally:     newTally(&options.Settings),
 		warnings:  newWarnings(options.Observer, options.Log),
@@ -73,8 +69,7 @@ func (r *reconciler) absorb(changes source.Changes) {
 	if services+sliceCount > 0 {
 		r.Observer.Changed(services, sliceCount)
 	}
-	others := merge(r.nodes, changes.Nodes, nil) + merge(r.pods, changes.Pods, nil) +
-		merge(r.policies, changes.Policies, nil) + merge(r.cidrs, changes.ServiceCIDRs, nil)
+	others := merge(r.nodes, changes.Nodes, nil) + merge(r.pods, changes.Pods, nil) + merge(r.cidrs, changes.ServiceCIDRs, nil)
 	was, now := r.condition, changes.Condition
 	r.condition = now
 	r.viewStale = r.viewStale || others > 0 || !slices.Equal(was.Unread, now.Unread)
@@ -153,8 +148,7 @@ func (r *reconciler) reconcile() outcome {
 
 func (r *reconciler) synced(family model.Family) bool { return r.planes.healthy(family) }
 
-// renewView marks the Services that the new view translates differently, and
-// reports whether that is all of them.
+// renewView marks every Service if the new view may translate any differently, and reports whether it did.
 func (r *reconciler) renewView() bool {
 	old := r.view
 	r.view, r.viewStale = translate.NewView(&r.Settings, r.surroundings()), false
@@ -163,26 +157,17 @@ func (r *reconciler) renewView() bool {
 		r.touchAll()
 		return true
 	}
-	if !r.view.GuardsAlike(old) {
-		for name, guarded := range r.nearby {
-			if r.view.Guards(r.slicesOf[name]) != guarded {
-				r.dirty[name] = struct{}{}
-			}
-		}
-	}
 	return false
 }
 
 // surroundings forgets the Pods and ranges that can no longer be watched, since
-// their addresses get reused. Old policies stay: they err on the safe side.
+// their addresses get reused.
 func (r *reconciler) surroundings() translate.Surroundings {
-	around := translate.Surroundings{Node: r.node(), Pods: r.pods, Policies: r.policies, ServiceCIDRs: r.cidrs}
+	around := translate.Surroundings{Node: r.node(), Pods: r.pods, ServiceCIDRs: r.cidrs}
 	for _, resource := range r.condition.Unread {
 		switch resource {
 		case source.Pods:
-			around.Pods, around.Blind = nil, true
-		case source.Policies:
-			around.Blind = true
+			around.Pods = nil
 		case source.ServiceCIDRs:
 			around.ServiceCIDRs = nil
 		default:
@@ -213,11 +198,6 @@ func (r *reconciler) translateDirty() []*model.Service {
 func (r *reconciler) translate(name model.ServiceName) (*model.Service, bool) {
 	service, from, was := r.services[object.Key(name)], r.slicesOf[name], r.served[name]
 	r.warnings.ofService(name, service, from, r.condition.Handwritten)
-	if service != nil && translate.MayRunHere(from) {
-		r.nearby[name] = r.view.Guards(from)
-	} else {
-		delete(r.nearby, name)
-	}
 	// The slices may be in the manifest that is unread, and an earlier daemon's
 	// endpoints are better than none.
 	if was == nil && (service == nil || r.condition.Partial && len(from) == 0) {
@@ -245,7 +225,6 @@ func (r *reconciler) status() *Status {
 		Source:          r.Source.String(),
 		Ready:           r.ready,
 		LastSync:        r.lastSync,
-		GuardPods:       r.view != nil && r.view.Node.GuardPods,
 		FailingServices: len(r.planes.refused),
 		ApplyFailures:   r.planes.refusals,
 		MissingGrants:   missingGrants(r.condition.Forbidden),

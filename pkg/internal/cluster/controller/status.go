@@ -24,7 +24,7 @@ type Status struct {
 	// NoLocalEndpoints counts the ports that have a Local policy and endpoints,
 	// but none on this node. It always has both policies in both families.
 	NoLocalEndpoints []NoLocalCount `json:"noLocalEndpoints"`
-	// GuardPods is true while NetworkPolicies decide the lane of pods' flows.
+	// GuardPods is always false. The key stays for readers of the JSON.
 	GuardPods bool      `json:"guardPods"`
 	DNSPorts  []DNSPort `json:"dnsPorts"`
 	// PendingServices and PendingSlices count changes that wait to be applied.

@@ -31,9 +31,8 @@ var grantEffects = map[source.Resource]string{
 	source.Services:     "changes to Services are not seen",
 	source.Slices:       "changes to endpoints are not seen",
 	source.Nodes:        "/healthz fails, and zone hints and the Node's addresses and annotation are not seen",
-	source.Pods:         "lane auto means direct, so there are no dial retries and no DNS handling; DNS cannot tell a pod's namespace on any lane",
-	source.Policies:     "lane auto means direct, so there are no dial retries and no DNS handling",
-	source.ServiceCIDRs: "traffic to cluster IPs that no Service has is routed on instead of dropped",
+	source.Pods:         "DNS cannot tell a pod's namespace, so it does not retry a name with the pod's search list",
+	source.ServiceCIDRs: "traffic to cluster IPs that no Service has is routed on, even in nftables mode",
 }
 
 // warnings remembers the faults that stand, so that each is raised only once.

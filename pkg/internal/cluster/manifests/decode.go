@@ -87,8 +87,6 @@ func (d *decoder) decode(data []byte, at string, implied metav1.TypeMeta) {
 		decodeAs(d, source.NodeKind, data, at, kind, nil)
 	case "v1 Pod":
 		decodeAs(d, source.PodKind, data, at, kind, placePod(d.nodeName))
-	case "networking.k8s.io/v1 NetworkPolicy":
-		decodeAs(d, source.PolicyKind, data, at, kind, nil)
 	case "networking.k8s.io/v1 ServiceCIDR":
 		decodeAs(d, source.ServiceCIDRKind, data, at, kind, nil)
 	case "v1 Endpoints":
@@ -105,7 +103,7 @@ func (d *decoder) decode(data []byte, at string, implied metav1.TypeMeta) {
 
 var (
 	typeName  = regexp.MustCompile(`^([a-z0-9.-]+/)?[a-z0-9]+ [A-Za-z0-9]+$`)
-	readKinds = []string{"Service", "EndpointSlice", "Node", "Pod", "NetworkPolicy", "ServiceCIDR"}
+	readKinds = []string{"Service", "EndpointSlice", "Node", "Pod", "ServiceCIDR"}
 )
 
 func decodeAs[A any, P source.APIObject[A], T any](d *decoder, k source.Kind[A, P, T], data []byte, at, name string, check func(P) []complaint) {

@@ -54,7 +54,6 @@ func (s *APIServer) Run(ctx context.Context, inbox *Inbox) {
 	group.Go(func() { follow(ctx, SliceKind, s.client.Discovery, ownSlices, s.nodeName, progress) })
 	group.Go(func() { follow(ctx, NodeKind, s.client.Core, ownNode, s.nodeName, progress) })
 	group.Go(func() { follow(ctx, PodKind, s.client.Core, ownPods, s.nodeName, progress) })
-	group.Go(func() { follow(ctx, PolicyKind, s.client.Networking, query{}, s.nodeName, progress) })
 	group.Go(func() { follow(ctx, ServiceCIDRKind, s.client.Networking, query{}, s.nodeName, progress) })
 	group.Wait()
 	progress.stop()
@@ -80,7 +79,7 @@ type watchState struct {
 }
 
 func newProgress(inbox *Inbox, log *slog.Logger) *progress {
-	watches := map[Resource]*watchState{Services: {}, Slices: {}, Nodes: {}, Pods: {}, Policies: {}, ServiceCIDRs: {}}
+	watches := map[Resource]*watchState{Services: {}, Slices: {}, Nodes: {}, Pods: {}, ServiceCIDRs: {}}
 	return &progress{inbox: inbox, log: log, watches: watches}
 }
 

@@ -47,11 +47,6 @@ var (
 		Read:  object.ReadPod,
 		Delta: func(c *Changes) *Delta[object.Pod] { return &c.Pods },
 	}
-	PolicyKind = Kind[networkingv1.NetworkPolicy, *networkingv1.NetworkPolicy, object.Policy]{
-		Resource: Policies, Namespaced: true,
-		Read:  func(policy *networkingv1.NetworkPolicy, _ string) *object.Policy { return object.ReadPolicy(policy) },
-		Delta: func(c *Changes) *Delta[object.Policy] { return &c.Policies },
-	}
 	ServiceCIDRKind = Kind[networkingv1.ServiceCIDR, *networkingv1.ServiceCIDR, object.ServiceCIDR]{
 		Resource: ServiceCIDRs,
 		Read: func(cidr *networkingv1.ServiceCIDR, _ string) *object.ServiceCIDR {

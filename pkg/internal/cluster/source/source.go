@@ -27,7 +27,6 @@ const (
 	Slices       Resource = "endpointslices.discovery.k8s.io"
 	Nodes        Resource = "nodes"
 	Pods         Resource = "pods"
-	Policies     Resource = "networkpolicies.networking.k8s.io"
 	ServiceCIDRs Resource = "servicecidrs.networking.k8s.io"
 )
 
@@ -73,7 +72,6 @@ type Changes struct {
 	Slices       Delta[object.Slice]
 	Nodes        Delta[object.Node]
 	Pods         Delta[object.Pod]
-	Policies     Delta[object.Policy]
 	ServiceCIDRs Delta[object.ServiceCIDR]
 	// Condition is the source's present one, whether or not it changed.
 	Condition Condition

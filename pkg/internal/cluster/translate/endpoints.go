@@ -36,6 +36,7 @@ func (v *View) endpoints(key model.PortKey, from []*object.Slice) []model.Endpoi
 			Serving:     c.Serving,
 			Terminating: c.Terminating,
 			OnNode:      c.Runs == object.Here,
+			Elsewhere:   c.Runs == object.Elsewhere,
 			InCluster:   c.Ready && preferred(c) || !anyReady && lastResort,
 			InLocal:     c.Runs == object.Here && (c.Ready || !anyReadyHere && lastResort),
 		}

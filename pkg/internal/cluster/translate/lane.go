@@ -11,22 +11,18 @@ import (
 const maxQuoted = 40
 
 // lane chooses where a port's new flows start. The cases go strongest first.
-func (v *View) lane(protocol model.Protocol, wish LaneChoice, guarded bool) (model.Lane, model.LaneReason) {
+func (v *View) lane(protocol model.Protocol, wish LaneChoice) (model.Lane, model.LaneReason) {
 	switch {
 	case protocol == model.SCTP:
 		return model.Direct, model.ReasonProtocol
 	case v.direct:
 		return model.Direct, model.ReasonNode
-	case guarded:
-		return model.Direct, model.ReasonPolicy
 	case wish == DirectLane:
 		return model.Direct, model.ReasonAnnotation
 	case wish == RelayLane:
 		return model.Relay, model.ReasonAnnotation
 	case v.settings.DefaultLane == DirectLane:
 		return model.Direct, model.ReasonDefault
-	case v.settings.DefaultLane != RelayLane && v.blind:
-		return model.Direct, model.ReasonNoAccess
 	default:
 		return model.Relay, model.ReasonDefault
 	}

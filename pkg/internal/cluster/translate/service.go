@@ -21,7 +21,7 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 	}
 	served.HealthCheckPort = service.HealthCheckPort
 	served.Ports = make([]model.Port, 0, len(service.ClusterIPs)*len(service.Ports))
-	wish, guarded := laneWish(service.Lane), v.Guards(from)
+	wish := laneWish(service.Lane)
 	for _, clusterIP := range service.ClusterIPs {
 		family := model.FamilyOf(clusterIP)
 		sourceRanges := v.sourceRanges(service, family)
@@ -36,7 +36,7 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 				SourceRanges:  sourceRanges,
 				Affinity:      service.Affinity,
 			}
-			port.Lane, port.LaneReason = v.lane(spec.Protocol, wish, guarded)
+			port.Lane, port.LaneReason = v.lane(spec.Protocol, wish)
 			port.DNS = port.Lane == model.Relay && v.settings.carriesDNS(key, spec.Port)
 			served.Ports = append(served.Ports, port)
 		}
@@ -90,4 +90,8 @@ func (v *View) sourceRanges(service *object.Service, family model.Family) []neti
 	}
 	slices.SortFunc(ranges, netip.Prefix.Compare)
 	return slices.Compact(ranges)
+}
+
+func anyContains(prefixes []netip.Prefix, addr netip.Addr) bool {
+	return slices.ContainsFunc(prefixes, func(prefix netip.Prefix) bool { return prefix.Contains(addr) })
 }

@@ -16,6 +16,8 @@ type Settings struct {
 	NodePortAddresses  NodePortAddresses
 	LocalhostNodePorts bool
 	MasqueradeAll      bool
+	// DropUnallocated is true in kube-proxy's nftables mode. See model.Node.
+	DropUnallocated bool
 
 	// DetectLocal says which of the three fields after it recognises pod traffic.
 	DetectLocal     DetectLocal
@@ -45,7 +47,7 @@ const (
 // LaneChoice is a wish for a lane. Empty means AutoLane.
 type LaneChoice string
 
-// The values of --default-lane and of the lane annotation.
+// The values of --default-lane and of the lane annotation. As a default, AutoLane means RelayLane.
 const (
 	AutoLane   LaneChoice = "auto"
 	RelayLane  LaneChoice = "relay"

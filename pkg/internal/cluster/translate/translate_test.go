@@ -8,8 +8,6 @@ import (
 	"testing"
 	"unique"
 
-	"k8s.io/apimachinery/pkg/labels"
-
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
 )
@@ -79,35 +77,31 @@ func TestHowEndpointsAreSlicedMakesNoDifference(t *testing.T) {
 }
 
 func TestWhatOutranksWhatInTheChoiceOfLane(t *testing.T) {
-	withPolicy := Surroundings{
-		Pods: map[object.Key]*object.Pod{
-			{Name: "selected"}: {Addrs: []netip.Addr{podAddr(1)}, Labels: labels.Set{"app": "db"}},
-			{Name: "free"}:     {Addrs: []netip.Addr{podAddr(2)}},
-		},
-		Policies: map[object.Key]*object.Policy{{Name: "db"}: {Selector: labels.Set{"app": "db"}.AsSelector(), Ingress: true}},
-	}
-	here := func(n int) object.Endpoint { return object.Endpoint{Addr: podAddr(n), Runs: object.Here, Ready: true} }
 	for name, c := range map[string]struct {
 		flag       LaneChoice
 		annotation string
 		around     Surroundings
-		endpoint   object.Endpoint
 		lane       model.Lane
 		reason     model.LaneReason
 	}{
-		"nothing said":                 {AutoLane, "", Surroundings{}, here(1), model.Relay, model.ReasonDefault},
-		"the annotation over the flag": {DirectLane, "relay", Surroundings{}, here(1), model.Relay, model.ReasonAnnotation},
-		"a wrong annotation":           {DirectLane, "Relay", Surroundings{}, here(1), model.Direct, model.ReasonDefault},
-		"the node over the annotation": {RelayLane, "relay", Surroundings{Node: &object.Node{Lane: "direct"}}, here(1), model.Direct, model.ReasonNode},
-		"a policy over both":           {RelayLane, "relay", withPolicy, here(1), model.Direct, model.ReasonPolicy},
-		"a pod that no policy selects": {AutoLane, "", withPolicy, here(2), model.Relay, model.ReasonDefault},
-		"an unknown local pod":         {AutoLane, "", withPolicy, here(3), model.Direct, model.ReasonPolicy},
-		"a pod on another node":        {AutoLane, "", withPolicy, object.Endpoint{Addr: podAddr(3), Runs: object.Elsewhere}, model.Relay, model.ReasonDefault},
-		"policies that cannot be read": {AutoLane, "", Surroundings{Blind: true}, here(1), model.Direct, model.ReasonNoAccess},
+		"nothing said":                 {AutoLane, "", Surroundings{}, model.Relay, model.ReasonDefault},
+		"the annotation over the flag": {DirectLane, "relay", Surroundings{}, model.Relay, model.ReasonAnnotation},
+		"a wrong annotation":           {DirectLane, "Relay", Surroundings{}, model.Direct, model.ReasonDefault},
+		"the node over the annotation": {RelayLane, "relay", Surroundings{Node: &object.Node{Lane: "direct"}}, model.Direct, model.ReasonNode},
 	} {
-		port := portOf(NewView(&Settings{DefaultLane: c.flag}, c.around), c.annotation, sliceOf(c.endpoint))
+		port := portOf(NewView(&Settings{DefaultLane: c.flag}, c.around), c.annotation, sliceOf())
 		if port.Lane != c.lane || port.LaneReason != c.reason {
 			t.Errorf("%s: %s for %s, want %s for %s", name, port.Lane, port.LaneReason, c.lane, c.reason)
+		}
+	}
+}
+
+func TestAnEndpointIsElsewhereOnlyIfItsSliceSaysSo(t *testing.T) {
+	view := NewView(&Settings{}, Surroundings{})
+	for place, want := range map[object.Place]bool{object.Unstated: false, object.Here: false, object.Elsewhere: true} {
+		port := portOf(view, "", sliceOf(object.Endpoint{Addr: podAddr(1), Runs: place}))
+		if got := port.Endpoints[0].Elsewhere; got != want {
+			t.Errorf("place %d: Elsewhere is %t, want %t", place, got, want)
 		}
 	}
 }

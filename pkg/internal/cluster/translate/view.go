@@ -14,10 +14,7 @@ type Surroundings struct {
 	// Node is nil while the node has no object.
 	Node         *object.Node
 	Pods         map[object.Key]*object.Pod
-	Policies     map[object.Key]*object.Policy
 	ServiceCIDRs map[object.Key]*object.ServiceCIDR
-	// Blind is true when Pods or Policies could not be read.
-	Blind bool
 }
 
 // View is the cluster as one node sees it at one moment.
@@ -29,8 +26,6 @@ type View struct {
 	zone     unique.Handle[string]
 	// direct is true when the Node's annotation turns the relay off.
 	direct bool
-	blind  bool
-	guard  guard
 }
 
 // NewView draws the node-wide conclusions. It keeps none of the maps in around.
@@ -42,8 +37,6 @@ func NewView(settings *Settings, around Surroundings) *View {
 	view := &View{
 		settings: settings,
 		direct:   laneWish(node.Lane) == DirectLane,
-		blind:    around.Blind,
-		guard:    newGuard(node, around.Pods, around.Policies),
 	}
 	if node.Zone != "" {
 		view.zone = unique.Make(node.Zone)
@@ -56,8 +49,7 @@ func NewView(settings *Settings, around Surroundings) *View {
 		NodePortRanges:     settings.NodePortAddresses.resolve(ips),
 		LocalhostNodePorts: settings.LocalhostNodePorts,
 		ServiceRanges:      serviceRanges(around.ServiceCIDRs),
-		GuardPods:          view.guard.active,
-		UnguardedPods:      view.guard.freeClients(),
+		DropUnallocated:    settings.DropUnallocated,
 	}
 	if settings.DNS {
 		view.Node.DNSClients = dnsClients(around.Pods)
@@ -65,10 +57,9 @@ func NewView(settings *Settings, around Surroundings) *View {
 	return view
 }
 
-// Agrees reports whether the two views translate every Service alike, apart from
-// those for which Guards answers differently.
+// Agrees reports whether the two views translate every Service alike.
 func (v *View) Agrees(other *View) bool {
-	return v.zone == other.zone && v.direct == other.direct && v.blind == other.blind && slices.Equal(v.Node.IPs, other.Node.IPs)
+	return v.zone == other.zone && v.direct == other.direct && slices.Equal(v.Node.IPs, other.Node.IPs)
 }
 
 // primaryIPs returns the first address of each family, IPv4 first.

@@ -55,6 +55,9 @@ func (w *Writer) refreshAddress(address bpf.CAddress) error {
 	// An earlier daemon's flags hold until this one knows better.
 	unknown := flagIf(!w.pruned, serviceFlags) | flagIf(w.host == nil, hostFlags)
 	flags |= w.nodeFlags[address] | bpf.CAddressFlag(w.addresses.entries[address])&unknown
+	if (flags^bpf.CAddressFlag(w.addresses.entries[address]))&bpf.CAddressFlagADDRESS_CACHE != 0 {
+		w.touchAll()
+	}
 	if flags == 0 {
 		return w.addresses.remove(address)
 	}

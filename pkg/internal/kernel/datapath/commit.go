@@ -3,30 +3,13 @@ package datapath
 import (
 	"encoding/binary"
 	"errors"
-	"time"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 )
 
-// longestCopy ends the wait of new connections, should the daemon die before Commit.
-const longestCopy = 3 * time.Second
-
-// CatchUp copies the newest flows into maps that Open had to make anew. Call it
-// just before attaching Programs. If the flow table is one of those, new
-// connections wait until Commit: Programs would break one that the copy missed.
-func (d *Datapath) CatchUp() error {
-	if d.store.Migrates(bpf.CMapFlows) || d.store.Migrates(bpf.CMapLegs) {
-		if err := d.holdConnections(kernelTime() + uint64(longestCopy)); err != nil {
-			return err
-		}
-	}
-	return d.store.CatchUp()
-}
-
-func (d *Datapath) holdConnections(until uint64) error {
-	return d.collection.Maps[bpf.CMapCopyingUntil].Put(uint32(0), until)
-}
+// CatchUp copies the newest entries into maps that Open had to make anew. Call it just before attaching Programs.
+func (d *Datapath) CatchUp() error { return d.store.CatchUp() }
 
 // mostLostFlows bounds the memory that a Report holds for the daemon's life.
 const mostLostFlows = 10000
@@ -40,15 +23,20 @@ type Report struct {
 
 // Commit makes these maps the node's current ones. Call it once Programs are attached.
 func (d *Datapath) Commit() (report Report, err error) {
-	released := d.holdConnections(0)
 	report.Report, err = d.store.Commit(func(name string, value []byte) {
 		var entry bpf.CFlowEntry
-		if name != bpf.CMapFlows || len(report.LostFlows) == mostLostFlows {
+		if name != bpf.CMapFlowRecords || len(report.LostFlows) == mostLostFlows {
 			return
 		}
 		if _, err := binary.Decode(value, binary.NativeEndian, &entry); err == nil {
-			report.LostFlows = append(report.LostFlows, identify(&entry.Flow, d.serviceName(entry.Flow.PortId)))
+			report.LostFlows = append(report.LostFlows, identify(&entry.Flow, d.serviceName(entry.Flow.Target.PortId)))
 		}
 	})
-	return report, errors.Join(released, err, d.divertInherited())
+	for _, counts := range []map[string]int{report.Migrated, report.Lost} {
+		if count, present := counts[bpf.CMapFlowRecords]; present {
+			counts[FlowTable] = count
+			delete(counts, bpf.CMapFlowRecords)
+		}
+	}
+	return report, errors.Join(err, d.divertInherited(), d.takeOverFormat1())
 }

@@ -55,7 +55,7 @@ func (c control) call(operation bpf.COperation, message *bpf.CMessage) error {
 
 // on performs an operation on one flow.
 func (c control) on(id contract.FlowID, operation bpf.COperation, message *bpf.CMessage) error {
-	message.Call.Slot, message.Call.Generation = id.Slot(), uint32(id>>32)
+	message.Call.Slot, message.Call.Generation = uint32(id), uint32(id>>32)
 	return c.call(operation, message)
 }
 
@@ -73,8 +73,10 @@ func statusError(status bpf.CStatus) error {
 		return contract.ErrNoPort
 	case bpf.CStatusSTATUS_FULL:
 		return contract.ErrFull
-	case bpf.CStatusSTATUS_FRONTEND:
-		return contract.ErrFrontend
+	case bpf.CStatusSTATUS_NO_ENDPOINT:
+		return contract.ErrNoEndpoint
+	case bpf.CStatusSTATUS_ANSWERED:
+		return contract.ErrAnswered
 	default:
 		return fmt.Errorf("the flow table refused a call with status %d", status)
 	}

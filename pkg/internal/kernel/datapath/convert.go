@@ -12,11 +12,10 @@ import (
 
 // The indexes of a flow's arrays.
 const (
-	clientSide   = bpf.CSideCLIENT
-	endpointSide = bpf.CSideENDPOINT
-	outerLeg     = bpf.CLegOUTER
-	middleLeg    = bpf.CLegMIDDLE
-	wireLeg      = bpf.CLegWIRE
+	clientSide    = bpf.CSideCLIENT
+	endpointSide  = bpf.CSideENDPOINT
+	originalLeg   = bpf.CLegORIGINAL
+	translatedLeg = bpf.CLegTRANSLATED
 )
 
 // toAddress turns an invalid address into zeros.

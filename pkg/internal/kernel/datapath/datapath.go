@@ -2,11 +2,14 @@ package datapath
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
+	"path/filepath"
 	"runtime"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -16,27 +19,25 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/conntrack"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 )
 
 // FormatVersion is that of the pinned maps. See package store for when it must rise.
-const FormatVersion = 1
-
-// DefaultRelayPort is that of Options.
-const DefaultRelayPort = 10260
+const FormatVersion = 2
 
 // defaultMaxFlows follows kube-proxy's limit for conntrack, where each flow has an entry too.
 func defaultMaxFlows() int { return min(max(32768*runtime.NumCPU(), 1<<17), 1<<20) }
 
-// Options set up a Datapath. A zero port, count or duration means the default.
+// Options set up a Datapath. A zero count or duration means the default.
 type Options struct {
 	// PinDir is this network namespace's directory on a bpffs.
-	PinDir    string
-	Mark      uint32
-	RelayPort uint16
-	MaxFlows  int
-	UDPIdle   time.Duration
-	Log       *slog.Logger
+	PinDir   string
+	MaxFlows int
+	UDPIdle  time.Duration
+	// Bypass lets lasting flows skip netfilter, where that changes nothing.
+	Bypass bool
+	Log    *slog.Logger
 }
 
 // Datapath is one daemon's hold on the kernel's half of sluice. Its Writer is a
@@ -47,8 +48,11 @@ type Datapath struct {
 	store *store.Store
 	// collection has the maps as they were at Open. Those that grow are the Writer's.
 	collection *ebpf.Collection
-	kernel     *kernel
-	log        *slog.Logger
+	table      *nftables.Table
+	// upgrades is true if the stored state was of format 1.
+	upgrades bool
+	kernel   *kernel
+	log      *slog.Logger
 	// liveFlows is the count of the last sweep.
 	liveFlows atomic.Int64
 }
@@ -70,21 +74,30 @@ func Open(options Options) (_ *Datapath, err error) {
 	if d.kernel.conntrack, err = conntrack.Open(); err != nil {
 		return nil, err
 	}
+	if d.table, err = nftables.Open(options.Log); err != nil {
+		return nil, err
+	}
+	if err = d.findFormat1(options.PinDir); err != nil {
+		return nil, err
+	}
 	if d.store, err = store.Open(options.PinDir, spec, FormatVersion); err != nil {
 		return nil, err
 	}
-	if d.collection, err = d.load(spec); err != nil {
+	d.collection, err = ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: d.store.Maps()})
+	if err != nil {
+		return nil, fmt.Errorf("load the eBPF programs: %w", err)
+	}
+	if err = d.store.PinProgram(bpf.CProgSluiceControl, d.collection.Programs[bpf.CProgSluiceControl]); err != nil {
 		return nil, err
 	}
-	program := d.collection.Programs[bpf.CProgSluiceControl]
-	if err = d.store.PinProgram(bpf.CProgSluiceControl, program); err != nil {
+	if err = d.kernel.open(d.collection, options.Log); err != nil {
 		return nil, err
 	}
-	if err = d.kernel.open(d.collection, options); err != nil {
+	d.Writer = newWriter(maps.Clone(d.collection.Maps), d.grow, d.table)
+	if err = d.Reload(); err != nil {
 		return nil, err
 	}
-	d.Writer = &Writer{maps: maps.Clone(d.collection.Maps), grow: d.grow}
-	return d, d.Reload()
+	return d, d.adoptFormat1()
 }
 
 func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
@@ -93,35 +106,24 @@ func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
 		return nil, err
 	}
 	slots := uint32(cmp.Or(options.MaxFlows, defaultMaxFlows()))
-	spec.Maps[bpf.CMapFlows].MaxEntries = slots
-	spec.Maps[bpf.CMapLegs].MaxEntries = slots * uint32(bpf.CLegLEGS)
-	spec.Maps[bpf.CMapUsedSlots].MaxEntries = (slots + slotsPerWord - 1) / slotsPerWord
+	spec.Maps[bpf.CMapFlowRecords].MaxEntries = slots
+	spec.Maps[bpf.CMapFlowIndex].MaxEntries = slots * uint32(bpf.CLegLEGS)
+	spec.Maps[bpf.CMapFlowSlotBits].MaxEntries = (slots + slotsPerWord - 1) / slotsPerWord
 	return spec, errors.Join(
 		spec.Variables[bpf.CVarFlowSlots].Set(slots),
-		spec.Variables[bpf.CVarRelayMark].Set(options.Mark),
-		spec.Variables[bpf.CVarRelayPort].Set(cmp.Or(options.RelayPort, DefaultRelayPort)),
 		spec.Variables[bpf.CVarUdpIdle].Set(uint64(cmp.Or(options.UDPIdle, contract.DefaultUDPIdle))),
+		spec.Variables[bpf.CVarBypassEnabled].Set(options.Bypass),
+		spec.Variables[bpf.CVarFirstNote].Set(firstNote(options.PinDir)),
 	)
 }
 
-// load does without conntrack's functions on a kernel that lacks them.
-func (d *Datapath) load(spec *ebpf.CollectionSpec) (*ebpf.Collection, error) {
-	try := func(asksConntrack bool) (*ebpf.Collection, error) {
-		if err := spec.Variables[bpf.CVarAsksConntrack].Set(asksConntrack); err != nil {
-			return nil, err
-		}
-		return ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: d.store.Maps()})
-	}
-	collection, cause := try(true)
-	if cause == nil {
-		return collection, nil
-	}
-	collection, err := try(false)
-	if err != nil {
-		return nil, fmt.Errorf("load the eBPF programs: %w", err)
-	}
-	d.log.Warn("eBPF cannot ask conntrack on this kernel, so source ports may clash with other connections", "cause", cause)
-	return collection, nil
+// firstNote chooses the values of skb->tc_index by which one hook tells the next what it has
+// done. A veth keeps that field, so two nodes on one kernel, as under kind, need different
+// values. The pin directory is named after the namespace's inode, and the kernel counts those up.
+func firstNote(pinDir string) uint16 {
+	const lowest, notes, namespaces = 0x8000, 4, 0x2000
+	inode, _ := strconv.ParseUint(filepath.Base(pinDir), 10, 64)
+	return uint16(lowest + inode%namespaces*notes)
 }
 
 // Programs returns what is to be attached.
@@ -129,26 +131,32 @@ func (d *Datapath) Programs() hostnet.Programs {
 	programs := d.collection.Programs
 	return hostnet.Programs{
 		Ingress: programs[bpf.CProgSluiceIngress], Egress: programs[bpf.CProgSluiceEgress],
-		TurnIngress: programs[bpf.CProgSluiceTurn], LoopbackEgress: programs[bpf.CProgSluiceEgress],
-		Lookup: programs[bpf.CProgSluiceLookup],
+		Return: programs[bpf.CProgSluiceReturn],
+		Lookup: programs[bpf.CProgSluiceLookup], RelayLookup: programs[bpf.CProgSluiceRelayLookup],
 	}
 }
 
 // Kernel returns the relay's view of the data path.
 func (d *Datapath) Kernel() contract.Kernel { return d.kernel }
 
-// ReclaimUDP takes over the UDP flows that kube-proxy's conntrack entries still
-// translate. A client that keeps sending would keep such an entry for ever.
-func (d *Datapath) ReclaimUDP() (int, error) {
-	return d.kernel.conntrack.DeleteTranslatedUDP(d.isUDPFrontend)
+// GuardTable puts the nftables table back whenever another program changes it, until ctx ends.
+func (d *Datapath) GuardTable(ctx context.Context, restored func()) error {
+	return d.table.Watch(ctx, func() {
+		// Flows that started meanwhile have untranslated conntrack entries.
+		d.reviewUDP()
+		restored()
+	})
 }
 
-func (d *Datapath) slots() uint32 { return d.collection.Maps[bpf.CMapFlows].MaxEntries() }
+// Err says why the nftables table is not as it should be, or returns nil.
+func (d *Datapath) Err() error { return d.table.Err() }
+
+func (d *Datapath) slots() uint32 { return d.collection.Maps[bpf.CMapFlowRecords].MaxEntries() }
 
 // Stats returns the kernel's counters. It reads no large map.
 func (d *Datapath) Stats() (Stats, error) {
 	stats, err := readCounters(d.collection.Maps[bpf.CMapCounters])
-	flows := MapFill{Name: bpf.CMapFlows, Entries: int(d.liveFlows.Load()), Capacity: int(d.slots())}
+	flows := MapFill{Name: FlowTable, Entries: int(d.liveFlows.Load()), Capacity: int(d.slots())}
 	stats.Maps = append([]MapFill{flows}, d.fill()...)
 	return stats, err
 }
@@ -156,6 +164,9 @@ func (d *Datapath) Stats() (Stats, error) {
 // Close releases this process's hold. The maps stay pinned, and the programs attached.
 func (d *Datapath) Close() error {
 	d.kernel.close()
+	if d.table != nil {
+		d.table.Close()
+	}
 	if d.collection != nil {
 		d.collection.Close()
 	}

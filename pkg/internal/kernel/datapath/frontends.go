@@ -87,13 +87,22 @@ func (w *Writer) releaseFrontends(old, current *model.Service) error {
 
 func (w *Writer) refreshFrontend(key bpf.CFrontendKey) (err error) {
 	if claims := w.claims[key]; len(claims) > 0 {
+		w.touched.frontends[key] = true
 		err = w.frontends.set(key, bpf.CFrontend{PortId: uint64(claims[0].port), Kind: uint32(claims[0].kind)})
 	} else {
 		delete(w.claims, key)
+		w.noteFrontendGone(key)
 		err = w.frontends.remove(key)
 	}
 	if err != nil {
 		return err
 	}
 	return w.refreshAddress(key.Address)
+}
+
+func (w *Writer) noteFrontendGone(key bpf.CFrontendKey) {
+	w.touched.frontends[key] = true
+	if model.Protocol(key.Protocol) == model.UDP {
+		w.goneUDP[key] = true
+	}
 }

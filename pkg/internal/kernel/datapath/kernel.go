@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -13,6 +15,7 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/conntrack"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/format1"
 )
 
 // kernel implements contract.Kernel.
@@ -20,32 +23,33 @@ type kernel struct {
 	control
 	sockets, heartbeat *ebpf.Map
 	conntrack          *conntrack.Table
-	crafter            crafter
+	events             handshakeEvents
+	sender             sender
 	log                *slog.Logger
+	// nodeMoves tells the Writer of the endpoints that retries have moved the node's own clients to.
+	nodeMoves chan bpf.CTarget
+	// format1 is nil unless flows of that format remain.
+	format1   atomic.Pointer[format1.Table]
+	inherited inheritedFlows
 }
 
-func (k *kernel) open(loaded *ebpf.Collection, options Options) (err error) {
-	k.control, k.log = control{loaded.Programs[bpf.CProgSluiceControl]}, options.Log
-	k.sockets, k.heartbeat = loaded.Maps[bpf.CMapSockets], loaded.Maps[bpf.CMapHeartbeat]
-	k.crafter, err = newCrafter(options.Mark)
-	return err
+func (k *kernel) open(loaded *ebpf.Collection, log *slog.Logger) error {
+	const pendingMoves = 64
+	k.control, k.log = control{loaded.Programs[bpf.CProgSluiceControl]}, log
+	k.sockets, k.heartbeat = loaded.Maps[bpf.CMapRelaySockets], loaded.Maps[bpf.CMapRelayHeartbeat]
+	k.nodeMoves = make(chan bpf.CTarget, pendingMoves)
+	return errors.Join(k.events.open(loaded.Maps[bpf.CMapHandshakes]), k.sender.open())
 }
 
 func (k *kernel) close() {
-	k.crafter.close()
+	k.events.close()
+	k.sender.close()
 	if k.conntrack != nil {
-		_ = k.conntrack.Close()
+		k.conntrack.Close()
 	}
-}
-
-func relayFlow(flow *bpf.CFlow) contract.Flow {
-	f := contract.Flow{
-		ID: idOf(flow), Port: model.PortID(flow.PortId), Set: model.Set(flow.Set),
-		InKernel: bpf.CCarrier(flow.Carrier) != bpf.CCarrierCARRIER_RELAY, Clashed: flow.Clashed,
+	if old := k.format1.Swap(nil); old != nil {
+		old.Close()
 	}
-	f.Client, f.Frontend = legEnds(flow, outerLeg)
-	f.Source, f.Endpoint = legEnds(flow, middleLeg)
-	return f
 }
 
 func (k *kernel) Find(protocol model.Protocol, from, to netip.AddrPort) (contract.Flow, error) {
@@ -53,77 +57,127 @@ func (k *kernel) Find(protocol model.Protocol, from, to netip.AddrPort) (contrac
 	if err := k.call(bpf.COperationOP_FIND, &message); err != nil {
 		return contract.Flow{}, err
 	}
-	return relayFlow(&message.Flow), nil
-}
-
-func (k *kernel) Connect(id contract.FlowID, endpoint netip.AddrPort) (netip.AddrPort, error) {
-	message := bpf.CMessage{Call: bpf.CCall{Endpoint: toEndpoint(endpoint)}}
-	if err := k.on(id, bpf.COperationOP_CONNECT, &message); err != nil {
-		return netip.AddrPort{}, err
+	flow := relayFlow(&message.Flow)
+	if protocol == model.UDP && flow.IsLocalhost() && !flow.Endpoint.IsValid() {
+		if source, endpoint, found := k.inherited.take(flow.Client, flow.Frontend); found {
+			_ = k.connect(&flow, source, endpoint) // or else the relay chooses anew
+		}
 	}
-	source, _ := legEnds(&message.Flow, middleLeg)
-	return source, nil
+	return flow, nil
 }
 
-func (k *kernel) Branch(id contract.FlowID, endpoint netip.AddrPort) (contract.Flow, error) {
-	message := bpf.CMessage{Call: bpf.CCall{Endpoint: toEndpoint(endpoint)}}
-	if err := k.on(id, bpf.COperationOP_BRANCH, &message); err != nil {
+func (k *kernel) Connect(flow *contract.Flow, endpoint netip.AddrPort) error {
+	source, err := sourceOnNode(flow.IsLocalhost(), endpoint)
+	if err != nil {
+		return err
+	}
+	return k.connect(flow, source, endpoint)
+}
+
+func (k *kernel) connect(flow *contract.Flow, source, endpoint netip.AddrPort) error {
+	message := aimedAt(endpoint)
+	message.Call.Tuple = toTuple(model.UDP, source, endpoint)
+	if err := k.on(flow.ID, bpf.COperationOP_CONNECT, &message); err != nil {
+		return err
+	}
+	*flow = relayFlow(&message.Flow)
+	return nil
+}
+
+func (k *kernel) Branch(trunk *contract.Flow, endpoint netip.AddrPort) (contract.Flow, error) {
+	source, err := sourceOnNode(trunk.FromNode, endpoint)
+	if err != nil {
+		return contract.Flow{}, err
+	}
+	message := aimedAt(endpoint)
+	message.Call.Tuple = toTuple(model.UDP, source, endpoint)
+	if err := k.on(trunk.ID, bpf.COperationOP_BRANCH, &message); err != nil {
 		return contract.Flow{}, err
 	}
 	return relayFlow(&message.Flow), nil
 }
 
+func aimedAt(endpoint netip.AddrPort) (message bpf.CMessage) {
+	message.Call.Decision.Target.Endpoint = toEndpoint(endpoint)
+	return message
+}
+
+// sourceOnNode returns the address that a socket of the node would send from, if that is
+// needed. eBPF adds a port.
+func sourceOnNode(needed bool, endpoint netip.AddrPort) (netip.AddrPort, error) {
+	if !needed {
+		return netip.AddrPort{}, nil
+	}
+	// Connecting a UDP socket looks up the route, and sends nothing.
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(endpoint))
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	defer conn.Close()
+	local, _ := conn.LocalAddr().(*net.UDPAddr)
+	return netip.AddrPortFrom(local.AddrPort().Addr().Unmap().WithZone(""), 0), nil
+}
+
 var outcomes = map[bpf.COutcome]contract.Outcome{
-	bpf.COutcomeOUTCOME_WAITING:   contract.Waiting,
-	bpf.COutcomeOUTCOME_TAKEN:     contract.Taken,
-	bpf.COutcomeOUTCOME_LOCALHOST: contract.StaysLocalhost,
-	bpf.COutcomeOUTCOME_HANDSHAKE: contract.StaysHandshake,
-	bpf.COutcomeOUTCOME_MSS:       contract.StaysMSS,
-	bpf.COutcomeOUTCOME_OPTIONS:   contract.StaysOptions,
-	bpf.COutcomeOUTCOME_CLOSING:   contract.StaysClosing,
+	bpf.COutcomeOUTCOME_WAITING:    contract.Waiting,
+	bpf.COutcomeOUTCOME_TAKEN:      contract.Taken,
+	bpf.COutcomeOUTCOME_LOCALHOST:  contract.StaysLocalhost,
+	bpf.COutcomeOUTCOME_FRAGMENTED: contract.StaysFragmented,
+	bpf.COutcomeOUTCOME_CLOSING:    contract.StaysClosing,
 }
 
 func (k *kernel) Offer(id contract.FlowID, drain contract.Drain) (contract.Outcome, error) {
-	message := bpf.CMessage{Call: bpf.CCall{Drain: [2]bool{drain.Client, drain.Endpoint}, EndpointFirst: drain.EndpointFirst}}
+	if id, old, err := k.inFormat1(id); err != nil {
+		return "", err
+	} else if old != nil {
+		return old.Offer(id)
+	}
+	var message bpf.CMessage
+	message.Call.Drain, message.Call.EndpointFirst = [2]bool{drain.Client, drain.Endpoint}, drain.EndpointFirst
 	if err := k.on(id, bpf.COperationOP_OFFER, &message); err != nil {
 		return "", err
 	}
 	for side, reopen := range message.Call.Reopen {
 		if reopen {
-			k.send(windowUpdate(&message.Flow, bpf.CSide(side)))
+			k.send(&message.Flow, windowUpdate(&message.Flow, bpf.CSide(side)))
 		}
 	}
 	return outcomes[bpf.COutcome(message.Call.Outcome)], nil
 }
 
-// send is for segments whose loss TCP or the next sweep makes up for.
-func (k *kernel) send(s segment) {
-	if err := k.crafter.send(s); err != nil {
-		k.log.Debug("cannot send a segment", "to", s.to, "error", err)
-	}
-}
-
-// Settle also tells conntrack of the hand-off. The outer leg no longer passes
-// netfilter, unless it starts on the node, and the middle leg may do so only now and then.
-func (k *kernel) Settle(id contract.FlowID) error {
-	var message bpf.CMessage
-	if err := k.on(id, bpf.COperationOP_DESCRIBE, &message); err != nil {
-		return err
-	}
-	err := k.conntrack.Loosen(legEnds(&message.Flow, middleLeg))
-	if !message.Flow.FromNode {
-		client, frontend := legEnds(&message.Flow, outerLeg)
-		err = errors.Join(err, k.conntrack.Delete(model.TCP, client, frontend))
-	}
-	return errors.Join(err, k.on(id, bpf.COperationOP_SETTLE, &message))
-}
-
 func (k *kernel) Close(id contract.FlowID) error {
+	if id, old, err := k.inFormat1(id); err != nil {
+		return err
+	} else if old != nil {
+		return old.End(id)
+	}
 	return k.on(id, bpf.COperationOP_CLOSE, new(bpf.CMessage))
 }
 
-func pinMessage(port model.PortID, client netip.Addr) bpf.CMessage {
-	return bpf.CMessage{Call: bpf.CCall{Tuple: bpf.CTuple{Src: toAddress(client)}, Decision: bpf.CDecision{PortId: uint64(port)}}}
+// inFormat1 returns the old table, and the ID there, for a flow of format 1. For any other it returns no table.
+func (k *kernel) inFormat1(id contract.FlowID) (contract.FlowID, *format1.Table, error) {
+	id, isOld := id.Format1()
+	if !isOld {
+		return id, nil, nil
+	}
+	old := k.format1.Load()
+	if old == nil {
+		return id, nil, contract.ErrNoFlow
+	}
+	return id, old, nil
+}
+
+// send is for segments whose loss TCP or the next sweep makes up for.
+func (k *kernel) send(flow *bpf.CFlow, s segment) {
+	route := routeTo(flow, s.to)
+	if err := k.sender.sendFrame(&route, s.header()); err != nil {
+		k.log.Debug("cannot send a segment", "to", route.To, "error", err)
+	}
+}
+
+func pinMessage(port model.PortID, client netip.Addr) (message bpf.CMessage) {
+	message.Call.Tuple.Src, message.Call.Decision.Target.PortId = toAddress(client), uint64(port)
+	return message
 }
 
 func (k *kernel) Pinned(port model.PortID, client netip.Addr) (netip.AddrPort, bool) {
@@ -131,14 +185,16 @@ func (k *kernel) Pinned(port model.PortID, client netip.Addr) (netip.AddrPort, b
 	if k.call(bpf.COperationOP_PINNED, &message) != nil {
 		return netip.AddrPort{}, false
 	}
-	return fromEndpoint(message.Call.Endpoint), true
+	return fromEndpoint(message.Call.Decision.Target.Endpoint), true
 }
 
 func (k *kernel) Pin(port model.PortID, client netip.Addr, endpoint netip.AddrPort) error {
 	message := pinMessage(port, client)
-	message.Call.Endpoint = toEndpoint(endpoint)
+	message.Call.Decision.Target.Endpoint = toEndpoint(endpoint)
 	return k.call(bpf.COperationOP_PIN, &message)
 }
+
+func (k *kernel) UseFrames(fd int) { k.sender.useFrames(fd) }
 
 func (k *kernel) Steer(family model.Family, sockets contract.Sockets) error {
 	first := uint32(familyIndex(family)) * uint32(bpf.CRelaySocketSOCKETS_PER_FAMILY)
@@ -147,8 +203,10 @@ func (k *kernel) Steer(family model.Family, sockets contract.Sockets) error {
 		role bpf.CRelaySocket
 		fd   int
 	}{
-		{bpf.CRelaySocketSOCKET_CLIENTS, sockets.Clients},
-		{bpf.CRelaySocketSOCKET_ENDPOINTS, sockets.Endpoints},
+		{bpf.CRelaySocketSOCKET_CLIENTS, sockets.Relay.Clients},
+		{bpf.CRelaySocketSOCKET_ENDPOINTS, sockets.Relay.Endpoints},
+		{bpf.CRelaySocketSOCKET_NODE_CLIENTS, sockets.Node.Clients},
+		{bpf.CRelaySocketSOCKET_NODE_ENDPOINTS, sockets.Node.Endpoints},
 		{bpf.CRelaySocketSOCKET_LISTENER, sockets.Listener},
 	} {
 		if err := k.sockets.Put(first+uint32(socket.role), uint64(socket.fd)); err != nil {

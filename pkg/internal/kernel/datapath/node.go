@@ -40,7 +40,9 @@ func (w *Writer) SetHost(host *hostnet.State) error {
 }
 
 func (w *Writer) writeNode() error {
-	return errors.Join(w.writeNodeFlags(), w.writeLinks(), w.writeSettings())
+	err := errors.Join(w.writeNodeFlags(), w.writeLinks(), w.writeSettings())
+	w.writeTableNode()
+	return errors.Join(err, w.commitTable())
 }
 
 func (w *Writer) writeNodeRanges() error {
@@ -48,8 +50,10 @@ func (w *Writer) writeNodeRanges() error {
 	for _, prefix := range w.node.Pods.Ranges {
 		keys = append(keys, toRange(bpf.CRangeKindRANGE_PODS, 0, prefix))
 	}
-	for _, prefix := range w.node.ServiceRanges {
-		keys = append(keys, toRange(bpf.CRangeKindRANGE_SERVICES, 0, prefix))
+	if w.node.DropUnallocated {
+		for _, prefix := range w.node.ServiceRanges {
+			keys = append(keys, toRange(bpf.CRangeKindRANGE_SERVICES, 0, prefix))
+		}
 	}
 	w.nodeRanges = append(w.nodeRanges, keys...)
 	for _, key := range keys {
@@ -70,13 +74,8 @@ func (w *Writer) writeNodeFlags() error {
 	for address := range w.nodeFlags {
 		flags[address] = 0
 	}
-	for _, addr := range w.node.UnguardedPods {
-		flags[toAddress(addr)] |= bpf.CAddressFlagADDRESS_UNGUARDED
-	}
-	if w.host != nil {
-		for _, a := range w.host.Addresses {
-			flags[toAddress(a.Addr)] |= w.localFlags(a)
-		}
+	for _, a := range w.localAddresses() {
+		flags[toAddress(a.Addr)] |= w.localFlags(a)
 	}
 	w.nodeFlags = flags
 	for address := range flags {
@@ -88,9 +87,23 @@ func (w *Writer) writeNodeFlags() error {
 	return nil
 }
 
+// localAddresses goes by what an earlier daemon knew, until this one has seen the node's network.
+func (w *Writer) localAddresses() []hostnet.Address {
+	if w.host != nil {
+		return w.host.Addresses
+	}
+	var addresses []hostnet.Address
+	for address, flags := range w.addresses.entries {
+		if bpf.CAddressFlag(flags)&bpf.CAddressFlagADDRESS_LOCAL != 0 {
+			addresses = append(addresses, hostnet.Address{Addr: fromAddress(address)})
+		}
+	}
+	return addresses
+}
+
 func (w *Writer) localFlags(a hostnet.Address) bpf.CAddressFlag {
 	// A reply from an IPv6 link-local address would need to know its link.
-	usable := a.Link != hostnet.TurnLink && (a.Addr.Is4() || !a.Addr.IsLinkLocalUnicast())
+	usable := a.Addr.Is4() || !a.Addr.IsLinkLocalUnicast()
 	return bpf.CAddressFlagADDRESS_LOCAL |
 		flagIf(usable && w.node.ServesNodePorts(a.Addr), bpf.CAddressFlagADDRESS_NODE_PORTS) |
 		flagIf(a.Link == dnsCacheLink, bpf.CAddressFlagADDRESS_CACHE)
@@ -133,7 +146,7 @@ func (w *Writer) summarizeLinks() error {
 }
 
 func linkEntry(link *hostnet.Link, pods model.PodDetector) bpf.CLink {
-	entry := bpf.CLink{Source: [2]bpf.CAddress{toAddress(link.Source4), toAddress(link.Source6)}}
+	var entry bpf.CLink
 	// kube-proxy sees a bridged packet come in on the bridge.
 	routedName := link.Name
 	if link.Bridge != nil {
@@ -154,31 +167,14 @@ func linkEntry(link *hostnet.Link, pods model.PodDetector) bpf.CLink {
 func (w *Writer) writeSettings() error {
 	settings, pods := w.settings.entries[0], w.node.Pods
 	settings.Epoch++
-	settings.MasqueradeAll, settings.GuardPods = w.node.MasqueradeAll, w.node.GuardPods
+	settings.MasqueradeAll = w.node.MasqueradeAll
 	for i, family := range model.Families() {
 		hasRange := slices.ContainsFunc(pods.Ranges, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
 		settings.DetectsPods[i] = hasRange || pods.Bridge != "" || pods.InterfacePrefix != ""
-		if w.host != nil {
-			settings.NodeAddress[i] = toAddress(w.nodeAddress(family))
-		}
 	}
 	if w.host != nil {
-		settings.TurnIfindex, settings.Ipsec, settings.Ruleless = uint32(w.host.Turn.Index), w.host.IPsec, w.host.Ruleless
+		settings.RelayIfindex, settings.Ipsec = uint32(w.host.RelayIndex), w.host.IPsec
+		settings.BridgeNetfilter = w.host.BridgeNetfilter
 	}
 	return w.settings.set(0, settings)
-}
-
-// nodeAddress returns an address of the family that the node holds, its primary one if it can.
-func (w *Writer) nodeAddress(family model.Family) netip.Addr {
-	candidates := slices.Clone(w.node.IPs)
-	for i := range w.host.Links {
-		candidates = append(candidates, w.host.Links[i].Source4, w.host.Links[i].Source6)
-	}
-	for _, addr := range candidates {
-		held := w.nodeFlags[toAddress(addr)]&bpf.CAddressFlagADDRESS_LOCAL != 0
-		if held && model.FamilyOf(addr) == family && !addr.IsLoopback() {
-			return addr
-		}
-	}
-	return netip.Addr{}
 }

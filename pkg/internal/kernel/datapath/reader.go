@@ -15,6 +15,7 @@ import (
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 )
 
@@ -40,18 +41,19 @@ func (r *Reader) Close() error { return r.current.Close() }
 // RelayOpen reports whether new flows may go to the relay.
 func (r *Reader) RelayOpen() bool {
 	var until, cookie uint64
-	return r.maps[bpf.CMapHeartbeat].Lookup(uint32(0), &until) == nil && kernelTime() < until &&
-		r.maps[bpf.CMapSockets].Lookup(uint32(bpf.CRelaySocketSOCKET_LISTENER), &cookie) == nil
+	return r.maps[bpf.CMapRelayHeartbeat].Lookup(uint32(0), &until) == nil && kernelTime() < until &&
+		r.maps[bpf.CMapRelaySockets].Lookup(uint32(bpf.CRelaySocketSOCKET_LISTENER), &cookie) == nil
 }
 
-// Retire makes programs that have no daemon start no more flows. It is the one change that a Reader makes.
+// Retire makes programs that have no daemon, and the nftables table, start no more flows.
+// It is the one change that a Reader makes.
 func (r *Reader) Retire() error {
 	var settings bpf.CSettings
 	if err := r.maps[bpf.CMapSettings].Lookup(uint32(0), &settings); err != nil {
 		return err
 	}
 	settings.StandingBy = true
-	return r.maps[bpf.CMapSettings].Put(uint32(0), &settings)
+	return errors.Join(r.maps[bpf.CMapSettings].Put(uint32(0), &settings), nftables.Deactivate())
 }
 
 func nameOf(service *bpf.CService) string { return string(bytes.TrimRight(service.Name[:], "\x00")) }
@@ -71,10 +73,14 @@ var (
 // Flows returns the flows that have not expired, oldest first.
 func (r *Reader) Flows() ([]Flow, error) {
 	var ids []contract.FlowID
-	if err := each(r.maps, bpf.CMapFlows, func(_ uint32, e bpf.CFlowEntry) { ids = append(ids, idOf(&e.Flow)) }); err != nil {
+	if err := each(r.maps, bpf.CMapFlowRecords, func(_ uint32, e bpf.CFlowEntry) { ids = append(ids, idOf(&e.Flow)) }); err != nil {
 		return nil, err
 	}
-	flows := make([]Flow, 0, len(ids))
+	flows, err := r.format1Flows()
+	if err != nil {
+		return nil, err
+	}
+	flows = append(make([]Flow, 0, len(flows)+len(ids)), flows...)
 	for _, id := range ids {
 		var message bpf.CMessage
 		switch err := r.control.on(id, bpf.COperationOP_DESCRIBE, &message); {
@@ -90,7 +96,9 @@ func (r *Reader) Flows() ([]Flow, error) {
 
 func (r *Reader) describe(message *bpf.CMessage) Flow {
 	flow, now := &message.Flow, kernelTime()
-	f := identify(flow, r.serviceName(flow.PortId))
+	// Only conntrack knows what the endpoint sees.
+	flow.Legs[translatedLeg] = message.Call.Tuple
+	f := identify(flow, r.serviceName(flow.Target.PortId))
 	f.Carrier, f.State = carriers[flow.Carrier], flowStates[message.Call.State]
 	f.Age, f.Idle = elapsed(flow.Created, now), elapsed(max(flow.Sides[clientSide].Seen, flow.Sides[endpointSide].Seen), now)
 	f.BytesOut, f.BytesIn = flow.Sides[clientSide].Bytes, flow.Sides[endpointSide].Bytes
@@ -99,10 +107,11 @@ func (r *Reader) describe(message *bpf.CMessage) Flow {
 
 // identify fills in who talks to what. It is safe with a record from any release.
 func identify(flow *bpf.CFlow, service string) Flow {
-	f := Flow{Protocol: model.Protocol(flow.Legs[outerLeg].Protocol), Service: service}
-	f.Client, f.Frontend = legEnds(flow, outerLeg)
-	if f.Source, f.Endpoint = legEnds(flow, wireLeg); !f.Source.IsValid() {
-		f.Source, f.Endpoint = legEnds(flow, middleLeg)
+	f := Flow{Protocol: model.Protocol(flow.Legs[originalLeg].Protocol), Service: service}
+	f.Client, f.Frontend = legEnds(flow, originalLeg)
+	f.Source, f.Endpoint = legEnds(flow, translatedLeg)
+	if !f.Endpoint.IsValid() && flow.Target.Number != 0 {
+		f.Endpoint = fromEndpoint(flow.Target.Endpoint)
 	}
 	return f
 }
@@ -192,9 +201,9 @@ func (r *Reader) Explain(protocol model.Protocol, from netip.Addr, link int, to 
 	decision := message.Call.Decision
 	e := Explanation{Verdict: verdicts[bpf.CVerdict(decision.Verdict)], Reason: reasons[bpf.CReason(decision.Reason)].name}
 	var service bpf.CService
-	if r.maps[bpf.CMapServices].Lookup(decision.PortId, &service) == nil {
-		e.Service, e.Kind, e.Set, e.Masquerade = nameOf(&service), model.FrontendKind(decision.Kind), model.Set(decision.Set), decision.Masquerade
-		e.Endpoints = r.choices(decision.PortId, &service, e.Set)
+	if r.maps[bpf.CMapServices].Lookup(decision.Target.PortId, &service) == nil {
+		e.Service, e.Kind, e.Set, e.Masquerade = nameOf(&service), model.FrontendKind(decision.Kind), model.Set(decision.Target.Set), decision.Masquerade
+		e.Endpoints = r.choices(decision.Target.PortId, &service, e.Set)
 	}
 	return e, nil
 }
@@ -206,7 +215,8 @@ func (r *Reader) Stats() (Stats, error) {
 		entries, walkErr := walk(r.maps, name)
 		stats.Maps, err = append(stats.Maps, MapFill{name, entries, capacityOf(name, r.maps[name])}), errors.Join(err, walkErr)
 	}
-	tally(bpf.CMapFlows, size[uint32, bpf.CFlowEntry])
+	tally(bpf.CMapFlowRecords, size[uint32, bpf.CFlowEntry])
+	stats.Maps[0].Name = FlowTable
 	tally(bpf.CMapFrontends, size[bpf.CFrontendKey, bpf.CFrontend])
 	tally(bpf.CMapMembers, size[bpf.CMemberKey, bpf.CMember])
 	tally(bpf.CMapPins, size[bpf.CPinKey, bpf.CPin])

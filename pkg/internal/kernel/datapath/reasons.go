@@ -33,15 +33,24 @@ var reasons = map[bpf.CReason]reasonInfo{
 	bpf.CReasonREASON_NO_LOCAL_ENDPOINTS: {NoLocalEndpoints, dropped, "the traffic policy is Local and this node has no endpoint"},
 	bpf.CReasonREASON_UNALLOCATED:        {"unallocated", dropped, "the address is in a Service range, but no Service has it"},
 	bpf.CReasonREASON_TABLE_FULL:         {"table-full", dropped, "the flow table has no room for this client (raise --max-flows)"},
-	bpf.CReasonREASON_NO_SOURCE_PORT:     {"no-source-port", dropped, "every source port towards the endpoint is in use"},
+	bpf.CReasonREASON_NO_MEMORY:          {"no-memory", dropped, "the kernel had no memory to edit the packet"},
 	bpf.CReasonREASON_RELAY_CLOSED:       {"relay-closed", diverted, "the relay is stopped, frozen or full"},
-	bpf.CReasonREASON_EGRESS_POLICY:      {"egress-policy", diverted, "a NetworkPolicy may select the client's pod"},
-	bpf.CReasonREASON_REVERSE_PATH:       {"reverse-path", diverted, "the route back to the client leaves by another link"},
 	bpf.CReasonREASON_RELAY_SILENT:       {"relay-silent", diverted, "the relay did not take up the first packet"},
-	bpf.CReasonREASON_STALE_NAT:          {"stale-nat", diverted, "netfilter has translated the flow since before it was for a Service"},
+	bpf.CReasonREASON_NO_RECORD:          {"table-full", diverted, "the flow table has no room for this client (raise --max-flows)"},
+	bpf.CReasonREASON_END_TO_END:         {"end-to-end", diverted, "the SYN has data or options that no relay can stand behind"},
+	bpf.CReasonREASON_LINK:               {"link", diverted, "the packet could not resume on its link after a detour"},
+	bpf.CReasonREASON_SOCKET:             {"socket", diverted, "a retry could not be sent as the client's own socket"},
+	bpf.CReasonREASON_FRAGMENTED:         {"fragmented", diverted, "the first packet came in IP fragments"},
+	bpf.CReasonREASON_TOO_MANY_HELD:      {"too-many-held", diverted, "the relay holds too many SYNs, of this client or of all"},
 	bpf.CReasonREASON_HOST_SOCKET:        {"host-socket", passed, "a socket of the node has the port"},
-	bpf.CReasonREASON_RELAY_FAILED:       {"relay-failed", passed, "the relay reset the connection before any endpoint had answered"},
+	bpf.CReasonREASON_RELAY_FAILED:       {"relay-failed", passed, "every endpoint that the relay tried refused the connection"},
 	bpf.CReasonREASON_STANDING_BY:        {"standing-by", passed, "kube-proxy has rules on this node, so sluice stands by"},
+
+	// Only format 1 counted these. Its counts carry on, and so do their series in the metrics.
+	bpf.CReasonREASON_NO_SOURCE_PORT: {"no-source-port", dropped, "every source port towards the endpoint was in use"},
+	bpf.CReasonREASON_EGRESS_POLICY:  {"egress-policy", diverted, "a NetworkPolicy may have selected the client's pod"},
+	bpf.CReasonREASON_REVERSE_PATH:   {"reverse-path", diverted, "the route back to the client left by another link"},
+	bpf.CReasonREASON_STALE_NAT:      {"stale-nat", diverted, "netfilter had translated the flow since before it was for a Service"},
 }
 
 // Describe explains the reason in a clause.

@@ -82,6 +82,7 @@ func memberKey(id model.PortID, endpoint model.Endpoint) bpf.CMemberKey {
 
 func (w *Writer) writePort(port *model.Port) error {
 	id := port.Key.ID()
+	w.touchPort(id, port.Key.Protocol)
 	if port.Affinity > 0 {
 		if err := w.growPins(); err != nil {
 			return err
@@ -103,11 +104,19 @@ func (w *Writer) writePort(port *model.Port) error {
 			return err
 		}
 		entry.SetSize[set] = size
+		if port.Affinity > 0 {
+			entry.NodePin[set] = w.chooseNodePin(id, set, size, w.services.entries[uint64(id)].NodePin[set])
+		}
 	}
 	if err := w.services.set(uint64(id), entry); err != nil {
 		return err
 	}
 	return errors.Join(w.trimChoices(id, entry.SetSize), w.writeMembers(id, port, false))
+}
+
+func (w *Writer) touchPort(id model.PortID, protocol model.Protocol) {
+	w.touched.ports[uint64(id)] = true
+	w.udpTouched = w.udpTouched || protocol == model.UDP
 }
 
 func (w *Writer) serviceEntry(id model.PortID, port *model.Port) bpf.CService {
@@ -116,7 +125,7 @@ func (w *Writer) serviceEntry(id model.PortID, port *model.Port) bpf.CService {
 		AffinitySince: old.AffinitySince, AffinitySeconds: uint32(port.Affinity / time.Second),
 		InternalLocal: port.InternalLocal, ExternalLocal: port.ExternalLocal, HasSourceRanges: len(port.SourceRanges) > 0,
 		Direct: port.Lane == model.Direct, LaneReason: uint8(max(slices.Index(laneReasons, port.LaneReason), 0)),
-		Protocol: uint8(port.Key.Protocol), Family: uint8(port.Key.Family),
+		Protocol: uint8(port.Key.Protocol), Family: uint8(port.Key.Family), Dns: port.DNS,
 	}
 	copy(entry.Name[:], port.Key.String())
 	if entry.AffinitySeconds != old.AffinitySeconds {
@@ -131,7 +140,8 @@ func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) e
 		key := memberKey(id, endpoint)
 		member := w.members.entries[key]
 		was := member.InSet
-		member.KeepsFlows = endpoint.KeepsFlows()
+		member.Number = cmp.Or(member.Number, w.numbers.reserved[key])
+		member.KeepsFlows, member.Elsewhere = endpoint.KeepsFlows(), endpoint.Elsewhere
 		member.InSet = [2]bool{endpoint.InCluster || keepOld && was[0], endpoint.InLocal || keepOld && was[1]}
 		if was == [2]bool{} && member.InSet != was {
 			member.Since = kernelTime()
@@ -139,7 +149,17 @@ func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) e
 		if err := w.members.set(key, member); err != nil {
 			return err
 		}
+		delete(w.numbers.reserved, key)
 	}
+	return nil
+}
+
+func (w *Writer) removeMember(key bpf.CMemberKey) error {
+	member, present := w.members.entries[key]
+	if err := w.members.remove(key); err != nil || !present {
+		return err
+	}
+	w.numbers.retire(member.Number)
 	return nil
 }
 
@@ -168,6 +188,7 @@ func findPort(service *model.Service, key model.PortKey) *model.Port {
 
 func (w *Writer) retirePort(old, current *model.Port) error {
 	id := old.Key.ID()
+	w.touchPort(id, old.Key.Protocol)
 	if current.Key != old.Key {
 		if err := errors.Join(w.services.remove(uint64(id)), w.trimChoices(id, [2]uint32{})); err != nil {
 			return err
@@ -175,7 +196,7 @@ func (w *Writer) retirePort(old, current *model.Port) error {
 	}
 	for _, endpoint := range old.Endpoints {
 		if _, stays := current.Endpoint(endpoint.Addr); !stays {
-			if err := w.members.remove(memberKey(id, endpoint)); err != nil {
+			if err := w.removeMember(memberKey(id, endpoint)); err != nil {
 				return err
 			}
 		}

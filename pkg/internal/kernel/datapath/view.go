@@ -15,8 +15,8 @@ const (
 	InGo      Carrier = "relay"
 	HandedOff Carrier = "handoff"
 	Direct    Carrier = "direct"
-	// Remapped is traffic for no Service whose source port eBPF changes, because
-	// a Service flow already has the same addresses and ports.
+	// Remapped is only for flows of format 1, which changed the source port of other
+	// traffic that had the same addresses and ports as a Service flow.
 	Remapped Carrier = "remapped"
 )
 
@@ -35,6 +35,8 @@ type Flow struct {
 	Age, Idle time.Duration
 	// BytesOut counts the client's packets and BytesIn the endpoint's, with headers.
 	BytesOut, BytesIn uint64
+	// Format1 is true of a flow that the programs of that format still translate.
+	Format1 bool
 }
 
 // Port is a Service port as the kernel's maps hold it.
@@ -87,6 +89,9 @@ type Stats struct {
 	// Maps holds the fill of each table, as of the last sweep or write.
 	Maps []MapFill
 }
+
+// FlowTable is the name of the flow table in a MapFill and in a Report.
+const FlowTable = "flows"
 
 // MapFill says how full one map is.
 type MapFill struct {

@@ -2,7 +2,6 @@ package datapath
 
 import (
 	"errors"
-	"net/netip"
 	"sync"
 
 	"github.com/cilium/ebpf"
@@ -10,15 +9,19 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 )
 
-// Writer keeps the maps equal to the model and to the node's network.
+// Writer keeps the maps and the nftables table equal to the model and to the node's network.
 //
 // The programs read the maps all the while, and the daemon may be killed between
 // any two writes. So whatever leads to an entry is written after it, and removed
 // before it.
 type Writer struct {
-	grow grower
+	grow  grower
+	table *nftables.Table
+	// udpChanged has a value while conntrack may hold stale UDP entries.
+	udpChanged chan struct{}
 
 	mu        sync.Mutex
 	maps      map[string]*ebpf.Map
@@ -43,6 +46,19 @@ type Writer struct {
 	claims  map[bpf.CFrontendKey][]claim
 	uses    map[bpf.CAddress]addressUse
 	pruned  bool
+
+	numbers numbers
+	touched touched
+	goneUDP map[bpf.CFrontendKey]bool
+	// udpTouched is true once Apply has changed a UDP port.
+	udpTouched bool
+}
+
+func newWriter(maps map[string]*ebpf.Map, grow grower, table *nftables.Table) *Writer {
+	return &Writer{
+		maps: maps, grow: grow, table: table, udpChanged: make(chan struct{}, 1),
+		touched: newTouched(), goneUDP: map[bpf.CFrontendKey]bool{},
+	}
 }
 
 // Reload forgets the model and reads the maps, which another daemon has written.
@@ -52,20 +68,47 @@ func (w *Writer) Reload() error {
 	defer w.mu.Unlock()
 	w.node, w.nodeRanges, w.pruned = new(model.Node), nil, false
 	w.applied, w.claims, w.uses = map[model.ServiceName][]*model.Service{}, map[bpf.CFrontendKey][]claim{}, map[bpf.CAddress]addressUse{}
-	return errors.Join(
+	err := errors.Join(
 		w.settings.open(w, bpf.CMapSettings), w.links.open(w, bpf.CMapLinks), w.summaries.open(w, bpf.CMapLinkSummaries),
 		w.addresses.open(w, bpf.CMapAddresses), w.ranges.open(w, bpf.CMapRanges),
 		w.frontends.open(w, bpf.CMapFrontends), w.services.open(w, bpf.CMapServices),
 		w.choices.open(w, bpf.CMapChoices), w.members.open(w, bpf.CMapMembers),
 	)
+	if err != nil {
+		return err
+	}
+	return w.reloadTable()
 }
 
 // StandBy leaves new flows to another proxy, or ends that. Flows under way carry on.
 func (w *Writer) StandBy(standBy bool) error {
+	// eBPF's tags mean nothing unless the table acts on them.
+	if !standBy {
+		if err := w.table.SetActive(true); err != nil {
+			return err
+		}
+	}
+	var was bool
+	err := w.editSettings(func(s *bpf.CSettings) { was, s.StandingBy = s.StandingBy, standBy })
+	if standBy {
+		return errors.Join(err, w.table.SetActive(false))
+	}
+	if was {
+		w.reviewUDP()
+	}
+	return err
+}
+
+// SetSocketRules says whether the node's firewall may match on the owner of a socket.
+func (w *Writer) SetSocketRules(present bool) error {
+	return w.editSettings(func(s *bpf.CSettings) { s.SocketRules = present })
+}
+
+func (w *Writer) editSettings(edit func(*bpf.CSettings)) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	settings := w.settings.entries[0]
-	settings.StandingBy = standBy
+	edit(&settings)
 	return w.settings.set(0, settings)
 }
 
@@ -73,14 +116,34 @@ func (w *Writer) StandBy(standBy bool) error {
 func (w *Writer) Apply(services []*model.Service) []model.Failure {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	defer w.numbers.retireReserved()
+	w.followMaps()
+	for _, service := range services {
+		w.announce(service)
+	}
+	if err := w.table.Commit(); err != nil {
+		return failAll(services, err)
+	}
 	var failures []model.Failure
 	for _, service := range services {
 		if err := w.applyService(service); err != nil {
 			failures = append(failures, model.Failure{Service: service.Name, Err: err})
 		}
 	}
-	if err := w.raiseEpoch(); err != nil && len(services) > 0 {
-		failures = append(failures, model.Failure{Service: services[0].Name, Err: err})
+	if err := errors.Join(w.raiseEpoch(), w.commitTable()); err != nil {
+		return failAll(services, err)
+	}
+	if w.udpTouched {
+		w.udpTouched = false
+		w.reviewUDP()
+	}
+	return failures
+}
+
+func failAll(services []*model.Service, err error) []model.Failure {
+	failures := make([]model.Failure, len(services))
+	for i, service := range services {
+		failures[i] = model.Failure{Service: service.Name, Err: err}
 	}
 	return failures
 }
@@ -90,10 +153,22 @@ func (w *Writer) Prune() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.pruned = true
-	if err := errors.Join(w.frontends.prune(), w.refreshAddresses()); err != nil {
+	for key := range w.frontends.inherited {
+		w.noteFrontendGone(key)
+	}
+	for id := range w.services.inherited {
+		w.touched.ports[id] = true
+	}
+	if err := errors.Join(w.frontends.prune(), w.refreshAddresses(), w.services.prune(), w.choices.prune()); err != nil {
 		return err
 	}
-	return errors.Join(w.services.prune(), w.choices.prune(), w.members.prune(), w.ranges.prune(), w.raiseEpoch())
+	for key := range w.members.inherited {
+		if err := w.removeMember(key); err != nil {
+			return err
+		}
+	}
+	defer w.reviewUDP()
+	return errors.Join(w.ranges.prune(), w.raiseEpoch(), w.commitTable())
 }
 
 // divertInherited keeps from the relay the Services that only an earlier daemon
@@ -131,17 +206,4 @@ func (w *Writer) serviceName(id uint64) string {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return nameOf(new(w.services.entries[id]))
-}
-
-func (w *Writer) isUDPFrontend(addr netip.AddrPort) bool {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	key := frontendKey(model.UDP, addr)
-	if _, found := w.frontends.entries[key]; found {
-		return true
-	}
-	nodePorts := w.nodeFlags[key.Address]&bpf.CAddressFlagADDRESS_NODE_PORTS != 0
-	key.Address = toAddress(model.FamilyOf(addr.Addr()).Unspecified())
-	_, found := w.frontends.entries[key]
-	return nodePorts && found
 }

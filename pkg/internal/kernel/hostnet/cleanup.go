@@ -4,11 +4,13 @@ import (
 	"errors"
 	"os"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
 // Cleanup removes the attachments, links, rules and routes of any release of
-// sluice, whatever its mark and table. It carries on past a failure.
+// sluice. It carries on past a failure.
 func Cleanup(pinDir string) error {
 	k, err := openKernel()
 	if err != nil {
@@ -17,11 +19,11 @@ func Cleanup(pinDir string) error {
 	defer k.close()
 	p := pinsIn(pinDir)
 	// The programs go first, so that no packet is steered down a path half removed.
-	errs := []error{removeFilters(k, p), removePins(p)}
+	errs := []error{removeFilters(k, p), removePins(p), k.removeFormat1(p)}
 	for _, family := range model.Families() {
-		errs = append(errs, k.removeRouting(family))
+		errs = append(errs, k.deleteRoutes(family, func(netlink.Route) bool { return true }))
 	}
-	return errors.Join(append(errs, k.deleteTurn())...)
+	return errors.Join(append(errs, k.deleteVeth(RelayLink))...)
 }
 
 func removeFilters(k *kernel, p pins) error {
@@ -41,17 +43,4 @@ func removePins(p pins) error {
 		errs = append(errs, unpin(p.path(entry.Name())))
 	}
 	return errors.Join(append(errs, os.RemoveAll(string(p)))...)
-}
-
-func (k *kernel) removeRouting(family model.Family) error {
-	rules, rulesErr := k.ourRules(family)
-	routes, routesErr := k.ourRoutes(family)
-	errs := []error{rulesErr, routesErr}
-	for i := range rules {
-		errs = append(errs, k.deleteRule(&rules[i]))
-	}
-	for i := range routes {
-		errs = append(errs, k.deleteRoute(&routes[i]))
-	}
-	return errors.Join(errs...)
 }

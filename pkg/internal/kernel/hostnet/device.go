@@ -25,7 +25,9 @@ func newDevice(link netlink.Link) *device {
 	return &device{LinkAttrs: link.Attrs(), kind: link.Type()}
 }
 
-func (d *device) isTurn() bool { return d.Name == TurnLink || d.Name == TurnLinkPeer }
+func (d *device) isRelay() bool { return d.Name == RelayLink }
+
+func (d *device) isLoopback() bool { return d.Index == loopbackIndex }
 
 func (d *device) isEthernet() bool { return d.EncapType == "ether" }
 
@@ -46,16 +48,18 @@ func (d *device) mayLeadToPod() bool {
 	return d.kind == "veth" || d.kind == "netkit" || d.kind == "tuntap" && d.isEthernet()
 }
 
-// resolvesNeighbours reports whether a packet waits for ARP or NDP before it leaves by d.
-func (d *device) resolvesNeighbours() bool {
-	return d.RawFlags&(unix.IFF_NOARP|unix.IFF_POINTOPOINT|unix.IFF_LOOPBACK) == 0
+// carriesRoutes reports whether a route out of d would work, and would outlive the daemon.
+func (d *device) carriesRoutes() bool {
+	return d != nil && d.Flags&net.FlagUp != 0 && !d.isLoopback() && !d.isRelay() && !d.isFormat1()
 }
 
-// serves reports whether d gets the Egress program, and unless it is TurnLink
-// the Ingress program. The aim is that each packet meets each of them once.
+// serves reports whether d gets the Ingress and Egress programs. The aim is that
+// each packet meets each of them once.
 func (v *inventory) serves(d *device) bool {
 	switch {
-	case d.Name == TurnLinkPeer, !d.isEthernet() && !d.isBare():
+	case d.isLoopback():
+		return true
+	case d.isRelay(), d.isFormat1(), !d.isEthernet() && !d.isBare():
 		return false
 	case d.kind == "bridge", d.kind == "vrf": // their ports see all that they do
 		return false

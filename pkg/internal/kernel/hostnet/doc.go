@@ -1,11 +1,12 @@
 // Package hostnet keeps the node's network as sluice needs it: the eBPF programs
-// on their hooks, the veth pair that turns the node's own traffic round, and the
-// rules and routes that deliver packets to the relay.
+// on their hooks, the veth pair that leads to the relay's network namespace, the
+// inside of that namespace, and routes to Services on a node with no default route.
 //
 // A Host compares the kernel with what it wants and corrects the difference,
 // whenever netlink reports a change and on a timer for what netlink does not
-// report. All that it makes outlives the process, and can be told from the work
-// of others without a record: Cleanup needs only the pin directory.
+// report. What it makes on the node outlives the process; the veth pair lasts as
+// long as the relay's namespace. All of it can be told from the work of others
+// without a record, so Cleanup needs only the pin directory.
 //
-// Everything acts on the network namespace of the process.
+// "The node" is the network namespace of the process.
 package hostnet

@@ -20,8 +20,7 @@ const (
 
 func (d direction) String() string { return [...]string{"ingress", "egress"}[d] }
 
-// attachOrder has egress first, so that no request is translated on a link that
-// cannot yet restore its reply.
+// attachOrder has egress first, so that no flow starts on a link that cannot yet see its replies.
 var attachOrder = [...]direction{egress, ingress}
 
 // hook is one direction of one link.
@@ -65,20 +64,18 @@ func (k *keeper) program(d *device, dir direction) *ebpf.Program {
 	switch {
 	case d == nil:
 		return nil
-	case d.Index == loopbackIndex && dir == egress:
-		return k.programs.LoopbackEgress
+	case d.isRelay() && dir == ingress:
+		return k.programs.Return
 	case !k.seen.serves(d):
 		return nil
 	case dir == egress:
 		return k.programs.Egress
-	case d.Name == TurnLink:
-		return k.programs.TurnIngress
 	}
 	return k.programs.Ingress
 }
 
 // survey reads the hooks that c may have disturbed, and returns their links.
-// sluice's own come first, because the others send packets to them.
+// RelayLink comes first, because the packets that the others capture return by it.
 func (k *keeper) survey(c changes) []*device {
 	var own, others []*device
 	for _, index := range slices.Sorted(maps.Keys(k.seen.devices)) {
@@ -94,7 +91,7 @@ func (k *keeper) survey(c changes) []*device {
 				k.fault(d, fmt.Errorf("inspect %s of link %q: %w", dir, d.Name, err))
 			}
 		}
-		if d.isTurn() || index == loopbackIndex {
+		if d.isRelay() {
 			own = append(own, d)
 		} else {
 			others = append(others, d)
@@ -113,7 +110,7 @@ func (k *keeper) keepHooks(surveyed []*device, c changes) error {
 		if _, faulty := k.faults[d.Index]; !faulty {
 			k.fault(d, k.keepHooksOf(d))
 		}
-		if err := k.faults[d.Index]; err != nil && !k.settled && (d.isTurn() || d.Index == loopbackIndex) {
+		if err := k.faults[d.Index]; err != nil && !k.settled && (d.isRelay() || d.isLoopback()) {
 			return err
 		}
 	}
@@ -149,7 +146,8 @@ func (k *keeper) releaseHooks(inherited bool) error {
 		hooks = append(hooks, found...)
 	}
 	for _, h := range hooks {
-		if k.program(k.seen.devices[h.link], h.direction) != nil {
+		d := k.seen.devices[h.link]
+		if k.program(d, h.direction) != nil || d.isFormat1() {
 			continue
 		}
 		if err := k.attacher.detach(h); err != nil {

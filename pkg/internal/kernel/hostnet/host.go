@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"sync"
 	"time"
@@ -27,8 +28,18 @@ const (
 	PartAttachment Part = "attachment"
 	PartLink       Part = "link"
 	PartRoute      Part = "route"
-	PartRule       Part = "rule"
+	// PartTable is the nftables table, whose repairs the daemon reports through CountRepair.
+	PartTable Part = "table"
+	// PartRule is never repaired, because the node gets no routing rule. Metrics keep the value.
+	PartRule Part = "rule"
 )
+
+// Options say where a Host keeps its state.
+type Options struct {
+	// PinDir is this network namespace's directory on a bpffs.
+	PinDir string
+	Log    *slog.Logger
+}
 
 // Status is a Host's account of itself.
 type Status struct {
@@ -70,7 +81,7 @@ var _ model.Plane = (*Host)(nil)
 func New(options Options) *Host {
 	h := &Host{options: options, newAttacher: bestAttacher}
 	h.pending.wake = make(chan struct{}, 1)
-	h.report.Repairs = map[Part]uint64{PartAttachment: 0, PartLink: 0, PartRoute: 0, PartRule: 0}
+	h.report.Repairs = map[Part]uint64{PartAttachment: 0, PartLink: 0, PartRoute: 0, PartTable: 0, PartRule: 0}
 	return h
 }
 
@@ -78,24 +89,27 @@ func New(options Options) *Host {
 // without a gap. It calls publish with each new State, always before a link in
 // it gets its programs. The programs must stay open until Close.
 //
+// relayNamespace is a descriptor of the relay's network namespace. The Host keeps
+// a copy of it until Close, and so keeps the namespace alive.
+//
 // A link that cannot take the programs shows in Status and stops no other. After
 // any other failure a node that had nothing of sluice's is left with nothing.
-func (h *Host) Attach(programs Programs, publish func(*State) error) error {
-	if err := errors.Join(CheckMark(h.options.Mark), CheckTable(h.options.Table)); err != nil {
-		return err
-	}
+func (h *Host) Attach(programs Programs, relayNamespace int, publish func(*State) error) error {
 	h.work.Lock()
 	defer h.work.Unlock()
 	h.release()
 
-	k, err := newKeeper(h, programs, publish)
+	earlier, err := pinsIn(h.options.PinDir).list()
 	if err != nil {
 		return err
 	}
-	fresh := !k.kernel.hasTurn()
+	k, err := newKeeper(h, programs, relayNamespace, publish)
+	if err != nil {
+		return err
+	}
 	if err := k.pass(changes{all: true}); err != nil {
-		k.kernel.close()
-		if fresh {
+		k.close()
+		if len(earlier) == 0 {
 			err = errors.Join(err, Cleanup(h.options.PinDir))
 		}
 		return err
@@ -114,7 +128,7 @@ func (h *Host) Close() {
 
 func (h *Host) release() {
 	if h.work.keeper != nil {
-		h.work.keeper.kernel.close()
+		h.work.keeper.close()
 		h.work.keeper = nil
 	}
 	h.report.Lock()
@@ -169,10 +183,15 @@ func (h *Host) record(k *keeper, err error) {
 	}
 }
 
-func (h *Host) repaired(part Part, what string) {
+// CountRepair adds to Status a repair that another package has made.
+func (h *Host) CountRepair(part Part) {
 	h.report.Lock()
+	defer h.report.Unlock()
 	h.report.Repairs[part]++
-	h.report.Unlock()
+}
+
+func (h *Host) repaired(part Part, what string) {
+	h.CountRepair(part)
 	h.options.Log.Warn("Restored what something else had removed or changed", "part", part, "what", what)
 }
 

@@ -3,6 +3,7 @@ package hostnet
 import (
 	"fmt"
 	"maps"
+	"net"
 	"slices"
 
 	"github.com/cilium/ebpf"
@@ -15,7 +16,7 @@ import (
 type LinkReport struct {
 	Name string
 	// Served is true when the link should have sluice's programs, and Attached
-	// when it has them. Neither is true of lo.
+	// when it has them.
 	Served, Attached bool
 	// Unsupported is true when sluice cannot read the link's kind of header.
 	Unsupported bool
@@ -58,23 +59,35 @@ func Inspect(pinDir string) ([]LinkReport, error) {
 	return reports, nil
 }
 
-// AttachedLinks returns the names of the links that have sluice's programs.
+// AttachedLinks returns the names of the links that have sluice's programs, apart from loopback.
 func AttachedLinks(pinDir string) ([]string, error) {
 	reports, err := Inspect(pinDir)
 	var names []string
 	for _, report := range reports {
-		if report.Attached {
+		if report.Attached && report.Name != "lo" {
 			names = append(names, report.Name)
 		}
 	}
 	return names, err
 }
 
+// RelayLinkPresent reports whether RelayLink exists and is up.
+func RelayLinkPresent() (bool, error) {
+	link, err := netlink.LinkByName(RelayLink)
+	if nlquery.IsGone(err) {
+		return false, nil
+	}
+	if err != nil {
+		return false, fmt.Errorf("read link %s: %w", RelayLink, err)
+	}
+	return link.Attrs().Flags&net.FlagUp != 0, nil
+}
+
 func inspectLink(k *kernel, p pins, seen *inventory, d *device) (LinkReport, error) {
 	q := seen.qdiscs[d.Index]
 	report := LinkReport{
 		Name: d.Name, Served: seen.serves(d), Attached: true, IngressQdisc: q.classifier == "ingress",
-		Unsupported: !d.isEthernet() && !d.isBare() && d.Index != loopbackIndex,
+		Unsupported: !d.isEthernet() && !d.isBare() && !d.isLoopback(),
 	}
 	for _, dir := range attachOrder {
 		names, ours, err := runOrder(k, p, hook{d.Index, dir}, q)

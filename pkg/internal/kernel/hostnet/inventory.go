@@ -18,17 +18,18 @@ type inventory struct {
 	devices map[int]*device
 	// addresses are sorted by link, and within a link as the kernel lists them.
 	addresses []address
-	// defaults and connected are the main table's routes to everywhere, and to
-	// networks that need no gateway.
-	defaults, connected []path
-	qdiscs              map[int]queueing
-	ipsec, ipv6         bool
+	// defaults and networks are the main table's routes to everywhere, and to
+	// anything less that is not one host. sluice's own are not among them.
+	defaults, networks []path
+	qdiscs             map[int]queueing
+	ipsec, ipv6        bool
+	bridgeNetfilter    [2]bool
 }
 
 type address struct {
 	addr netip.Addr
 	link int
-	// source is true when the address may masquerade traffic.
+	// source is true when the address may be the source of a connection.
 	source bool
 	// fading is true for a deprecated or temporary address.
 	fading bool
@@ -48,10 +49,10 @@ type queueing struct {
 	shaped     bool
 }
 
-// touchesTurn reports whether c names either end of the veth pair.
-func (v *inventory) touchesTurn(c changes) bool {
+// touchesRelay reports whether c names RelayLink.
+func (v *inventory) touchesRelay(c changes) bool {
 	for index := range c.links {
-		if d := v.devices[index]; d != nil && d.isTurn() {
+		if d := v.devices[index]; d != nil && d.isRelay() {
 			return true
 		}
 	}
@@ -62,8 +63,8 @@ func (v *inventory) touchesTurn(c changes) bool {
 // in silence when their link goes down or their address goes.
 func (v *inventory) widen(c changes) changes {
 	onChangedLink := func(p path) bool { return c.links[p.link] }
-	c.routes = c.routes || slices.ContainsFunc(v.defaults, onChangedLink) || slices.ContainsFunc(v.connected, onChangedLink)
-	c.routing = c.routing || c.routes || c.links[loopbackIndex] || v.touchesTurn(c)
+	c.routes = c.routes || slices.ContainsFunc(v.defaults, onChangedLink) || slices.ContainsFunc(v.networks, onChangedLink)
+	c.routing = c.routing || c.routes
 	return c
 }
 
@@ -127,7 +128,7 @@ func (v *inventory) readAddresses(k *kernel) error {
 	v.addresses = v.addresses[:0]
 	for _, a := range listed {
 		addr := toAddr(a.IP)
-		if addr == turnAddress.Addr() || addr.Is6() && addr.IsLinkLocalUnicast() {
+		if addr == format1Address || addr.Is6() && addr.IsLinkLocalUnicast() {
 			continue
 		}
 		v.addresses = append(v.addresses, address{
@@ -142,8 +143,8 @@ func (v *inventory) readAddresses(k *kernel) error {
 }
 
 func (v *inventory) readRoutes(k *kernel) error {
-	v.defaults, v.connected = nil, nil
-	for _, family := range v.families() {
+	v.defaults, v.networks = nil, nil
+	for _, family := range families(v.ipv6) {
 		routes, err := k.routes(family, &netlink.Route{Table: unix.RT_TABLE_MAIN}, netlink.RT_FILTER_TABLE)
 		if err != nil {
 			return err
@@ -152,9 +153,8 @@ func (v *inventory) readRoutes(k *kernel) error {
 			for _, p := range pathsOf(&routes[i]) {
 				if p.to.Bits() == 0 {
 					v.defaults = append(v.defaults, p)
-				}
-				if !p.gateway && !p.to.IsSingleIP() && !p.to.Addr().IsLinkLocalUnicast() {
-					v.connected = append(v.connected, p)
+				} else if !p.to.IsSingleIP() && !p.to.Addr().IsLinkLocalUnicast() {
+					v.networks = append(v.networks, p)
 				}
 			}
 		}
@@ -163,7 +163,7 @@ func (v *inventory) readRoutes(k *kernel) error {
 }
 
 func pathsOf(route *netlink.Route) []path {
-	if route.Type != unix.RTN_UNICAST {
+	if route.Type != unix.RTN_UNICAST || route.Protocol == RouteProtocol {
 		return nil
 	}
 	to := toPrefix(route.Dst)
@@ -203,23 +203,18 @@ func (v *inventory) readIPsec(*kernel) (err error) {
 	return err
 }
 
-// families returns those that the node has.
-func (v *inventory) families() []model.Family {
-	if v.ipv6 {
+// readSettings reads the sysctls, whose changes netlink does not report.
+func (v *inventory) readSettings() {
+	v.ipv6 = HasIPv6()
+	for i, name := range [...]string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
+		value, err := Sysctl(name) // the file exists only while br_netfilter is loaded
+		v.bridgeNetfilter[i] = err == nil && value != "0"
+	}
+}
+
+func families(withIPv6 bool) []model.Family {
+	if withIPv6 {
 		return []model.Family{model.IPv4, model.IPv6}
 	}
 	return []model.Family{model.IPv4}
-}
-
-// turn returns the two ends of the veth pair. Either is nil if it has just been deleted.
-func (v *inventory) turn() (link, peer *device) {
-	for _, d := range v.devices {
-		switch d.Name {
-		case TurnLink:
-			link = d
-		case TurnLinkPeer:
-			peer = d
-		}
-	}
-	return link, peer
 }

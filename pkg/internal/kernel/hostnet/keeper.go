@@ -3,6 +3,7 @@ package hostnet
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"reflect"
 )
 
@@ -14,6 +15,8 @@ type keeper struct {
 	pins     pins
 	kernel   *kernel
 	attacher attacher
+	node     *namespace
+	relay    *inside
 
 	seen  inventory
 	state *State
@@ -21,29 +24,60 @@ type keeper struct {
 	held map[hook]bool
 	// faults holds, by link, why its hooks could not be read or set.
 	faults map[int]error
-	// routing is what the last pass put in place.
-	routing routing
-	// ruleless is true until the IPv4 rules are in place. eBPF steers nothing to them before.
-	ruleless bool
-	// leftOnLink counts the frontends that found no room in it.
-	leftOnLink int
+	// routes are what the last pass put in place, and routesComplete is true if it knew every frontend.
+	routes         map[netip.Prefix]route
+	routesComplete bool
+	// format1Ended is true once the flows of format 1 no longer need their routes.
+	format1Ended bool
 	// settled is true once a pass has succeeded: from then on a correction is a repair.
 	settled bool
 	// failed is true when the last pass stopped early, so that seen is not to be trusted.
 	failed bool
 }
 
-func newKeeper(host *Host, programs Programs, publish func(*State) error) (*keeper, error) {
-	kernel, err := openKernel()
-	if err != nil {
+func newKeeper(host *Host, programs Programs, relayNamespace int, publish func(*State) error) (*keeper, error) {
+	k := &keeper{
+		host: host, programs: programs, publish: publish, pins: pinsIn(host.options.PinDir),
+		held: map[hook]bool{}, faults: map[int]error{},
+	}
+	if err := k.open(relayNamespace); err != nil {
+		k.close()
 		return nil, err
 	}
-	pins := pinsIn(host.options.PinDir)
-	return &keeper{
-		host: host, programs: programs, publish: publish,
-		pins: pins, kernel: kernel, attacher: host.newAttacher(kernel, pins),
-		held: map[hook]bool{}, faults: map[int]error{}, ruleless: true,
-	}, nil
+	k.attacher = host.newAttacher(k.kernel, k.pins)
+	return k, nil
+}
+
+func (k *keeper) open(relayNamespace int) (err error) {
+	k.kernel, err = openKernel()
+	if err != nil {
+		return err
+	}
+	k.node, err = ownNamespace()
+	if err != nil {
+		return fmt.Errorf("open the node's namespace: %w", err)
+	}
+	k.relay, err = openInside(relayNamespace)
+	if err != nil {
+		return fmt.Errorf("open the relay's namespace: %w", err)
+	}
+	// What is set up inside would take the node off the network.
+	if k.relay.inode == k.node.inode {
+		return errors.New("the relay's namespace is the node's own")
+	}
+	return nil
+}
+
+func (k *keeper) close() {
+	if k.kernel != nil {
+		k.kernel.close()
+	}
+	if k.node != nil {
+		_ = k.node.Close()
+	}
+	if k.relay != nil {
+		k.relay.close()
+	}
 }
 
 // pass corrects what c may have disturbed.
@@ -56,27 +90,25 @@ func (k *keeper) pass(c changes) error {
 }
 
 func (k *keeper) correct(c changes) error {
-	if ipv6 := k.seen.ipv6; c.all || c.silent {
-		k.seen.ipv6 = HasIPv6()
-		c.all = c.all || k.seen.ipv6 != ipv6
+	if c.all || c.silent {
+		hadIPv6 := k.seen.ipv6
+		k.seen.readSettings()
+		c.all = c.all || k.seen.ipv6 != hadIPv6
 	}
-	if c.all || c.silent || k.seen.touchesTurn(c) {
-		changed, err := k.keepTurn()
+	if c.all || c.silent || k.seen.touchesRelay(c) {
+		changed, err := k.keepRelayLink()
 		if err != nil {
 			return err
 		}
 		c.all = c.all || changed
 	}
 	c = k.seen.widen(c)
+	c.routing = c.routing || k.routesUse(c.links)
 	if err := k.seen.refresh(k.kernel, c); err != nil {
 		return err
 	}
 	surveyed := k.survey(c)
-	if err := k.addRulesIfDue(); err != nil {
-		return err
-	}
 	state := k.seen.describe(k.host.demand.nodeIPs())
-	state.Ruleless = k.ruleless
 	if !reflect.DeepEqual(state, k.state) {
 		if err := k.publish(state); err != nil {
 			return fmt.Errorf("tell eBPF about the node's links: %w", err)
@@ -95,15 +127,15 @@ func (k *keeper) correct(c changes) error {
 	return errors.Join(k.keepHooks(surveyed, c), k.keepDelivery(c))
 }
 
-// keepDelivery looks after the way from a marked packet to the relay's socket.
+// keepDelivery looks after the socket lookups and the routes.
 func (k *keeper) keepDelivery(c changes) error {
 	if c.all || c.silent {
-		if err := k.keepLookup(); err != nil {
+		if err := k.keepLookups(); err != nil {
 			return err
 		}
 	}
 	if c.all || c.routing || c.demand || c.addresses {
-		return k.keepRouting(c.all || c.routing)
+		return k.keepRoutes(c.all || c.routing)
 	}
 	return nil
 }

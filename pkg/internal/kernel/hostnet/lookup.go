@@ -2,45 +2,47 @@ package hostnet
 
 import (
 	"fmt"
-	"os"
 
+	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 )
 
-// keepLookup looks after the program on the namespace's socket lookups. Only the
-// first pass swaps it: a different program found later is a successor's.
-func (k *keeper) keepLookup() error {
-	pinned, info, err := loadPin(k.pins.lookup())
+// keepLookups looks after the programs on the socket lookups of both namespaces.
+func (k *keeper) keepLookups() error {
+	if err := k.keepLookup(nodeLookupPin, k.node, k.programs.Lookup); err != nil {
+		return fmt.Errorf("attach to the node's socket lookups: %w", err)
+	}
+	if err := k.keepLookup(relayLookupPin, k.relay.namespace, k.programs.RelayLookup); err != nil {
+		return fmt.Errorf("attach to the relay's socket lookups: %w", err)
+	}
+	return nil
+}
+
+// keepLookup swaps the program only in the first pass: a different one found later is a successor's.
+func (k *keeper) keepLookup(name string, ns *namespace, program *ebpf.Program) error {
+	path := k.pins.path(name)
+	pinned, info, err := loadPin(path)
 	if err != nil {
 		return err
 	}
 	if pinned != nil {
 		defer pinned.Close()
 	}
-	switch attached := pinned != nil && info.NetNs() != nil && info.NetNs().NetnsInode != 0; {
-	case !attached:
-		if err = k.attachLookup(); err == nil {
-			k.corrected(PartAttachment, "socket lookup")
-		}
-	case !k.settled:
-		err = pinned.Update(k.programs.Lookup)
+	attached := pinned != nil && info.NetNs() != nil && uint64(info.NetNs().NetnsInode) == ns.inode
+	if attached && k.settled {
+		return nil
 	}
-	if err != nil {
-		return fmt.Errorf("attach to socket lookups: %w", err)
+	if attached {
+		return pinned.Update(program)
 	}
-	return nil
-}
-
-func (k *keeper) attachLookup() error {
-	namespace, err := os.Open("/proc/thread-self/ns/net")
-	if err != nil {
-		return err
-	}
-	defer namespace.Close()
-	l, err := link.AttachNetNs(int(namespace.Fd()), k.programs.Lookup)
+	l, err := link.AttachNetNs(ns.fd(), program)
 	if err != nil {
 		return err
 	}
 	defer l.Close()
-	return pin(l, k.pins.lookup())
+	if err := pin(l, path); err != nil {
+		return err
+	}
+	k.corrected(PartAttachment, name)
+	return nil
 }

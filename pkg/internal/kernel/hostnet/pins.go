@@ -16,11 +16,14 @@ import (
 // what is in it:
 //
 //	ingress-INDEX, egress-INDEX   tcx links
-//	lookup                        the namespace's link
+//	node-lookup, relay-lookup     the links on each namespace's socket lookups
+//	lookup                        format 1's link on the node's socket lookups
 //	clsact-INDEX/                 an empty directory: sluice made that link's qdisc
 //
 // A Host keeps no descriptor of a link, so that its pin alone decides its life.
 type pins string
+
+const nodeLookupPin, relayLookupPin = "node-lookup", "relay-lookup"
 
 func pinsIn(pinDir string) pins { return pins(filepath.Join(pinDir, "links")) }
 
@@ -28,9 +31,12 @@ func (p pins) path(name string) string { return filepath.Join(string(p), name) }
 
 func (p pins) hook(h hook) string { return p.path(fmt.Sprintf("%s-%d", h.direction, h.link)) }
 
-func (p pins) lookup() string { return p.path("lookup") }
-
 func (p pins) qdisc(link int) string { return p.path("clsact-" + strconv.Itoa(link)) }
+
+// forgetLink removes all that is kept for one link.
+func (p pins) forgetLink(link int) error {
+	return errors.Join(unpin(p.hook(hook{link, ingress})), unpin(p.hook(hook{link, egress})), os.RemoveAll(p.qdisc(link)))
+}
 
 func (p pins) list() ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(string(p))

@@ -3,6 +3,7 @@ package hostnet
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -12,35 +13,91 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
 )
 
-type routeKey struct {
-	table int
-	to    netip.Prefix
-}
+const (
+	// RouteProtocol tells sluice's routes from all others, in every release.
+	RouteProtocol = 115
+	// routeMetric is so high that anyone else's route to the same prefix wins.
+	routeMetric = 1 << 30
+)
 
-func (key routeKey) String() string { return fmt.Sprintf("route to %s in table %d", key.to, key.table) }
-
-// route is the rest of a route, in a form that can be compared.
+// route is a route of the main table without its destination, in a form that can be compared.
 type route struct {
-	local  bool
 	link   int
 	source netip.Addr
-	mtu    int
 }
 
-func (r route) toNetlink(key routeKey) *netlink.Route {
-	n := &netlink.Route{
-		Protocol: RouteProtocol, Table: key.table, Dst: toIPNet(key.to),
-		Type: unix.RTN_UNICAST, Scope: netlink.SCOPE_LINK, LinkIndex: r.link, Src: r.source.AsSlice(), MTU: r.mtu,
+func (r route) toNetlink(to netip.Prefix) *netlink.Route {
+	return &netlink.Route{
+		Protocol: RouteProtocol, Table: unix.RT_TABLE_MAIN, Priority: routeMetric, Scope: netlink.SCOPE_LINK,
+		Dst: toIPNet(to), LinkIndex: r.link, Src: r.source.AsSlice(),
 	}
-	if r.local {
-		n.Type, n.Scope = unix.RTN_LOCAL, netlink.SCOPE_HOST
-	}
-	return n
 }
 
-func routeOf(n *netlink.Route) (routeKey, route) {
-	return routeKey{n.Table, toPrefix(n.Dst)},
-		route{local: n.Type == unix.RTN_LOCAL, link: n.LinkIndex, source: toAddr(n.Src), mtu: n.MTU}
+// keepRoutes looks after sluice's routes in the main table. Unless disturbed is set,
+// it trusts the kernel to hold what the last pass left.
+func (k *keeper) keepRoutes(disturbed bool) error {
+	want, complete := k.clientRoutes()
+	if !disturbed && complete == k.routesComplete && maps.Equal(want, k.routes) {
+		return nil
+	}
+	var listed []netlink.Route
+	for _, family := range families(k.seen.ipv6) {
+		routes, err := k.kernel.ourRoutes(family)
+		if err != nil {
+			return err
+		}
+		listed = append(listed, routes...)
+	}
+	// Those of the local table are the markers of package nftables, and stay as they are.
+	have, stale := map[netip.Prefix]route{}, []*netlink.Route{}
+	for i, n := range listed {
+		to := toPrefix(n.Dst)
+		if isFormat1Route(n) && !k.format1Ended {
+			// Format 1's flows must keep leaving by its link, and its route serves new flows as well.
+			delete(want, to)
+		}
+		if n.Table == unix.RT_TABLE_MAIN {
+			have[to] = route{link: n.LinkIndex, source: toAddr(n.Src)}
+			stale = append(stale, &listed[i])
+		}
+	}
+	errs := []error{k.setRoutes(want, have)}
+	for _, n := range stale {
+		// An earlier daemon's routes stay until all frontends are known.
+		if _, wanted := want[toPrefix(n.Dst)]; !wanted && complete {
+			errs = append(errs, k.kernel.deleteRoute(n))
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	k.routes, k.routesComplete = want, complete
+	return nil
+}
+
+func (k *keeper) setRoutes(want, have map[netip.Prefix]route) error {
+	for to, r := range want {
+		if have[to] == r {
+			continue
+		}
+		if err := k.kernel.RouteReplace(r.toNetlink(to)); err != nil {
+			return fmt.Errorf("add the route to %s: %w", to, err)
+		}
+		if k.routes[to] == r {
+			k.corrected(PartRoute, "route to "+to.String())
+		}
+	}
+	return nil
+}
+
+// routesUse reports whether one of sluice's routes leads out of one of links.
+func (k *keeper) routesUse(links map[int]bool) bool {
+	for _, r := range k.routes {
+		if links[r.link] {
+			return true
+		}
+	}
+	return false
 }
 
 func (k *kernel) routes(family model.Family, filter *netlink.Route, fields uint64) ([]netlink.Route, error) {
@@ -58,65 +115,23 @@ func (k *kernel) ourRoutes(family model.Family) ([]netlink.Route, error) {
 	return k.routes(family, &netlink.Route{Protocol: RouteProtocol}, netlink.RT_FILTER_PROTOCOL|netlink.RT_FILTER_TABLE)
 }
 
+// deleteRoutes deletes those of sluice's routes that are chosen. It carries on past a failure.
+func (k *kernel) deleteRoutes(family model.Family, chosen func(netlink.Route) bool) error {
+	routes, err := k.ourRoutes(family)
+	errs := []error{err}
+	for i := range routes {
+		if chosen(routes[i]) {
+			errs = append(errs, k.deleteRoute(&routes[i]))
+		}
+	}
+	return errors.Join(errs...)
+}
+
 func (k *kernel) deleteRoute(n *netlink.Route) error {
 	n.Flags = 0 // a listed route's flags describe its link, and a request may not have them
-	if err := k.RouteDel(n); err != nil && !errors.Is(err, unix.ESRCH) && !nlquery.IsGone(err) {
-		key, _ := routeOf(n)
-		return fmt.Errorf("delete %s: %w", key, err)
-	}
-	return nil
-}
-
-// keepRoutes sets the routes of a family, then deletes those that are not wanted
-// and not in the table spared.
-func (k *keeper) keepRoutes(family model.Family, want map[routeKey]route, spared int) error {
-	listed, err := k.kernel.ourRoutes(family)
-	if err != nil {
-		return err
-	}
-	have := make(map[routeKey]route, len(listed))
-	for i := range listed {
-		key, r := routeOf(&listed[i])
-		have[key] = r
-	}
-	for key, r := range want {
-		current, present := have[key]
-		if model.FamilyOf(key.to.Addr()) != family || current == r {
-			continue
-		}
-		// Only what is or was sluice's own may be overwritten.
-		previous, known := k.routing.routes[key]
-		if err := k.kernel.setRoute(key, r, present || known); err != nil {
-			return err
-		}
-		if previous == r {
-			k.corrected(PartRoute, key.String())
-		}
-	}
-	for i := range listed {
-		key, _ := routeOf(&listed[i])
-		if _, wanted := want[key]; wanted || key.table == spared {
-			continue
-		}
-		if err := k.kernel.deleteRoute(&listed[i]); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (k *kernel) setRoute(key routeKey, r route, replace bool) error {
-	set := k.RouteAdd
-	if replace {
-		set = k.RouteReplace
-	}
-	switch err := set(r.toNetlink(key)); {
-	case errors.Is(err, unix.EEXIST):
-		return fmt.Errorf("add %s: %w (something else uses the table: choose another with --route-table)", key, err)
-	case errors.Is(err, unix.ENETDOWN) && r.local:
-		return fmt.Errorf("add %s: %w (run `ip link set lo up`)", key, err)
-	case err != nil:
-		return fmt.Errorf("add %s: %w", key, err)
+	err := k.RouteDel(n)
+	if err != nil && !errors.Is(err, unix.ESRCH) && !nlquery.IsGone(err) {
+		return fmt.Errorf("delete the route to %s in table %d: %w", n.Dst, n.Table, err)
 	}
 	return nil
 }

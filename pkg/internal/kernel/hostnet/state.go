@@ -7,49 +7,40 @@ import (
 	"github.com/cilium/ebpf"
 )
 
-// TurnLink is the veth that turns the node's own Service traffic round. eBPF
-// sends a packet out of its peer, and the packet enters the stack here as if it
-// had come from outside.
-const (
-	TurnLink     = "sluice0"
-	TurnLinkPeer = "sluice1"
-)
-
 // Programs are the eBPF programs that the node's hooks run.
 type Programs struct {
 	// Ingress and Egress run first on every link that State lists.
 	Ingress, Egress *ebpf.Program
-	// TurnIngress runs on TurnLink, and LoopbackEgress on lo.
-	TurnIngress, LoopbackEgress *ebpf.Program
-	// Lookup runs on the namespace's socket lookups.
-	Lookup *ebpf.Program
+	// Return runs on the ingress of RelayLink.
+	Return *ebpf.Program
+	// Lookup runs on the node's socket lookups, and RelayLookup on those of the relay's namespace.
+	Lookup, RelayLookup *ebpf.Program
 }
 
 // State is what eBPF must know about the node's network. It is never changed
 // once it has been passed on.
 type State struct {
-	// Links are those that carry Ingress and Egress.
+	// Links are those that carry Ingress and Egress. Loopback is one of them.
 	Links     []Link
 	Addresses []Address
-	Turn      Turn
-	// IPsec is true while a policy could select a Service's packets. A short cut would skip it.
+	// IPsec is true while a policy could select a Service's packets.
 	IPsec bool
-	// Ruleless is true while no rule delivers marked IPv4 packets.
-	Ruleless bool
+	// RelayIndex is the ifindex of RelayLink. It changes when the link is made anew.
+	RelayIndex int
+	// BridgeNetfilter says whether br_netfilter shows conntrack the frames that
+	// a bridge switches: first for IPv4, then for IPv6.
+	BridgeNetfilter [2]bool
 }
 
 // Link describes one interface.
 type Link struct {
 	Index int
 	Name  string
-	// MAC is nil where packets have no Ethernet header.
-	MAC net.HardwareAddr
-	MTU int
+	// MAC is nil where packets have no Ethernet header. Loopback's is all zeros.
+	MAC      net.HardwareAddr
+	Loopback bool
 	// Bridge is the bridge that the link is a port of, or nil.
 	Bridge *Bridge
-	// Source4 and Source6 masquerade what leaves by this link: its own primary
-	// address, its bridge's, or failing that another link's. Either may be invalid.
-	Source4, Source6 netip.Addr
 	// Pod is true where a local pod may be on the other side.
 	Pod bool
 	// Peer is true for a veth whose other end is in another namespace.
@@ -71,10 +62,4 @@ type Address struct {
 	Addr netip.Addr
 	// Link is the name of the interface that holds it.
 	Link string
-}
-
-// Turn locates the two ends of TurnLink.
-type Turn struct {
-	Index, PeerIndex int
-	MAC              net.HardwareAddr
 }

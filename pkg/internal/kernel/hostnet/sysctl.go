@@ -20,13 +20,23 @@ func HasIPv6() bool {
 	return err == nil && disabled == "0"
 }
 
-// setSysctl writes a setting unless it has the value already.
-func setSysctl(name, value string) (changed bool, err error) {
-	if current, err := Sysctl(name); err == nil && current == value {
-		return false, nil
+// KernelHasIPv6 reports whether IPv6 is in the kernel, even if the node has turned it off on its links.
+func KernelHasIPv6() bool {
+	_, err := os.Stat(sysctlRoot + "ipv6/conf")
+	return err == nil
+}
+
+// setSysctls writes the settings that do not have their value already.
+func setSysctls(settings []setting) (changed bool, err error) {
+	for _, s := range settings {
+		current, err := Sysctl(s.name)
+		if err == nil && current == s.value {
+			continue
+		}
+		if err := os.WriteFile(sysctlRoot+s.name, []byte(s.value), 0); err != nil {
+			return false, fmt.Errorf("set sysctl: %w (sluice needs a writable /proc/sys/net, as a privileged container has)", err)
+		}
+		changed = true
 	}
-	if err := os.WriteFile(sysctlRoot+name, []byte(value), 0); err != nil {
-		return false, fmt.Errorf("set sysctl: %w (sluice needs a writable /proc/sys/net, as a privileged container has)", err)
-	}
-	return true, nil
+	return changed, nil
 }

@@ -20,7 +20,7 @@ type changes struct {
 	silent bool
 	// links holds those whose attributes or tc filters changed.
 	links map[int]bool
-	// addresses and routes are the node's; routing is sluice's own rules and routes.
+	// addresses and routes are the node's; routing is sluice's own routes.
 	addresses, routes, routing bool
 	qdiscs, ipsec              bool
 	// demand is true when the model changed.
@@ -74,8 +74,8 @@ const (
 // watch feeds netlink's events to p until stop is called.
 func watch(p *pending) (stop func(), err error) {
 	route, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_TC,
-		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE,
-		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE)
+		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE,
+		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE)
 	if err != nil {
 		return nil, err
 	}
@@ -133,8 +133,6 @@ func routeEvent(message syscall.NetlinkMessage) (c changes, matters bool) {
 		address := nl.DeserializeIfAddrmsg(message.Data)
 		linkLocal := address.Family == unix.AF_INET6 && address.Scope == unix.RT_SCOPE_LINK
 		return changes{links: link, addresses: true}, !linkLocal
-	case unix.RTM_DELRULE:
-		return changes{routing: true}, true
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		return routeChange(nl.DeserializeRtMsg(message.Data), message.Header)
 	}
@@ -145,8 +143,8 @@ func routeChange(route *nl.RtMsg, header syscall.NlMsghdr) (c changes, matters b
 	switch {
 	case route.Protocol == RouteProtocol:
 		return changes{routing: true}, header.Type == unix.RTM_DELROUTE
-	case route.Table != unix.RT_TABLE_MAIN: // it may have replaced one of sluice's
-		return changes{routing: true}, header.Flags&unix.NLM_F_REPLACE != 0
+	case route.Table != unix.RT_TABLE_MAIN:
+		return c, false
 	}
 	host := route.Family == unix.AF_INET && route.Dst_len == 32 || route.Dst_len == 128
 	return changes{routes: true}, !host

@@ -41,3 +41,6 @@ func removeTable() error {
 	}
 	return nil
 }
+
+// Deactivate deletes the markers, so that the table leaves new flows alone.
+func Deactivate() error { return removeMarkers(&netlink.Handle{}) }

@@ -24,6 +24,7 @@ const (
 //
 // Only one Watch may run at a time. Another process's Table counts as another program.
 func (t *Table) Watch(ctx context.Context, restored func()) error {
+	defer t.stopListening()
 	for ctx.Err() == nil {
 		damaged, err := t.events.wait(ctx, checkInterval)
 		if err != nil {
@@ -34,6 +35,15 @@ func (t *Table) Watch(ctx context.Context, restored func()) error {
 		}
 	}
 	return nil
+}
+
+// stopListening spares a successor the cost of a listener, while it replaces the whole table.
+func (t *Table) stopListening() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.subscribed && !t.closed && t.events.unsubscribe() == nil {
+		t.subscribed, t.inStep = false, false
+	}
 }
 
 // repair reports whether it put anything back.

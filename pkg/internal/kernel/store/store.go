@@ -214,11 +214,6 @@ func (s *Store) PinProgram(name string, program *ebpf.Program) error {
 	return nil
 }
 
-// Migrates reports whether the map had to be made anew, and is being filled from an old one.
-func (s *Store) Migrates(name string) bool {
-	return slices.ContainsFunc(s.migrations, func(m *migration) bool { return m.name == name })
-}
-
 // CatchUp copies what the old programs have written to migrated maps since Open.
 // Call it just before attaching the new programs, which do not know the flows
 // that started in between. It costs nothing when no map was migrated.

@@ -26,7 +26,6 @@ const (
 	CAddressFlagADDRESS_FRONTEND   CAddressFlag = 4
 	CAddressFlagADDRESS_CLUSTER_IP CAddressFlag = 8
 	CAddressFlagADDRESS_FOREIGN    CAddressFlag = 16
-	CAddressFlagADDRESS_UNGUARDED  CAddressFlag = 32
 	CAddressFlagADDRESS_CACHE      CAddressFlag = 64
 )
 
@@ -37,15 +36,28 @@ type CCall struct {
 	Generation    uint32
 	Ifindex       uint32
 	Tuple         CTuple
-	Endpoint      CEndpoint
-	Sweep         CSweep
 	Decision      CDecision
+	Sweep         CSweep
+	Milliseconds  uint32
+	LastAttempt   bool
 	Drain         [2]bool
 	EndpointFirst bool
 	Reopen        [2]bool
 	Outcome       uint8
 	State         uint8
-	Unused        uint8
+	UnderWay      bool
+	Unused        [7]uint8
+}
+
+type CCapture struct {
+	_        structs.HostLayout
+	Ifindex  uint32
+	Mark     uint32
+	Priority uint32
+	Macs     [12]uint8
+	Mtu      uint16
+	Tos      uint8
+	Ttl      uint8
 }
 
 type CCarrier uint32
@@ -69,7 +81,7 @@ type CChore uint32
 
 const (
 	CChoreCHORE_NONE   CChore = 0
-	CChoreCHORE_SETTLE CChore = 1
+	CChoreCHORE_LOOSEN CChore = 1
 	CChoreCHORE_PROBE  CChore = 2
 	CChoreCHORE_ABORT  CChore = 3
 )
@@ -84,12 +96,12 @@ type CCounters struct {
 
 type CDecision struct {
 	_          structs.HostLayout
-	PortId     uint64
+	Target     CTarget
 	Verdict    uint8
 	Reason     uint8
 	Kind       uint8
-	Set        uint8
 	Masquerade bool
+	Dns        bool
 	Unused     [3]uint8
 }
 
@@ -99,6 +111,24 @@ type CEndpoint struct {
 	Port    uint16
 	Unused  uint16
 }
+
+type CEvent struct {
+	_          structs.HostLayout
+	Flow       CFlow
+	Kind       uint8
+	HeaderSize uint8
+	Unused     [2]uint8
+	Header     [60]uint8
+}
+
+type CEventKind uint32
+
+const (
+	CEventKindEVENT_SYN     CEventKind = 0
+	CEventKindEVENT_SYN_ACK CEventKind = 1
+	CEventKindEVENT_REFUSED CEventKind = 2
+	CEventKindEVENT_TAKEN   CEventKind = 3
+)
 
 type CFailure struct {
 	_      structs.HostLayout
@@ -110,46 +140,60 @@ type CFailure struct {
 }
 
 type CFirstFragment struct {
-	_        structs.HostLayout
-	Sport    uint16
-	Dport    uint16
-	ForRelay bool
-	Unused   [3]uint8
+	_     structs.HostLayout
+	Sport uint16
+	Dport uint16
 }
 
 type CFlow struct {
-	_             structs.HostLayout
-	Legs          [3]CTuple
-	PortId        uint64
-	Sides         [2]CHalf
-	Created       uint64
-	Knocked       uint64
+	_        structs.HostLayout
+	Legs     [2]CTuple
+	Target   CTarget
+	Created  uint64
+	Sides    [2]CHalf
+	Captures [2]CCapture
+	Hops     [2]struct {
+		_          structs.HostLayout
+		Probed     uint64
+		Until      uint64
+		InIfindex  uint32
+		Mark       uint32
+		Size       uint16
+		Tos        uint8
+		Ttl        uint8
+		OutIfindex uint32
+		Priority   uint32
+		Macs       [12]uint8
+		WasRouted  bool
+		IntoPeer   bool
+		Unused     [6]uint8
+	}
+	WaitingSince  uint64
+	Deadline      uint64
+	LoosenedAt    uint64
 	Slot          uint32
 	Generation    uint32
 	Epoch         uint32
-	CameIn        uint32
-	MssLimit      uint16
+	SocketMark    uint32
 	Carrier       uint8
-	Set           uint8
+	Stage         uint8
+	Attempt       uint8
+	LastAttempt   bool
 	FromNode      bool
-	ToNode        bool
-	Masquerade    bool
-	ForeignNat    bool
-	Clashed       bool
+	DialsFromNode bool
 	Branch        bool
+	Dns           bool
 	Answered      bool
 	Ended         bool
-	Aborted       bool
-	Sent          bool
+	Loosened      bool
 	Retries       uint8
 	Probes        uint8
 	Offered       bool
-	Settled       bool
 	Drain         [2]bool
 	EndpointFirst bool
 	Clamped       [2]bool
 	Crossed       [2]bool
-	Unused        [7]uint8
+	Unused        [3]uint8
 }
 
 type CFlowEntry struct {
@@ -161,6 +205,24 @@ type CFlowEntry struct {
 	}
 	Unused uint32
 }
+
+type CFlowState uint32
+
+const (
+	CFlowStateSTATE_OPENING     CFlowState = 0
+	CFlowStateSTATE_ESTABLISHED CFlowState = 1
+	CFlowStateSTATE_CLOSING     CFlowState = 2
+	CFlowStateSTATE_CLOSED      CFlowState = 3
+)
+
+type CFormat1Program uint32
+
+const (
+	CFormat1ProgramFORMAT1INGRESS  CFormat1Program = 0
+	CFormat1ProgramFORMAT1EGRESS   CFormat1Program = 1
+	CFormat1ProgramFORMAT1CONTROL  CFormat1Program = 2
+	CFormat1ProgramFORMAT1PROGRAMS CFormat1Program = 3
+)
 
 type CFragmentKey struct {
 	_        structs.HostLayout
@@ -192,43 +254,41 @@ type CHalf struct {
 	Relay CStream
 }
 
-type CHop struct {
+type CLabel struct {
 	_          structs.HostLayout
+	Magic      uint8
+	Side       uint8
+	MayBeFirst bool
+	Unused     uint8
+	Slot       uint32
 	Generation uint32
-	Tick       uint32
-	Size       uint16
-	Resolved   bool
-	IntoPeer   bool
-	NeedsRoute bool
-	Family     uint8
-	_          [2]byte
-	Ifindex    uint32
-	Macs       [12]uint8
-	_          [4]byte
 }
+
+type CLabelKind uint32
+
+const (
+	CLabelKindLABEL_MAGIC CLabelKind = 6
+)
 
 type CLeg uint32
 
 const (
-	CLegOUTER  CLeg = 0
-	CLegMIDDLE CLeg = 1
-	CLegWIRE   CLeg = 2
-	CLegLEGS   CLeg = 3
+	CLegORIGINAL   CLeg = 0
+	CLegTRANSLATED CLeg = 1
+	CLegLEGS       CLeg = 2
 )
 
 type CLegRef struct {
-	_           structs.HostLayout
-	Slot        uint32
-	Generation  uint32
-	Leg         uint8
-	Reversed    bool
-	CrossesLate bool
-	Unused      uint8
+	_          structs.HostLayout
+	Slot       uint32
+	Generation uint32
+	Leg        uint8
+	Reversed   bool
+	Unused     [2]uint8
 }
 
 type CLink struct {
 	_             structs.HostLayout
-	Source        [2]CAddress
 	BridgeIfindex uint32
 	BridgeMac     [6]uint8
 	Flags         uint16
@@ -253,9 +313,10 @@ type CMember struct {
 	Since        uint64
 	AnsweredAt   uint64
 	ShunnedUntil uint64
+	Number       uint32
 	InSet        [2]bool
 	KeepsFlows   bool
-	Unused       [5]uint8
+	Elsewhere    bool
 }
 
 type CMemberKey struct {
@@ -278,26 +339,26 @@ const (
 	COperationOP_FIND     COperation = 0
 	COperationOP_CONNECT  COperation = 1
 	COperationOP_BRANCH   COperation = 2
-	COperationOP_OFFER    COperation = 3
-	COperationOP_SETTLE   COperation = 4
-	COperationOP_CLOSE    COperation = 5
-	COperationOP_PINNED   COperation = 6
-	COperationOP_PIN      COperation = 7
-	COperationOP_SWEEP    COperation = 8
-	COperationOP_EXPLAIN  COperation = 9
-	COperationOP_DESCRIBE COperation = 10
+	COperationOP_SPLICE   COperation = 3
+	COperationOP_RELEASE  COperation = 4
+	COperationOP_OFFER    COperation = 5
+	COperationOP_LOOSENED COperation = 6
+	COperationOP_CLOSE    COperation = 7
+	COperationOP_PINNED   COperation = 8
+	COperationOP_PIN      COperation = 9
+	COperationOP_SWEEP    COperation = 10
+	COperationOP_EXPLAIN  COperation = 11
+	COperationOP_DESCRIBE COperation = 12
 )
 
 type COutcome uint32
 
 const (
-	COutcomeOUTCOME_WAITING   COutcome = 0
-	COutcomeOUTCOME_TAKEN     COutcome = 1
-	COutcomeOUTCOME_LOCALHOST COutcome = 2
-	COutcomeOUTCOME_HANDSHAKE COutcome = 3
-	COutcomeOUTCOME_MSS       COutcome = 4
-	COutcomeOUTCOME_OPTIONS   COutcome = 5
-	COutcomeOUTCOME_CLOSING   COutcome = 6
+	COutcomeOUTCOME_WAITING    COutcome = 0
+	COutcomeOUTCOME_TAKEN      COutcome = 1
+	COutcomeOUTCOME_LOCALHOST  COutcome = 2
+	COutcomeOUTCOME_FRAGMENTED COutcome = 3
+	COutcomeOUTCOME_CLOSING    COutcome = 4
 )
 
 type CPin struct {
@@ -356,16 +417,25 @@ const (
 	CReasonREASON_HOST_SOCKET        CReason = 14
 	CReasonREASON_STANDING_BY        CReason = 15
 	CReasonREASON_RELAY_FAILED       CReason = 16
+	CReasonREASON_NO_RECORD          CReason = 17
+	CReasonREASON_END_TO_END         CReason = 18
+	CReasonREASON_LINK               CReason = 19
+	CReasonREASON_SOCKET             CReason = 20
+	CReasonREASON_FRAGMENTED         CReason = 21
+	CReasonREASON_TOO_MANY_HELD      CReason = 22
+	CReasonREASON_NO_MEMORY          CReason = 23
 	CReasonMOST_REASONS              CReason = 32
 )
 
 type CRelaySocket uint32
 
 const (
-	CRelaySocketSOCKET_LISTENER    CRelaySocket = 0
-	CRelaySocketSOCKET_CLIENTS     CRelaySocket = 1
-	CRelaySocketSOCKET_ENDPOINTS   CRelaySocket = 2
-	CRelaySocketSOCKETS_PER_FAMILY CRelaySocket = 3
+	CRelaySocketSOCKET_LISTENER       CRelaySocket = 0
+	CRelaySocketSOCKET_NODE_CLIENTS   CRelaySocket = 1
+	CRelaySocketSOCKET_NODE_ENDPOINTS CRelaySocket = 2
+	CRelaySocketSOCKET_CLIENTS        CRelaySocket = 3
+	CRelaySocketSOCKET_ENDPOINTS      CRelaySocket = 4
+	CRelaySocketSOCKETS_PER_FAMILY    CRelaySocket = 5
 )
 
 type CService struct {
@@ -373,11 +443,13 @@ type CService struct {
 	SetSize         [2]uint32
 	AffinitySince   uint64
 	AffinitySeconds uint32
-	Mss             uint16
+	NodePin         [2]uint32
 	InternalLocal   bool
 	ExternalLocal   bool
 	HasSourceRanges bool
 	Direct          bool
+	Dns             bool
+	Unused          uint8
 	LaneReason      uint8
 	Protocol        uint8
 	Family          uint8
@@ -385,17 +457,17 @@ type CService struct {
 }
 
 type CSettings struct {
-	_             structs.HostLayout
-	Epoch         uint32
-	TurnIfindex   uint32
-	NodeAddress   [2]CAddress
-	DetectsPods   [2]bool
-	MasqueradeAll bool
-	GuardPods     bool
-	Ipsec         bool
-	StandingBy    bool
-	Ruleless      bool
-	Unused        uint8
+	_               structs.HostLayout
+	Epoch           uint32
+	RelayIfindex    uint32
+	DetectsPods     [2]bool
+	BridgeNetfilter [2]bool
+	MasqueradeAll   bool
+	Ipsec           bool
+	StandingBy      bool
+	SocketRules     bool
+	HasFormat1      bool
+	Unused          [3]uint8
 }
 
 type CSide uint32
@@ -408,12 +480,13 @@ const (
 type CStatus uint32
 
 const (
-	CStatusSTATUS_OK       CStatus = 0
-	CStatusSTATUS_NO_FLOW  CStatus = 1
-	CStatusSTATUS_NO_PORT  CStatus = 2
-	CStatusSTATUS_FULL     CStatus = 3
-	CStatusSTATUS_FRONTEND CStatus = 4
-	CStatusSTATUS_INVALID  CStatus = 5
+	CStatusSTATUS_OK          CStatus = 0
+	CStatusSTATUS_NO_FLOW     CStatus = 1
+	CStatusSTATUS_NO_PORT     CStatus = 2
+	CStatusSTATUS_FULL        CStatus = 3
+	CStatusSTATUS_NO_ENDPOINT CStatus = 4
+	CStatusSTATUS_ANSWERED    CStatus = 5
+	CStatusSTATUS_INVALID     CStatus = 6
 )
 
 type CStream struct {
@@ -439,7 +512,7 @@ const (
 	CStreamFlagSTREAM_SCALES     CStreamFlag = 16
 	CStreamFlagSTREAM_SACK       CStreamFlag = 32
 	CStreamFlagSTREAM_TIMESTAMPS CStreamFlag = 64
-	CStreamFlagSTREAM_MUDDLED    CStreamFlag = 128
+	CStreamFlagSTREAM_FRAGMENTED CStreamFlag = 128
 )
 
 type CSweep struct {
@@ -451,10 +524,26 @@ type CSweep struct {
 	Thorough uint32
 }
 
+type CTag uint32
+
+const (
+	CTagTAG_ENDPOINT CTag = 4093640704
+	CTagTAG_REFUSE   CTag = 4110417921
+	CTagTAG_DROP     CTag = 4110417922
+)
+
 type CTallies struct {
 	_        structs.HostLayout
 	Failures uint32
-	Shadows  uint32
+}
+
+type CTarget struct {
+	_        structs.HostLayout
+	PortId   uint64
+	Endpoint CEndpoint
+	Number   uint32
+	Set      uint8
+	Unused   [7]uint8
 }
 
 type CTuple struct {
@@ -464,8 +553,7 @@ type CTuple struct {
 	Sport    uint16
 	Dport    uint16
 	Protocol uint8
-	Shadow   uint8
-	Unused   uint16
+	Unused   [3]uint8
 }
 
 type CVerdict uint32
@@ -476,53 +564,52 @@ const (
 	CVerdictVERDICT_DROP   CVerdict = 2
 	CVerdictVERDICT_RELAY  CVerdict = 3
 	CVerdictVERDICT_DIRECT CVerdict = 4
-	CVerdictVERDICT_REMAP  CVerdict = 5
 )
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	CMapAddresses       = "addresses"
-	CMapAddressesHolder = "addresses_holder"
-	CMapChoices         = "choices"
-	CMapChoicesHolder   = "choices_holder"
-	CMapClock           = "clock"
-	CMapCopyingUntil    = "copying_until"
-	CMapCounters        = "counters"
-	CMapDeparted        = "departed"
-	CMapFailures        = "failures"
-	CMapFlows           = "flows"
-	CMapFragments       = "fragments"
-	CMapFrontends       = "frontends"
-	CMapFrontendsHolder = "frontends_holder"
-	CMapHeartbeat       = "heartbeat"
-	CMapHops            = "hops"
-	CMapLegs            = "legs"
-	CMapLinkSummaries   = "link_summaries"
-	CMapLinks           = "links"
-	CMapMembers         = "members"
-	CMapMembersHolder   = "members_holder"
-	CMapPins            = "pins"
-	CMapPinsHolder      = "pins_holder"
-	CMapRanges          = "ranges"
-	CMapServices        = "services"
-	CMapServicesHolder  = "services_holder"
-	CMapSettings        = "settings"
-	CMapSockets         = "sockets"
-	CMapTallies         = "tallies"
-	CMapUsedSlots       = "used_slots"
-	CProgSluiceControl  = "sluice_control"
-	CProgSluiceEgress   = "sluice_egress"
-	CProgSluiceIngress  = "sluice_ingress"
-	CProgSluiceLookup   = "sluice_lookup"
-	CProgSluiceTurn     = "sluice_turn"
-	CVarAsksConntrack   = "asks_conntrack"
-	CVarFlowSlots       = "flow_slots"
-	CVarRelayMark       = "relay_mark"
-	CVarRelayPort       = "relay_port"
-	CVarSharedTypes     = "shared_types"
-	CVarUdpIdle         = "udp_idle"
+	CMapAddresses          = "addresses"
+	CMapAddressesHolder    = "addresses_holder"
+	CMapChoices            = "choices"
+	CMapChoicesHolder      = "choices_holder"
+	CMapClock              = "clock"
+	CMapCounters           = "counters"
+	CMapFailures           = "failures"
+	CMapFlowIndex          = "flow_index"
+	CMapFlowRecords        = "flow_records"
+	CMapFlowSlotBits       = "flow_slot_bits"
+	CMapFormat1Index       = "format1_index"
+	CMapFormat1Programs    = "format1_programs"
+	CMapFragments          = "fragments"
+	CMapFrontends          = "frontends"
+	CMapFrontendsHolder    = "frontends_holder"
+	CMapHandshakes         = "handshakes"
+	CMapLinkSummaries      = "link_summaries"
+	CMapLinks              = "links"
+	CMapMembers            = "members"
+	CMapMembersHolder      = "members_holder"
+	CMapPins               = "pins"
+	CMapPinsHolder         = "pins_holder"
+	CMapRanges             = "ranges"
+	CMapRelayHeartbeat     = "relay_heartbeat"
+	CMapRelaySockets       = "relay_sockets"
+	CMapServices           = "services"
+	CMapServicesHolder     = "services_holder"
+	CMapSettings           = "settings"
+	CMapTallies            = "tallies"
+	CProgSluiceControl     = "sluice_control"
+	CProgSluiceEgress      = "sluice_egress"
+	CProgSluiceIngress     = "sluice_ingress"
+	CProgSluiceLookup      = "sluice_lookup"
+	CProgSluiceRelayLookup = "sluice_relay_lookup"
+	CProgSluiceReturn      = "sluice_return"
+	CVarBypassEnabled      = "bypass_enabled"
+	CVarFirstNote          = "first_note"
+	CVarFlowSlots          = "flow_slots"
+	CVarSharedTypes        = "shared_types"
+	CVarUdpIdle            = "udp_idle"
 )
 
 // LoadC returns the embedded CollectionSpec for C.
@@ -567,11 +654,12 @@ type CSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type CProgramSpecs struct {
-	SluiceControl *ebpf.ProgramSpec `ebpf:"sluice_control"`
-	SluiceEgress  *ebpf.ProgramSpec `ebpf:"sluice_egress"`
-	SluiceIngress *ebpf.ProgramSpec `ebpf:"sluice_ingress"`
-	SluiceLookup  *ebpf.ProgramSpec `ebpf:"sluice_lookup"`
-	SluiceTurn    *ebpf.ProgramSpec `ebpf:"sluice_turn"`
+	SluiceControl     *ebpf.ProgramSpec `ebpf:"sluice_control"`
+	SluiceEgress      *ebpf.ProgramSpec `ebpf:"sluice_egress"`
+	SluiceIngress     *ebpf.ProgramSpec `ebpf:"sluice_ingress"`
+	SluiceLookup      *ebpf.ProgramSpec `ebpf:"sluice_lookup"`
+	SluiceRelayLookup *ebpf.ProgramSpec `ebpf:"sluice_relay_lookup"`
+	SluiceReturn      *ebpf.ProgramSpec `ebpf:"sluice_return"`
 }
 
 // CMapSpecs contains maps before they are loaded into the kernel.
@@ -583,17 +671,17 @@ type CMapSpecs struct {
 	Choices         *ebpf.MapSpec `ebpf:"choices"`
 	ChoicesHolder   *ebpf.MapSpec `ebpf:"choices_holder"`
 	Clock           *ebpf.MapSpec `ebpf:"clock"`
-	CopyingUntil    *ebpf.MapSpec `ebpf:"copying_until"`
 	Counters        *ebpf.MapSpec `ebpf:"counters"`
-	Departed        *ebpf.MapSpec `ebpf:"departed"`
 	Failures        *ebpf.MapSpec `ebpf:"failures"`
-	Flows           *ebpf.MapSpec `ebpf:"flows"`
+	FlowIndex       *ebpf.MapSpec `ebpf:"flow_index"`
+	FlowRecords     *ebpf.MapSpec `ebpf:"flow_records"`
+	FlowSlotBits    *ebpf.MapSpec `ebpf:"flow_slot_bits"`
+	Format1Index    *ebpf.MapSpec `ebpf:"format1_index"`
+	Format1Programs *ebpf.MapSpec `ebpf:"format1_programs"`
 	Fragments       *ebpf.MapSpec `ebpf:"fragments"`
 	Frontends       *ebpf.MapSpec `ebpf:"frontends"`
 	FrontendsHolder *ebpf.MapSpec `ebpf:"frontends_holder"`
-	Heartbeat       *ebpf.MapSpec `ebpf:"heartbeat"`
-	Hops            *ebpf.MapSpec `ebpf:"hops"`
-	Legs            *ebpf.MapSpec `ebpf:"legs"`
+	Handshakes      *ebpf.MapSpec `ebpf:"handshakes"`
 	LinkSummaries   *ebpf.MapSpec `ebpf:"link_summaries"`
 	Links           *ebpf.MapSpec `ebpf:"links"`
 	Members         *ebpf.MapSpec `ebpf:"members"`
@@ -601,22 +689,21 @@ type CMapSpecs struct {
 	Pins            *ebpf.MapSpec `ebpf:"pins"`
 	PinsHolder      *ebpf.MapSpec `ebpf:"pins_holder"`
 	Ranges          *ebpf.MapSpec `ebpf:"ranges"`
+	RelayHeartbeat  *ebpf.MapSpec `ebpf:"relay_heartbeat"`
+	RelaySockets    *ebpf.MapSpec `ebpf:"relay_sockets"`
 	Services        *ebpf.MapSpec `ebpf:"services"`
 	ServicesHolder  *ebpf.MapSpec `ebpf:"services_holder"`
 	Settings        *ebpf.MapSpec `ebpf:"settings"`
-	Sockets         *ebpf.MapSpec `ebpf:"sockets"`
 	Tallies         *ebpf.MapSpec `ebpf:"tallies"`
-	UsedSlots       *ebpf.MapSpec `ebpf:"used_slots"`
 }
 
 // CVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type CVariableSpecs struct {
-	AsksConntrack *ebpf.VariableSpec `ebpf:"asks_conntrack"`
+	BypassEnabled *ebpf.VariableSpec `ebpf:"bypass_enabled"`
+	FirstNote     *ebpf.VariableSpec `ebpf:"first_note"`
 	FlowSlots     *ebpf.VariableSpec `ebpf:"flow_slots"`
-	RelayMark     *ebpf.VariableSpec `ebpf:"relay_mark"`
-	RelayPort     *ebpf.VariableSpec `ebpf:"relay_port"`
 	SharedTypes   *ebpf.VariableSpec `ebpf:"shared_types"`
 	UdpIdle       *ebpf.VariableSpec `ebpf:"udp_idle"`
 }
@@ -646,17 +733,17 @@ type CMaps struct {
 	Choices         *ebpf.Map `ebpf:"choices"`
 	ChoicesHolder   *ebpf.Map `ebpf:"choices_holder"`
 	Clock           *ebpf.Map `ebpf:"clock"`
-	CopyingUntil    *ebpf.Map `ebpf:"copying_until"`
 	Counters        *ebpf.Map `ebpf:"counters"`
-	Departed        *ebpf.Map `ebpf:"departed"`
 	Failures        *ebpf.Map `ebpf:"failures"`
-	Flows           *ebpf.Map `ebpf:"flows"`
+	FlowIndex       *ebpf.Map `ebpf:"flow_index"`
+	FlowRecords     *ebpf.Map `ebpf:"flow_records"`
+	FlowSlotBits    *ebpf.Map `ebpf:"flow_slot_bits"`
+	Format1Index    *ebpf.Map `ebpf:"format1_index"`
+	Format1Programs *ebpf.Map `ebpf:"format1_programs"`
 	Fragments       *ebpf.Map `ebpf:"fragments"`
 	Frontends       *ebpf.Map `ebpf:"frontends"`
 	FrontendsHolder *ebpf.Map `ebpf:"frontends_holder"`
-	Heartbeat       *ebpf.Map `ebpf:"heartbeat"`
-	Hops            *ebpf.Map `ebpf:"hops"`
-	Legs            *ebpf.Map `ebpf:"legs"`
+	Handshakes      *ebpf.Map `ebpf:"handshakes"`
 	LinkSummaries   *ebpf.Map `ebpf:"link_summaries"`
 	Links           *ebpf.Map `ebpf:"links"`
 	Members         *ebpf.Map `ebpf:"members"`
@@ -664,12 +751,12 @@ type CMaps struct {
 	Pins            *ebpf.Map `ebpf:"pins"`
 	PinsHolder      *ebpf.Map `ebpf:"pins_holder"`
 	Ranges          *ebpf.Map `ebpf:"ranges"`
+	RelayHeartbeat  *ebpf.Map `ebpf:"relay_heartbeat"`
+	RelaySockets    *ebpf.Map `ebpf:"relay_sockets"`
 	Services        *ebpf.Map `ebpf:"services"`
 	ServicesHolder  *ebpf.Map `ebpf:"services_holder"`
 	Settings        *ebpf.Map `ebpf:"settings"`
-	Sockets         *ebpf.Map `ebpf:"sockets"`
 	Tallies         *ebpf.Map `ebpf:"tallies"`
-	UsedSlots       *ebpf.Map `ebpf:"used_slots"`
 }
 
 func (m *CMaps) Close() error {
@@ -679,17 +766,17 @@ func (m *CMaps) Close() error {
 		m.Choices,
 		m.ChoicesHolder,
 		m.Clock,
-		m.CopyingUntil,
 		m.Counters,
-		m.Departed,
 		m.Failures,
-		m.Flows,
+		m.FlowIndex,
+		m.FlowRecords,
+		m.FlowSlotBits,
+		m.Format1Index,
+		m.Format1Programs,
 		m.Fragments,
 		m.Frontends,
 		m.FrontendsHolder,
-		m.Heartbeat,
-		m.Hops,
-		m.Legs,
+		m.Handshakes,
 		m.LinkSummaries,
 		m.Links,
 		m.Members,
@@ -697,12 +784,12 @@ func (m *CMaps) Close() error {
 		m.Pins,
 		m.PinsHolder,
 		m.Ranges,
+		m.RelayHeartbeat,
+		m.RelaySockets,
 		m.Services,
 		m.ServicesHolder,
 		m.Settings,
-		m.Sockets,
 		m.Tallies,
-		m.UsedSlots,
 	)
 }
 
@@ -710,10 +797,9 @@ func (m *CMaps) Close() error {
 //
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CVariables struct {
-	AsksConntrack *ebpf.Variable `ebpf:"asks_conntrack"`
+	BypassEnabled *ebpf.Variable `ebpf:"bypass_enabled"`
+	FirstNote     *ebpf.Variable `ebpf:"first_note"`
 	FlowSlots     *ebpf.Variable `ebpf:"flow_slots"`
-	RelayMark     *ebpf.Variable `ebpf:"relay_mark"`
-	RelayPort     *ebpf.Variable `ebpf:"relay_port"`
 	SharedTypes   *ebpf.Variable `ebpf:"shared_types"`
 	UdpIdle       *ebpf.Variable `ebpf:"udp_idle"`
 }
@@ -722,11 +808,12 @@ type CVariables struct {
 //
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CPrograms struct {
-	SluiceControl *ebpf.Program `ebpf:"sluice_control"`
-	SluiceEgress  *ebpf.Program `ebpf:"sluice_egress"`
-	SluiceIngress *ebpf.Program `ebpf:"sluice_ingress"`
-	SluiceLookup  *ebpf.Program `ebpf:"sluice_lookup"`
-	SluiceTurn    *ebpf.Program `ebpf:"sluice_turn"`
+	SluiceControl     *ebpf.Program `ebpf:"sluice_control"`
+	SluiceEgress      *ebpf.Program `ebpf:"sluice_egress"`
+	SluiceIngress     *ebpf.Program `ebpf:"sluice_ingress"`
+	SluiceLookup      *ebpf.Program `ebpf:"sluice_lookup"`
+	SluiceRelayLookup *ebpf.Program `ebpf:"sluice_relay_lookup"`
+	SluiceReturn      *ebpf.Program `ebpf:"sluice_return"`
 }
 
 func (p *CPrograms) Close() error {
@@ -735,7 +822,8 @@ func (p *CPrograms) Close() error {
 		p.SluiceEgress,
 		p.SluiceIngress,
 		p.SluiceLookup,
-		p.SluiceTurn,
+		p.SluiceRelayLookup,
+		p.SluiceReturn,
 	)
 }
 

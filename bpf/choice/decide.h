@@ -1,0 +1,163 @@
+// What becomes of a first packet: the Service rules. Nothing here changes any
+// state, so `sluice explain` can ask the same code.
+#pragma once
+
+#include "../maps/report.h"
+#include "../maps/services.h"
+#include "../packet/packet.h"
+#include "../relay/sockets.h"
+
+enum verdict { VERDICT_PASS, VERDICT_REJECT, VERDICT_DROP, VERDICT_RELAY, VERDICT_DIRECT };
+
+struct decision {
+	struct target target;
+	__u8 verdict, reason, kind;
+	// The nftables table masquerades by the same rules. This is for `sluice explain`.
+	bool masquerade;
+	bool dns;
+	__u8 unused[3];
+};
+
+INLINE enum verdict conclude(struct decision *d, enum verdict verdict, enum reason reason)
+{
+	d->verdict = verdict;
+	d->reason = reason;
+	return verdict;
+}
+
+// find_frontend fills in the Service port and kind of the tuple's destination,
+// whose address has the given flags.
+GLOBAL bool find_frontend(const struct tuple *tuple, __u32 flags, struct decision *d)
+{
+	struct frontend *frontend = NULL;
+	struct frontend_key key;
+
+	if (!tuple || !d || flags & ADDRESS_CACHE)
+		return false;
+	key = (struct frontend_key){tuple->dst, tuple->dport, tuple->protocol};
+	if (flags & ADDRESS_FRONTEND)
+		frontend = find_in(&frontends_holder, &key);
+	if (!frontend && flags & ADDRESS_NODE_PORTS) {
+		key.address = (union address){.words[2] = is_ipv6(&tuple->dst) ? 0 : MAPPED_PREFIX};
+		frontend = find_in(&frontends_holder, &key);
+	}
+	if (!frontend)
+		return false;
+	d->target.port_id = frontend->port_id;
+	d->kind = frontend->kind;
+	return true;
+}
+
+INLINE enum verdict choose_lane(const struct packet *p, const struct settings *node, const struct service *service,
+				struct decision *d)
+{
+	// The kernel routes no loopback address off the node, so there is no direct lane.
+	// Such a flow waits for a relay that is late.
+	if (is_loopback(&p->tuple.dst)) {
+		if (p->tuple.protocol == PROTO_SCTP || state_of_relay(p->ipv6) == RELAY_CLOSED)
+			return conclude(d, VERDICT_PASS, REASON_RELAY_CLOSED);
+		return conclude(d, VERDICT_RELAY, REASON_NONE);
+	}
+	if (service->direct || p->tuple.protocol == PROTO_SCTP)
+		return conclude(d, VERDICT_DIRECT, REASON_NONE);
+	if (!relay_is_open(p->ipv6))
+		return conclude(d, VERDICT_DIRECT, REASON_RELAY_CLOSED);
+	// A packet that re-enters has lost the proof that it came encrypted, and the
+	// replies would be ciphertext by the time that they reach a hook.
+	if (node->ipsec && !(p->link_flags & (LINK_POD | LINK_LOOPBACK)))
+		return conclude(d, VERDICT_DIRECT, REASON_LINK);
+	// The relay retries the node's own SYN from another socket, which such a rule would misjudge.
+	if (p->egress && node->socket_rules && p->tuple.protocol == PROTO_TCP)
+		return conclude(d, VERDICT_DIRECT, REASON_SOCKET);
+	return conclude(d, VERDICT_RELAY, REASON_NONE);
+}
+
+GLOBAL bool is_from_pod(const struct packet *p)
+{
+	return p && ((!p->egress && p->link_flags & LINK_DETECTED) || in_range(RANGE_PODS, 0, &p->tuple.src));
+}
+
+GLOBAL bool is_admitted(const struct packet *p, __u64 port_id)
+{
+	return p && in_range(RANGE_SOURCES, port_id, &p->tuple.src);
+}
+
+// apply_traffic_policy chooses the set of endpoints, and whether they see the client.
+INLINE void apply_traffic_policy(const struct packet *p, const struct settings *node, const struct service *service,
+				 struct decision *d)
+{
+	bool from_node = p->egress, detects = p->ipv6 ? node->detects_pods[1] : node->detects_pods[0];
+
+	if (d->kind == KIND_CLUSTER_IP) {
+		d->target.set = service->internal_local ? SET_LOCAL : SET_CLUSTER;
+		d->masquerade = node->masquerade_all || (detects && !is_from_pod(p));
+	} else if (!service->external_local) {
+		d->target.set = SET_CLUSTER;
+		d->masquerade = true;
+	} else {
+		// Traffic from inside is served as if it had been out to the load balancer and back.
+		d->target.set = from_node || is_from_pod(p) ? SET_CLUSTER : SET_LOCAL;
+		d->masquerade = from_node;
+	}
+}
+
+// belongs_to_host reports whether a process of the node listens on a localhost NodePort itself.
+INLINE bool belongs_to_host(struct __sk_buff *skb, const struct packet *p)
+{
+	enum receiver receiver = is_loopback(&p->tuple.dst) ? find_receiver(skb, &p->tuple, false) : RECEIVER_NONE;
+
+	return receiver == RECEIVER_LISTENER || (receiver == RECEIVER_CONNECTED && p->tuple.protocol == PROTO_UDP);
+}
+
+// may_be_service is false of an address that decide would always let pass.
+GLOBAL bool may_be_service(const union address *address)
+{
+	return address && (address_flags(address) & ~ADDRESS_LOCAL || in_range(RANGE_SERVICES, 0, address));
+}
+
+// judge_stray decides on a packet for no frontend.
+GLOBAL enum verdict judge_stray(const struct packet *p, __u32 flags, struct decision *d)
+{
+	if (!p || !d)
+		return VERDICT_PASS;
+	if (flags & (ADDRESS_LOCAL | ADDRESS_FOREIGN))
+		return conclude(d, VERDICT_PASS, REASON_NONE);
+	if (flags & ADDRESS_CLUSTER_IP)
+		return conclude(d, VERDICT_REJECT, REASON_NO_SUCH_PORT);
+	if (in_range(RANGE_SERVICES, 0, &p->tuple.dst))
+		return conclude(d, VERDICT_DROP, REASON_UNALLOCATED);
+	return conclude(d, VERDICT_PASS, REASON_NONE);
+}
+
+// decide fills in a blank decision. A packet at egress is one of the node's own.
+GLOBAL enum verdict decide(struct __sk_buff *skb, const struct packet *p, struct decision *d)
+{
+	struct settings *node = only_entry(&settings);
+	struct service *service;
+	__u32 flags;
+
+	if (!p || !d || !node)
+		return VERDICT_PASS;
+	if (node->standing_by)
+		return conclude(d, VERDICT_PASS, REASON_STANDING_BY);
+	// Loopback addresses are the node's alone, and the stack drops these packets.
+	if (!p->egress && (is_loopback(&p->tuple.dst) || is_loopback(&p->tuple.src)))
+		return conclude(d, VERDICT_PASS, REASON_NONE);
+	flags = address_flags(&p->tuple.dst);
+	if (!find_frontend(&p->tuple, flags, d))
+		return judge_stray(p, flags, d);
+	if (d->kind == KIND_NODE_PORT && belongs_to_host(skb, p))
+		return conclude(d, VERDICT_PASS, REASON_HOST_SOCKET);
+	service = find_service(d->target.port_id);
+	if (!service)
+		return conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
+	if (d->kind == KIND_LOAD_BALANCER && service->has_source_ranges && !is_admitted(p, d->target.port_id))
+		return conclude(d, VERDICT_DROP, REASON_SOURCE_RANGE);
+	if (!service->set_size[SET_CLUSTER] && !service->set_size[SET_LOCAL])
+		return conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
+	apply_traffic_policy(p, node, service, d);
+	if (!service->set_size[d->target.set & 1])
+		return conclude(d, VERDICT_DROP, REASON_NO_LOCAL_ENDPOINTS);
+	d->dns = service->dns;
+	return choose_lane(p, node, service, d);
+}

@@ -1,0 +1,85 @@
+// The path of a packet that has a flow, at the hook where its peer meets the node's wire.
+//
+//                        the client's packets    the endpoint's packets
+//     pod, outside       ingress, untranslated   egress, translated back
+//     the node itself    egress, translated      ingress, still translated
+#pragma once
+
+#include "../bypass/bypass.h"
+#include "../relay/handoff.h"
+#include "retry.h"
+
+INLINE bool relay_takes_datagram(const struct packet *p, const struct flow *flow)
+{
+	// The peers hear of errors themselves, and conntrack reassembles fragments. The relay
+	// needs only those of a DNS answer, which may be to a question that it has changed.
+	if (is_error(p) || (is_fragment(p) && !(flow->dns && p->place.from == ENDPOINT)))
+		return false;
+	return !flow->target.number || relay_is_open(p->ipv6);
+}
+
+// takes_detour reports whether a packet of a relayed flow goes to the relay's namespace.
+// For TCP this is where a hand-off may happen.
+INLINE bool takes_detour(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (flow->dials_from_node || !may_capture(skb, p, flow))
+		return false;
+	if (flow->branch)
+		return true;
+	if (p->tuple.protocol == PROTO_UDP)
+		return relay_takes_datagram(p, flow);
+	return is_spliced(flow) && (!is_segment(p) || peer_speaks(skb, p));
+}
+
+// note_passing records a packet that goes from one peer to the other.
+INLINE void note_passing(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (is_segment(p) && p->place.from == CLIENT)
+		note_segment(flow, p, CLIENT);
+	else if (is_segment(p))
+		note_segment(flow, p, ENDPOINT);
+	if (is_segment(p) && flow->carrier == CARRIER_HANDOFF)
+		ENSURE(flow->crossed[~p->place.from & 1], true);
+	// A stray segment is no answer to a SYN, and must not end the retries.
+	if (!is_segment(p) || p->place.from == CLIENT || flow->sides[ENDPOINT].peer.flags)
+		note_activity(skb, p, flow);
+}
+
+// bypass sends a packet past netfilter, once try_bypass has allowed it.
+INLINE enum action bypass(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	note_passing(skb, p, flow);
+	return replay(skb, p, flow);
+}
+
+GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	if (!p || !flow)
+		return DROP;
+	if (flow->carrier == CARRIER_RELAY) {
+		bool opening = p->tuple.protocol == PROTO_TCP && flow->stage != STAGE_SPLICED;
+
+		if (opening && shake_hands(skb, p, flow) == STEP_HOLD) {
+			if (is_syn(p) || is_syn_ack(p))
+				note_activity(skb, p, flow);
+			return DROP;
+		}
+		if (takes_detour(skb, p, flow)) {
+			note_activity(skb, p, flow);
+			return enter_relay(skb, p, flow);
+		}
+	}
+	if (flow->carrier == CARRIER_DIRECT && !flow->answered && p->place.from == ENDPOINT && is_segment(p)) {
+		if (is_refusal(p, flow) && hides_refusal(skb, flow))
+			return DROP;
+		if (is_syn_ack(p))
+			trust_endpoint(&flow->target);
+	}
+	if (!p->egress && !flow->from_node && try_bypass(skb, p, flow))
+		return bypass(skb, p, flow);
+	note_passing(skb, p, flow);
+	// conntrack may have forgotten a flow that the table remembers, so any datagram may be a first.
+	if (!p->egress && p->place.from == CLIENT && may_open(p))
+		tag_endpoint(skb, flow->target.number);
+	return NEXT;
+}

@@ -1,0 +1,223 @@
+// A flow's record, and what follows from it.
+#pragma once
+
+#include "../maps/report.h"
+#include "../maps/services.h"
+#include "../packet/packet.h"
+
+// A leg is the flow's tuple on one side of conntrack's NAT.
+enum leg { ORIGINAL, TRANSLATED, LEGS };
+
+// How far the handshake of a relayed TCP connection has come.
+enum stage {
+	// Go has the client's SYN, and has chosen no endpoint yet.
+	STAGE_HELD,
+	STAGE_DIALING,
+	// Go has the endpoint's SYN-ACK.
+	STAGE_ANSWERED,
+	// Go has a socket for each peer.
+	STAGE_SPLICED,
+};
+
+enum stream_flag {
+	STREAM_SYN = 1 << 0,
+	STREAM_ACKS = 1 << 1,
+	STREAM_FIN = 1 << 2,
+	STREAM_RESET = 1 << 3,
+	// The options of its SYN.
+	STREAM_SCALES = 1 << 4,
+	STREAM_SACK = 1 << 5,
+	STREAM_TIMESTAMPS = 1 << 6,
+	// It came in IP fragments, so where it ends is not known.
+	STREAM_FRAGMENTED = 1 << 7,
+};
+
+// What one TCP speaker has said so far.
+struct stream {
+	__u32 isn;
+	// One past the highest sequence number that it has used.
+	__u32 end;
+	__u32 acked;
+	__u32 timestamp;
+	__u16 window, mss;
+	__u8 scale, flags;
+	__u16 unused;
+};
+
+// What changes with each packet from one side. It fills a cache line, so that the
+// CPUs of the two sides do not take one from each other.
+struct half {
+	__u64 seen, bytes;
+	// The peer, and the relay's socket that faces it.
+	struct stream peer, relay;
+};
+
+// Where one side's packets leave the node's path for the relay. What the relay
+// sends in that side's name resumes at the same place, with the same details.
+struct capture {
+	__u32 ifindex, mark, priority;
+	__u8 macs[2 * ETH_ALEN];
+	__u16 mtu;
+	__u8 tos, ttl;
+};
+
+// What netfilter and routing did to one side's latest probe, which the bypass replays.
+struct hop {
+	// When the probe set out, and until when packets may follow it. That is zero until it has come out.
+	__u64 probed, until;
+	// How the probe came in. A packet follows it only if it is alike, and no larger.
+	__u32 in_ifindex, mark;
+	__u16 size;
+	__u8 tos, ttl;
+	// How it left.
+	__u32 out_ifindex, priority;
+	__u8 macs[2 * ETH_ALEN];
+	bool was_routed, into_peer;
+	__u8 unused[6];
+};
+
+// Arrays of two are indexed by side. Two CPUs may write a flow at once, one for
+// each side, so its flags are bytes of their own.
+struct flow {
+	// Each points from the client's end. The translated leg has no ports until a hook
+	// needs to know it.
+	struct tuple legs[LEGS];
+	struct target target;
+	__u64 created;
+	struct half sides[2];
+	struct capture captures[2];
+	struct hop hops[2];
+	// When the client last sent a SYN that has had no answer.
+	__u64 waiting_since;
+	// Go must have moved the handshake on by this time, or the flow goes direct.
+	__u64 deadline;
+	// The bytes that the flow had carried when conntrack was last told to be liberal.
+	__u64 loosened_at;
+	// The generation tells this flow from others that had its slot. It is zero
+	// while the flow is being made or destroyed.
+	__u32 slot, generation;
+	__u32 epoch;
+	// The mark of the client's socket, if that is on the node.
+	__u32 socket_mark;
+	__u8 carrier, stage;
+	// Go counts its dials, and so can tell news of an earlier one.
+	__u8 attempt;
+	// No endpoint is left after this one, so its refusal goes to the client.
+	bool last_attempt;
+	// The client is a socket of the node.
+	bool from_node;
+	// The relay speaks to the endpoint from a socket of the node, on the translated leg.
+	bool dials_from_node;
+	// It is the relay's own: a DNS query that goes to a second endpoint.
+	bool branch;
+	bool dns;
+	bool answered, ended;
+	// conntrack accepts segments outside the window that it has seen.
+	bool loosened;
+	__u8 retries, probes;
+	// The steps of a hand-off.
+	bool offered;
+	bool drain[2], endpoint_first, clamped[2], crossed[2];
+	__u8 unused[3];
+};
+
+// The lock stands apart so that the rest can be passed to global functions. It
+// orders the packets of a relayed TCP flow with the moment of its hand-off.
+struct flow_entry {
+	struct flow flow;
+	struct bpf_spin_lock lock;
+	__u32 unused;
+};
+
+enum flow_state { STATE_OPENING, STATE_ESTABLISHED, STATE_CLOSING, STATE_CLOSED };
+
+INLINE __u8 protocol_of(const struct flow *flow)
+{
+	return flow->legs[ORIGINAL].protocol;
+}
+
+INLINE bool has_leg(const struct flow *flow, enum leg leg)
+{
+	return flow->legs[leg].dport != 0;
+}
+
+INLINE bool is_localhost(const struct flow *flow)
+{
+	return flow->dials_from_node && !flow->branch;
+}
+
+// is_spliced reports whether each peer talks to a socket in the relay's namespace.
+INLINE bool is_spliced(const struct flow *flow)
+{
+	return flow->carrier == CARRIER_RELAY && flow->stage == STAGE_SPLICED && !flow->dials_from_node;
+}
+
+INLINE __u64 last_seen(const struct flow *flow)
+{
+	return flow->sides[CLIENT].seen > flow->sides[ENDPOINT].seen ? flow->sides[CLIENT].seen
+								     : flow->sides[ENDPOINT].seen;
+}
+
+// undelivered is how much of a side's stream the other peer has yet to acknowledge.
+INLINE __u32 undelivered(const struct flow *flow, bool side)
+{
+	return flow->sides[side].peer.end - flow->sides[!side].peer.acked;
+}
+
+INLINE bool both_finished(const struct flow *flow)
+{
+	return flow->sides[CLIENT].peer.flags & flow->sides[ENDPOINT].peer.flags & STREAM_FIN;
+}
+
+// has_closed_in_order reports whether each peer has acknowledged the other's FIN.
+INLINE bool has_closed_in_order(const struct flow *flow)
+{
+	return both_finished(flow) && !(undelivered(flow, CLIENT) | undelivered(flow, ENDPOINT));
+}
+
+INLINE enum flow_state tcp_state(const struct flow *flow)
+{
+	__u8 client = flow->sides[CLIENT].peer.flags, endpoint = flow->sides[ENDPOINT].peer.flags;
+	// An endpoint's reset does not end a spliced flow: the relay may still owe the client bytes.
+	__u8 far_end = is_spliced(flow) ? flow->sides[CLIENT].relay.flags : endpoint;
+
+	if ((client | far_end) & STREAM_RESET || has_closed_in_order(flow))
+		return STATE_CLOSED;
+	if ((client | endpoint) & STREAM_FIN)
+		return STATE_CLOSING;
+	return flow->answered && client & STREAM_ACKS ? STATE_ESTABLISHED : STATE_OPENING;
+}
+
+GLOBAL enum flow_state state_of(const struct flow *flow)
+{
+	if (!flow || flow->ended)
+		return STATE_CLOSED;
+	if (protocol_of(flow) == PROTO_TCP)
+		return tcp_state(flow);
+	return flow->answered ? STATE_ESTABLISHED : STATE_OPENING;
+}
+
+// idle_limit is how long the flow may be silent before it is forgotten.
+INLINE __u64 idle_limit(const struct flow *flow)
+{
+	enum flow_state state;
+
+	if (protocol_of(flow) == PROTO_UDP)
+		return udp_idle;
+	state = state_of(flow);
+	// The relay may still owe a slow peer bytes after the end that it announced.
+	// A client that waits for a localhost NodePort sends its SYN again less and less often.
+	if (flow->ended ? is_spliced(flow) : is_localhost(flow) && state == STATE_OPENING)
+		return 2 * MINUTE;
+	if ((state == STATE_OPENING && !flow->branch) || state == STATE_CLOSED)
+		return 10 * SECOND;
+	// The relay's keepalives and the probes of a closed window are never this far apart.
+	if (flow->carrier == CARRIER_RELAY || both_finished(flow))
+		return 15 * MINUTE;
+	return 24 * HOUR;
+}
+
+INLINE bool has_expired(const struct flow *flow)
+{
+	return now() > last_seen(flow) + idle_limit(flow);
+}

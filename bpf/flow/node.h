@@ -1,0 +1,148 @@
+// The start of a flow from one of the node's own sockets.
+//
+// No tc hook runs before OUTPUT, so the nftables table draws the first endpoint, and
+// the firewall judges the translated packet just as under kube-proxy. Egress then
+// learns of the flow from the tag that the table has left on it.
+#pragma once
+
+#include "start.h"
+
+// An unanswered SYN's entry ends just before the client's first retransmission, for
+// which nftables then draws again.
+#define REDRAW_MILLISECONDS 900
+
+// join_flow gives a flow the endpoint and the tuple that netfilter has chosen for it.
+GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	struct endpoint endpoint = {};
+
+	if (!p || !flow)
+		return 0;
+	endpoint.address = p->tuple.dst;
+	endpoint.port = p->tuple.dport;
+	if (flow->carrier == CARRIER_DIRECT && flow->target.number) {
+		avoid_endpoint(&flow->target, flow->waiting_since);
+		flow->waiting_since = now();
+		count_retry(flow);
+	}
+	aim(&flow->target, &endpoint);
+	set_translation(flow, &p->tuple);
+	p->place = (struct place){flow->slot, TRANSLATED, CLIENT};
+	note_capture(skb, p, flow);
+	if (flow->stage == STAGE_HELD)
+		flow->stage = STAGE_DIALING;
+	if (flow->carrier == CARRIER_DIRECT && is_syn(p) && may_retry(flow))
+		expire_conntrack(skb, &flow->legs[ORIGINAL], REDRAW_MILLISECONDS);
+	return 0;
+}
+
+// lane_obstacle returns why the relay cannot take a flow of the node, if it cannot.
+INLINE enum reason lane_obstacle(struct __sk_buff *skb, const struct packet *p)
+{
+	struct bpf_sock *sk = skb->sk;
+
+	// A packet on loopback has a conntrack entry attached, which it could not take round
+	// the detour. A SYN needs none to be retried.
+	if (p->link_flags & LINK_LOOPBACK && p->tuple.protocol == PROTO_UDP)
+		return REASON_LINK;
+	// A retry would not be bound to the link.
+	if (sk && sk->bound_dev_if)
+		return REASON_SOCKET;
+	return obstacle_to_relay(skb, p);
+}
+
+// start_original handles a packet of the node that has its original tuple, or has
+// been given it back for the decision.
+GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool translated)
+{
+	__u32 epoch = current_epoch();
+	struct decision d = {};
+
+	// A macvlan pod's packets leave by the node's link too, and are none of the node's.
+	if (!p || decide(skb, p, &d) == VERDICT_PASS || !(address_flags(&p->tuple.src) & ADDRESS_LOCAL)) {
+		if (p && d.verdict == VERDICT_PASS && d.reason == REASON_RELAY_CLOSED)
+			report_failure(&p->tuple, d.target.port_id, d.reason);
+		return NEXT;
+	}
+	if (d.verdict == VERDICT_DROP) {
+		// The entry would keep the flow from being translated once it may be.
+		expire_conntrack(skb, &p->tuple, 0);
+		report_failure(&p->tuple, d.target.port_id, d.reason);
+		return DROP;
+	}
+	if (d.verdict == VERDICT_REJECT || (!translated && !is_loopback(&p->tuple.dst)))
+		return NEXT;
+	if (d.verdict == VERDICT_RELAY && translated) {
+		enum reason obstacle = lane_obstacle(skb, p);
+
+		if (obstacle)
+			conclude(&d, VERDICT_DIRECT, obstacle);
+	}
+	if (open_flow(skb, p, &d, epoch))
+		return STARTED;
+	// A localhost NodePort cannot do without a record.
+	if (!translated) {
+		report_failure(&p->tuple, d.target.port_id, REASON_TABLE_FULL);
+		return DROP;
+	}
+	count_unrecorded();
+	return NEXT;
+}
+
+// find_original gives a translated packet of the node the tuple that it had, and
+// returns the one that it has on the wire. It fails for a packet with no entry.
+GLOBAL bool find_original(struct __sk_buff *skb, struct packet *p, struct tuple *wire)
+{
+	struct tracking tracking = {};
+
+	if (!p || !wire || !find_conntrack(skb, &p->tuple, true, &tracking) || !tracking.is_reply)
+		return false;
+	*wire = p->tuple;
+	p->tuple = tracking.other;
+	return true;
+}
+
+// start_translated handles a first packet of the node that nftables has just translated.
+INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
+{
+	struct bpf_sock *sk;
+	struct tuple wire;
+	struct flow *flow;
+
+	if (!may_open(p) || !find_original(skb, p, &wire))
+		return NEXT;
+	flow = find_flow(&p->tuple, &p->place);
+	// A SYN that comes again is a retry, by the client or by the relay.
+	if (!flow || !is_syn(p) || p->seq != flow->sides[CLIENT].peer.isn || flow->answered || flow->ended) {
+		enum action action;
+
+		if (flow)
+			destroy(flow);
+		action = start_original(skb, p, true);
+		flow = action == STARTED ? find_flow(&p->tuple, &p->place) : NULL;
+		if (!flow)
+			return action == DROP ? DROP : NEXT;
+		sk = skb->sk;
+		sk = sk ? bpf_sk_fullsock(sk) : NULL;
+		flow->socket_mark = sk ? sk->mark : 0;
+	}
+	p->tuple = wire;
+	join_flow(skb, p, flow);
+	return carry(skb, p, flow);
+}
+
+// count_refusal records that nftables has refused one of the node's own clients. Its
+// answer, on loopback, is the first that eBPF sees of that.
+GLOBAL int count_refusal(struct __sk_buff *skb, const struct packet *answer)
+{
+	struct packet request = {.egress = true};
+	struct decision d = {};
+
+	if (!answer)
+		return 0;
+	orient(&request.tuple, &answer->tuple, true);
+	request.ipv6 = answer->ipv6;
+	if (decide(skb, &request, &d) == VERDICT_REJECT)
+		report_failure(&request.tuple, d.target.port_id, d.reason);
+	return 0;
+}

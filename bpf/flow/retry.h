@@ -1,0 +1,70 @@
+// Retries in the direct lane. They ride on the client's own retransmissions, and need no daemon.
+#pragma once
+
+#include "../relay/handshake.h"
+
+#define MOST_RETRIES 3
+// nftables draws for the node's own clients, and may draw the failing endpoint again.
+#define MOST_NODE_RETRIES 8
+
+INLINE bool has_waited(const struct flow *flow)
+{
+	return flow->waiting_since && now() >= flow->waiting_since + SHORTEST_TIMEOUT;
+}
+
+// may_retry reports whether the connection has tries left, and a good endpoint to spend one on.
+GLOBAL bool may_retry(const struct flow *flow)
+{
+	struct service *service = flow ? find_service(flow->target.port_id) : NULL;
+	struct endpoint other;
+
+	if (!service || flow->retries >= (flow->from_node ? MOST_NODE_RETRIES : MOST_RETRIES))
+		return false;
+	// Under affinity, nftables knows only one endpoint.
+	return !(flow->from_node && service->affinity_seconds) && draw(&flow->target, &other) == FIT;
+}
+
+INLINE void count_retry(struct flow *flow)
+{
+	flow->retries += flow->retries < MOST_NODE_RETRIES;
+	COUNT(retries, 1);
+}
+
+// move_on gives a flow another endpoint, after its SYN went unanswered. It reports
+// whether the flow still has one.
+GLOBAL bool move_on(struct __sk_buff *skb, struct flow *flow)
+{
+	struct tracking tracking = {};
+	bool tracked;
+	__u32 number;
+
+	if (!flow)
+		return false;
+	// conntrack keeps an entry only for a SYN that got past the node's own firewall.
+	tracked = find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking);
+	if (tracked && tracking.has_dnat)
+		avoid_endpoint(&flow->target, flow->waiting_since);
+	flow->waiting_since = now();
+	number = flow->target.number;
+	// An endpoint that is no better is still worth a try: this one had its chance.
+	if (!pick(&flow->target, &flow->legs[ORIGINAL].src))
+		return member_of(&flow->target) != NULL;
+	if (flow->target.number != number)
+		count_retry(flow);
+	if (tracked && (flow->target.number != number || !tracking.has_dnat))
+		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
+	return true;
+}
+
+// hides_refusal reports whether an endpoint's refusal is to be dropped, so that the
+// client sends its SYN again and another endpoint gets it.
+GLOBAL bool hides_refusal(struct __sk_buff *skb, struct flow *flow)
+{
+	if (!flow)
+		return false;
+	avoid_endpoint(&flow->target, ~0ULL);
+	if (!may_retry(flow))
+		return false;
+	expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
+	return true;
+}

@@ -1,0 +1,117 @@
+// Whether a packet that could open a flow belongs to the one that it matched.
+#pragma once
+
+#include "../choice/decide.h"
+#include "retry.h"
+
+// is_outdated reports whether a UDP flow has lost its frontend or its endpoint.
+GLOBAL bool is_outdated(struct flow *flow)
+{
+	struct settings *node = only_entry(&settings);
+	struct decision current = {};
+	struct member *member;
+	__u32 epoch;
+
+	if (!flow || !node || flow->epoch == node->epoch)
+		return false;
+	epoch = node->epoch;
+	if (!find_frontend(&flow->legs[ORIGINAL], address_flags(&flow->legs[ORIGINAL].dst), &current) ||
+	    current.target.port_id != flow->target.port_id)
+		return true;
+	if (flow->target.number) {
+		member = member_of(&flow->target);
+		if (!member || !member->keeps_flows)
+			return true;
+		// An endpoint that has left and come back has a new number.
+		flow->target.number = member->number;
+	}
+	flow->epoch = epoch;
+	return false;
+}
+
+// stays_held reports whether a flow that the relay has yet to take up may go on waiting.
+// Otherwise it goes direct.
+INLINE bool stays_held(const struct packet *p, struct flow *flow)
+{
+	bool open = relay_is_open(p->ipv6);
+
+	if (is_localhost(flow) || (open && now() < flow->deadline && !is_fragment(p)))
+		return true;
+	go_direct(flow, !open ? REASON_RELAY_CLOSED : is_fragment(p) ? REASON_FRAGMENTED : REASON_RELAY_SILENT);
+	return false;
+}
+
+INLINE bool datagram_belongs(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (is_outdated(flow)) {
+		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
+		return false;
+	}
+	return flow->target.number || stays_held(p, flow) || flow->target.number;
+}
+
+INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	enum flow_state state = state_of(flow);
+	bool had_endpoint = flow->target.number;
+
+	if (p->seq != flow->sides[CLIENT].peer.isn) {
+		if (state == STATE_OPENING || state == STATE_CLOSED || both_finished(flow) || has_waited(flow))
+			return false;
+		// Anyone can forge a SYN. The other end will set a true client right, and only
+		// if that end is silent does the next SYN replace the flow.
+		flow->waiting_since = flow->waiting_since ?: now();
+		return true;
+	}
+	// Go has refused a localhost NodePort by ending its flow, and sends the SYN on to be reset.
+	if (is_localhost(flow))
+		return flow->stage == STAGE_SPLICED || state_of_relay(p->ipv6) != RELAY_CLOSED;
+	if (state == STATE_CLOSED)
+		return false;
+	if (flow->carrier == CARRIER_RELAY && (flow->stage == STAGE_SPLICED || stays_held(p, flow)))
+		return true;
+	if (!had_endpoint) {
+		flow->waiting_since = now();
+		return flow->target.number;
+	}
+	// The node's own SYN has been translated by now.
+	return flow->answered || flow->from_node || !has_waited(flow) || move_on(skb, flow);
+}
+
+// needs_review spares the usual datagram: one whose flow is fresh, with nothing changed since.
+INLINE bool needs_review(const struct packet *p, const struct flow *flow)
+{
+	struct settings *node = only_entry(&settings);
+
+	if (!may_open(p))
+		return false;
+	return p->tuple.protocol != PROTO_UDP || !node || node->epoch != flow->epoch || !flow->target.number ||
+	       flow->branch || lately() > flow->sides[CLIENT].seen + udp_idle;
+}
+
+// belongs reports whether the client's packet is still the flow's. If not, a new flow must start.
+GLOBAL bool belongs(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (!p || !flow || has_expired(flow))
+		return false;
+	// The client has come to use the port that the relay borrowed from it, and has the better claim.
+	if (flow->branch) {
+		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
+		return false;
+	}
+	if (p->tuple.protocol == PROTO_UDP)
+		return datagram_belongs(skb, p, flow);
+	if (p->tuple.protocol == PROTO_TCP)
+		return syn_belongs(skb, p, flow);
+	// An SCTP INIT that comes again before any answer keeps its endpoint.
+	return !flow->answered;
+}
+
+// review returns the flow of a client's packet, or destroys one that the packet replaces.
+INLINE struct flow *review(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (!needs_review(p, flow) || belongs(skb, p, flow))
+		return flow;
+	destroy(flow);
+	return NULL;
+}

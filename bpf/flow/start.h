@@ -1,0 +1,128 @@
+// The start of a flow from a pod or an outside client, and what every start shares.
+#pragma once
+
+#include "carry.h"
+#include "review.h"
+
+INLINE __u32 current_epoch(void)
+{
+	struct settings *node = only_entry(&settings);
+
+	return node ? node->epoch : 0;
+}
+
+// obstacle_to_relay returns why the relay cannot take the flow of this first packet, if it cannot.
+INLINE enum reason obstacle_to_relay(struct __sk_buff *skb, const struct packet *p)
+{
+	if (is_fragment(p))
+		return REASON_FRAGMENTED;
+	return has_tunnel_key(skb) ? REASON_LINK : REASON_NONE;
+}
+
+// open_flow makes the record for a decision, and reports whether there was room.
+// The packet has the flow's original tuple.
+GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct decision *d, __u32 epoch)
+{
+	struct flow *flow = p && d ? new_flow(&p->tuple) : NULL;
+
+	if (!flow)
+		return false;
+	flow->target = d->target;
+	flow->carrier = d->verdict == VERDICT_RELAY ? CARRIER_RELAY : CARRIER_DIRECT;
+	flow->dns = d->dns;
+	flow->from_node = p->egress;
+	flow->dials_from_node = is_loopback(&p->tuple.dst);
+	flow->epoch = epoch;
+	flow->waiting_since = flow->created;
+	flow->deadline = flow->created + SHORTEST_TIMEOUT;
+	p->place = (struct place){flow->slot, ORIGINAL, CLIENT};
+	note_capture(skb, p, flow);
+	// The index comes last, so that no packet meets half a flow. If another CPU was
+	// quicker with the same client's next datagram, both use that one's flow.
+	if (!index_leg(flow, ORIGINAL)) {
+		destroy(flow);
+		return true;
+	}
+	COUNT(flows[flow->carrier % CARRIERS], 1);
+	if (d->reason)
+		COUNT(reasons[d->reason % MOST_REASONS], 1);
+	return true;
+}
+
+INLINE void count_unrecorded(void)
+{
+	COUNT(flows[CARRIER_DIRECT], 1);
+	COUNT(reasons[REASON_NO_RECORD], 1);
+}
+
+enum history {
+	// conntrack takes the packet for a first.
+	HISTORY_NONE,
+	// It belongs to an entry that the decision may take over.
+	HISTORY_KNOWN,
+	// It belongs to an entry that is none of the decision's business.
+	HISTORY_FOREIGN,
+};
+
+// consult_conntrack squares a decision with any entry that the packet's tuple has. A UDP
+// flow keeps an endpoint that still serves, and the decision's target is aimed at it.
+GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet *p, struct decision *d)
+{
+	struct tracking tracking = {};
+	struct member *member;
+
+	if (!p || !d || !find_conntrack(skb, &p->tuple, false, &tracking))
+		return HISTORY_NONE;
+	// A reply to a socket that has a NodePort's number, or the data of a helper such as TFTP's.
+	if (tracking.is_reply || d->reason == REASON_NO_SUCH_PORT)
+		return HISTORY_FOREIGN;
+	// conntrack itself knows when a SYN reopens a connection that has been answered.
+	if (p->tuple.protocol == PROTO_TCP && tracking.has_answer)
+		return HISTORY_NONE;
+	member = find_member(d->target.port_id, &tracking.other.dst, tracking.other.dport);
+	if (p->tuple.protocol == PROTO_UDP && member && member->keeps_flows) {
+		d->target.endpoint = (struct endpoint){tracking.other.dst, tracking.other.dport};
+		d->target.number = member->number;
+		return HISTORY_KNOWN;
+	}
+	expire_conntrack(skb, &p->tuple, 0);
+	return HISTORY_NONE;
+}
+
+// start handles a packet at ingress that may open a flow and has none.
+GLOBAL enum action start(struct __sk_buff *skb, struct packet *p)
+{
+	// The epoch is read first, so that a change during the decision is not missed.
+	__u32 epoch = current_epoch();
+	struct decision d = {};
+	enum history history;
+
+	if (!p || decide(skb, p, &d) == VERDICT_PASS)
+		return NEXT;
+	history = consult_conntrack(skb, p, &d);
+	if (history == HISTORY_FOREIGN)
+		return NEXT;
+	if (d.verdict == VERDICT_RELAY) {
+		enum reason obstacle = obstacle_to_relay(skb, p);
+
+		if (obstacle)
+			conclude(&d, VERDICT_DIRECT, obstacle);
+	}
+	if (d.verdict == VERDICT_DIRECT && history == HISTORY_NONE && !pick(&d.target, &p->tuple.src))
+		conclude(&d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
+	// nftables does the refusing, so that the firewall's earlier rules come first.
+	if (d.verdict == VERDICT_REJECT || d.verdict == VERDICT_DROP) {
+		if (history == HISTORY_NONE)
+			report_failure(&p->tuple, d.target.port_id, d.reason);
+		skb->priority = d.verdict == VERDICT_REJECT ? TAG_REFUSE : TAG_DROP;
+		return NEXT;
+	}
+	if (open_flow(skb, p, &d, epoch))
+		return STARTED;
+	if (history == HISTORY_NONE)
+		count_unrecorded();
+	if (!d.target.number)
+		pick(&d.target, &p->tuple.src);
+	tag_endpoint(skb, d.target.number);
+	return NEXT;
+}

@@ -1,0 +1,139 @@
+// Following what the speakers of a flow say. The inline functions make no calls,
+// so they may run under the flow's lock.
+#pragma once
+
+#include "../packet/options.h"
+#include "flow.h"
+
+INLINE void note_syn(struct stream *stream, const struct packet *p)
+{
+	if (stream->flags & STREAM_SYN && stream->isn == p->seq)
+		return;
+	*stream = (struct stream){.flags = STREAM_SYN, .window = p->window};
+	stream->isn = p->seq;
+	// Data in a SYN may be ignored, and is counted when it is acknowledged or sent again.
+	stream->end = p->seq + 1;
+}
+
+INLINE void note_ack(struct stream *stream, const struct packet *p)
+{
+	if (!(p->flags & TCP_ACK) || (stream->flags & STREAM_ACKS && after(stream->acked, p->ack)))
+		return;
+	// A speaker that gets further was not the one that reset.
+	if (p->ack != stream->acked)
+		stream->flags &= ~STREAM_RESET;
+	stream->flags |= STREAM_ACKS;
+	stream->acked = p->ack;
+	stream->window = p->window;
+}
+
+// No window is larger, so a segment further ahead is none of this connection's.
+#define LARGEST_WINDOW (1U << 30)
+
+INLINE void note_data(struct stream *stream, const struct packet *p)
+{
+	__u32 end = segment_end(p), ahead = end - stream->end;
+
+	if (p->shape != SHAPE_WHOLE)
+		stream->flags |= STREAM_FRAGMENTED;
+	if (p->flags & TCP_SYN || end == p->seq || ahead > LARGEST_WINDOW)
+		return;
+	if (ahead)
+		stream->flags &= ~STREAM_RESET;
+	stream->end = end;
+	if (p->flags & TCP_FIN)
+		stream->flags |= STREAM_FIN;
+}
+
+// is_true_reset reports whether a peer's reset could be accepted. One that is not
+// passes all the same, but someone who only guesses cannot end the flow with it.
+INLINE bool is_true_reset(const struct flow *flow, const struct packet *p, bool side)
+{
+	const struct stream *peer = &flow->sides[side].peer;
+	bool relayed = is_spliced(flow);
+	const struct stream *receiver = relayed ? &flow->sides[side].relay : &flow->sides[!side].peer;
+	__u32 unacked = peer->end - receiver->acked;
+
+	if (!(peer->flags & STREAM_SYN))
+		return p->flags & TCP_ACK && p->ack == receiver->isn + 1;
+	if (!(receiver->flags & STREAM_ACKS) || unacked > LARGEST_WINDOW)
+		unacked = 0;
+	return peer->end - p->seq <= unacked + 1;
+}
+
+// note_segment records a peer's segment.
+INLINE void note_segment(struct flow *flow, const struct packet *p, bool side)
+{
+	struct stream *peer = &flow->sides[side].peer;
+
+	if (p->flags & TCP_RST) {
+		if (is_true_reset(flow, p, side))
+			peer->flags |= STREAM_RESET;
+		return;
+	}
+	if (p->flags & TCP_SYN) {
+		// A stray SYN must not change the numbers of a connection that is under way.
+		if (flow->sides[CLIENT].peer.flags & STREAM_ACKS && peer->flags & STREAM_SYN)
+			return;
+		note_syn(peer, p);
+	}
+	note_ack(peer, p);
+	note_data(peer, p);
+}
+
+// note_options records what the relay needs to know of a segment's options.
+INLINE void note_options(struct stream *stream, const struct packet *p, const struct options *o)
+{
+	const __u16 default_mss = p->ipv6 ? 1220 : 536;
+
+	if (p->flags & TCP_SYN && p->seq == stream->isn && !stream->mss) {
+		stream->mss = o->mss ?: default_mss;
+		stream->scale = o->scale;
+		stream->timestamp = o->timestamp;
+		stream->flags |= (o->scales ? STREAM_SCALES : 0) | (o->sack_permitted ? STREAM_SACK : 0) |
+				 (o->timestamp_at ? STREAM_TIMESTAMPS : 0);
+	} else if (o->timestamp_at && after(o->timestamp, stream->timestamp)) {
+		stream->timestamp = o->timestamp;
+	}
+}
+
+struct reading {
+	__u64 tick, time;
+};
+
+MAP(clock, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct reading, 1);
+
+// lately is now, or a tick less. The tick can be read without a call.
+INLINE __u64 lately(void)
+{
+	struct reading *last = only_entry(&clock);
+	__u64 tick = bpf_jiffies64();
+
+	if (!last)
+		return now();
+	if (last->tick != tick)
+		*last = (struct reading){tick, now()};
+	return last->time;
+}
+
+// note_activity keeps the flow alive and counts the packet.
+INLINE void note_activity(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	__u32 size = skb->len - p->outer_l3;
+
+	if (is_error(p))
+		return;
+	COUNT(bytes[flow->carrier % CARRIERS], size);
+	if (p->place.from == CLIENT) {
+		flow->sides[CLIENT].seen = lately();
+		flow->sides[CLIENT].bytes += size;
+	} else {
+		flow->sides[ENDPOINT].seen = lately();
+		flow->sides[ENDPOINT].bytes += size;
+		ENSURE(flow->answered, true);
+		ENSURE(flow->waiting_since, 0);
+		ENSURE(flow->probes, 0);
+	}
+	if (p->tuple.protocol == PROTO_SCTP && (p->flags == SCTP_ABORT || p->flags == SCTP_SHUTDOWN_COMPLETE))
+		flow->ended = true;
+}

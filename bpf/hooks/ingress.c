@@ -1,0 +1,116 @@
+// tc ingress: packets that enter the node.
+
+#include "../flow/start.h"
+#include "format1.h"
+
+// is_addressed_to_node reports whether a frame is for this node to route.
+INLINE bool is_addressed_to_node(struct __sk_buff *skb)
+{
+	__u8 mac[ETH_ALEN], difference = 0;
+	struct link *link;
+
+	if (skb->pkt_type == PACKET_HOST)
+		return true;
+	link = find_link(skb->ifindex);
+	if (!link || bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)))
+		return false;
+	for (int i = 0; i < ETH_ALEN; i++)
+		difference |= mac[i] ^ link->bridge_mac[i];
+	return !difference;
+}
+
+// is_translated_reply reports whether the packet is an endpoint's, in a flow with a DNAT.
+GLOBAL bool is_translated_reply(struct __sk_buff *skb, const struct packet *p)
+{
+	struct tracking tracking = {};
+
+	return p && find_conntrack(skb, &p->tuple, false, &tracking) && tracking.is_reply && tracking.has_dnat;
+}
+
+// switched handles a frame that a bridge would only switch. Without br_netfilter, an
+// endpoint's reply to a client on the same bridge would miss conntrack, and so is
+// readdressed to the node.
+INLINE enum action switched(struct __sk_buff *skb, const struct packet *p, bool is_known_reply)
+{
+	struct settings *node = only_entry(&settings);
+	struct link *link = find_link(skb->ifindex);
+
+	if (!node || !link || (p->ipv6 ? node->bridge_netfilter[1] : node->bridge_netfilter[0]))
+		return NEXT;
+	if (!is_known_reply && !is_translated_reply(skb, p))
+		return NEXT;
+	if (bpf_skb_store_bytes(skb, 0, link->bridge_mac, ETH_ALEN, 0) || bpf_skb_change_type(skb, PACKET_HOST))
+		return drop_unedited();
+	return NEXT;
+}
+
+// expect_sctp_replies indexes the tuple that an SCTP flow will have, unless it is
+// masqueraded. A bridge needs that, since eBPF cannot ask conntrack about SCTP.
+INLINE void expect_sctp_replies(struct flow *flow)
+{
+	flow->legs[TRANSLATED] = flow->legs[ORIGINAL];
+	flow->legs[TRANSLATED].dst = flow->target.endpoint.address;
+	flow->legs[TRANSLATED].dport = flow->target.endpoint.port;
+	index_leg(flow, TRANSLATED);
+}
+
+// from_endpoint handles a reply, which conntrack has yet to translate back.
+INLINE enum action from_endpoint(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	if (flow->dials_from_node)
+		return NEXT;
+	if (flow->from_node)
+		return carry(skb, p, flow);
+	if (p->place.leg != TRANSLATED)
+		return NEXT;
+	if (try_bypass(skb, p, flow))
+		return bypass(skb, p, flow);
+	return p->link_flags & LINK_BRIDGED && !is_addressed_to_node(skb) ? switched(skb, p, true) : NEXT;
+}
+
+SEC("tc")
+int sluice_ingress(struct __sk_buff *skb)
+{
+	struct packet p = {.link_flags = flags_of_link(skb->ifindex)};
+	bool from_relay = take_note(skb, NOTE_ENTERS_FIRST);
+	enum action action;
+	struct flow *flow;
+
+	take_tag(skb);
+	take_note(skb, NOTE_PROBE);
+	if (take_note(skb, NOTE_ENTERS) || !p.link_flags)
+		return NEXT;
+	if ((skb->pkt_type != PACKET_HOST && !(p.link_flags & LINK_BRIDGED)) || !parse(skb, &p))
+		return NEXT;
+	flow = find_flow(&p.tuple, &p.place);
+	if (from_relay) {
+		if (flow)
+			tag_endpoint(skb, flow->target.number);
+		return NEXT;
+	}
+	if (flow && p.place.from == ENDPOINT)
+		return from_endpoint(skb, &p, flow);
+	if (!flow)
+		leave_to_format1(skb, &p, FORMAT1_INGRESS);
+	if (!is_addressed_to_node(skb))
+		return switched(skb, &p, false);
+	if (flow && flow->from_node)
+		return NEXT;
+	flow = flow && p.place.leg == ORIGINAL ? review(skb, &p, flow) : NULL;
+	if (flow)
+		return flow->branch ? NEXT : carry(skb, &p, flow);
+	if (!may_open(&p) && p.shape != SHAPE_PING)
+		return NEXT;
+	// Most datagrams are for no Service, and there is no flow to say so for the next.
+	if (p.tuple.protocol == PROTO_UDP && !may_be_service(&p.tuple.dst))
+		return NEXT;
+	action = start(skb, &p);
+	if (action != STARTED)
+		return action;
+	flow = find_flow(&p.tuple, &p.place);
+	if (!flow)
+		return DROP;
+	if (p.tuple.protocol == PROTO_SCTP && p.link_flags & LINK_BRIDGED)
+		expect_sctp_replies(flow);
+	return carry(skb, &p, flow);
+}

@@ -1,0 +1,100 @@
+// The maps that describe the Services. The daemon writes them.
+#pragma once
+
+#include "node.h"
+
+enum frontend_kind { KIND_CLUSTER_IP, KIND_NODE_PORT, KIND_LOAD_BALANCER, KIND_EXTERNAL_IP };
+
+// A NodePort has the unspecified address of its family.
+struct frontend_key {
+	union address address;
+	__u16 port;
+	__u16 protocol;
+};
+
+struct frontend {
+	__u64 port_id;
+	__u32 kind;
+	__u32 unused;
+};
+
+GROWING_MAP(frontends, struct frontend_key, struct frontend);
+
+enum endpoint_set { SET_CLUSTER, SET_LOCAL };
+
+// One port of one Service in one family.
+struct service {
+	__u32 set_size[2];
+	// Pins from before this time are void.
+	__u64 affinity_since;
+	__u32 affinity_seconds;
+	// The number of the endpoint that the node's own clients stay with, in each set, under affinity.
+	__u32 node_pin[2];
+	bool internal_local, external_local, has_source_ranges, direct;
+	// The relay reads the port's traffic as DNS.
+	bool dns;
+	__u8 unused;
+	// The rest is for operators. A longer name is cut.
+	__u8 lane_reason, protocol, family;
+	__u8 name[171];
+};
+
+GROWING_MAP(services, __u64, struct service);
+
+INLINE struct service *find_service(__u64 port_id)
+{
+	return find_in(&services_holder, &port_id);
+}
+
+struct choice_key {
+	__u64 port_id;
+	__u32 set;
+	__u32 index;
+};
+
+// The endpoints of each set, numbered from zero.
+GROWING_MAP(choices, struct choice_key, struct endpoint);
+
+struct member_key {
+	__u64 port_id;
+	struct endpoint endpoint;
+	__u32 unused;
+};
+
+// An endpoint of a Service port, whether or not new flows may use it.
+struct member {
+	// When it last became usable. Older pins are void.
+	__u64 since;
+	// What the direct lane has learned. eBPF writes these two.
+	__u64 answered_at, shunned_until;
+	// The nftables table knows the endpoint by this number.
+	__u32 number;
+	bool in_set[2];
+	bool keeps_flows;
+	// It runs on another node, so no client here can be the endpoint itself.
+	bool elsewhere;
+};
+
+GROWING_MAP(members, struct member_key, struct member);
+
+INLINE struct member *find_member(__u64 port_id, const union address *address, __u16 port)
+{
+	struct member_key key = {.port_id = port_id, .endpoint = {*address, port}};
+
+	return find_in(&members_holder, &key);
+}
+
+// What a flow is sent to: a Service port, the set that its traffic policy allows, and one endpoint.
+struct target {
+	__u64 port_id;
+	struct endpoint endpoint;
+	// The endpoint's number, or zero while there is no endpoint.
+	__u32 number;
+	__u8 set;
+	__u8 unused[7];
+};
+
+INLINE struct member *member_of(const struct target *target)
+{
+	return find_member(target->port_id, &target->endpoint.address, target->endpoint.port);
+}

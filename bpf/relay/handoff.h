@@ -1,0 +1,191 @@
+// A spliced TCP connection, and its hand-off to the kernel.
+//
+// Every segment into or out of the relay's two sockets is recorded under the flow's
+// lock. The switch happens under that lock too, once each peer has acknowledged all
+// that the other has sent. No byte can be inside the relay then, or on its way to it,
+// so the detour simply ends.
+#pragma once
+
+#include "../flow/table.h"
+#include "../flow/track.h"
+
+enum outcome { OUTCOME_WAITING, OUTCOME_TAKEN, OUTCOME_LOCALHOST, OUTCOME_FRAGMENTED, OUTCOME_CLOSING };
+
+// scale_of returns the shift of the windows that a peer sends, and that the relay sends in its name.
+INLINE __u8 scale_of(const struct flow *flow, bool side)
+{
+	bool agreed = flow->sides[CLIENT].peer.flags & flow->sides[ENDPOINT].peer.flags & STREAM_SCALES;
+
+	return agreed ? flow->sides[side].peer.scale & 0xf : 0;
+}
+
+// splice_side starts the record of a peer, and of the socket that speaks in its name.
+INLINE void splice_side(struct flow *flow, bool side)
+{
+	struct stream *peer = &flow->sides[side].peer;
+
+	// The window of a SYN is not scaled, and all later ones are.
+	peer->window = peer->window >> scale_of(flow, side) ?: 1;
+	// The client has yet to acknowledge the SYN-ACK. If it never does, the hand-off frees the sockets.
+	peer->acked = flow->sides[!side].peer.end;
+	flow->sides[!side].relay = *peer;
+	flow->sides[!side].relay.flags |= STREAM_ACKS;
+}
+
+// obstacle returns what keeps the connection in the relay for good, or OUTCOME_WAITING.
+INLINE enum outcome obstacle(const struct flow *flow)
+{
+	__u8 flags = flow->sides[CLIENT].peer.flags | flow->sides[ENDPOINT].peer.flags |
+		     flow->sides[CLIENT].relay.flags | flow->sides[ENDPOINT].relay.flags;
+
+	if (flags & STREAM_FRAGMENTED)
+		return OUTCOME_FRAGMENTED;
+	return flags & STREAM_RESET || both_finished(flow) ? OUTCOME_CLOSING : OUTCOME_WAITING;
+}
+
+// try_switch hands the connection off if it has been offered and the relay is empty.
+INLINE bool try_switch(struct flow *flow)
+{
+	if (!flow->offered || undelivered(flow, CLIENT) | undelivered(flow, ENDPOINT))
+		return false;
+	// A sender must not run into a closed window that it has not heard of.
+	if (!flow->sides[CLIENT].peer.window || !flow->sides[ENDPOINT].peer.window || obstacle(flow) != OUTCOME_WAITING)
+		return false;
+	flow->carrier = CARRIER_HANDOFF;
+	return true;
+}
+
+// is_throttled reports whether the side is to be shown a closed window.
+INLINE bool is_throttled(const struct flow *flow, bool side)
+{
+	bool first = flow->endpoint_first;
+
+	if (!flow->drain[side] || flow->carrier != CARRIER_RELAY)
+		return false;
+	return !flow->drain[!side] || side == first || !undelivered(flow, !side);
+}
+
+// ends_handshake is true of the client's answer to the SYN-ACK, while the endpoint may still wait for it.
+INLINE bool ends_handshake(const struct packet *p, const struct flow *flow)
+{
+	const struct stream *client = &flow->sides[CLIENT].peer, *endpoint = &flow->sides[ENDPOINT].peer;
+
+	return p->place.from == CLIENT && p->flags == TCP_ACK && p->length == p->tcp_length &&
+	       p->seq == client->isn + 1 && p->ack == endpoint->isn + 1 && endpoint->end == p->ack;
+}
+
+// is_for_socket reports whether a peer's segment is for the relay's socket, or else for the other peer.
+INLINE bool is_for_socket(const struct packet *p, struct flow *flow, bool side)
+{
+	// The peers repeat a lost part of their handshake among themselves. An endpoint that
+	// answers with a new sequence number has left the sockets behind.
+	if (p->flags & TCP_SYN) {
+		if (side == ENDPOINT && p->ack == flow->sides[CLIENT].peer.isn + 1 &&
+		    p->seq != flow->sides[ENDPOINT].peer.isn && !(flow->sides[CLIENT].peer.flags & STREAM_ACKS))
+			flow->carrier = CARRIER_HANDOFF;
+		return false;
+	}
+	// The socket is gone. The other peer can repeat the reset or the last acknowledgement.
+	if (flow->sides[side].relay.flags & STREAM_RESET || has_closed_in_order(flow))
+		return false;
+	if (flow->offered && (p->flags & (TCP_ACK | TCP_RST | TCP_FIN)) == TCP_ACK) {
+		// The acknowledgement in hand counts, and its data can be the first to cross.
+		note_ack(&flow->sides[side].peer, p);
+		if (try_switch(flow))
+			return false;
+	}
+	return !ends_handshake(p, flow);
+}
+
+INLINE bool peer_speaks_on(struct flow_entry *entry, const struct packet *p, const struct options *o, bool side)
+{
+	struct flow *flow = &entry->flow;
+	bool relayed, for_socket = false, switched;
+
+	bpf_spin_lock(&entry->lock);
+	relayed = flow->carrier == CARRIER_RELAY;
+	if (relayed) {
+		for_socket = is_for_socket(p, flow, side);
+		// The relay's segments must not carry an older timestamp than one that passed it by.
+		note_options(&flow->sides[side].peer, p, o);
+	}
+	if (for_socket)
+		note_segment(flow, p, side);
+	switched = relayed && flow->carrier != CARRIER_RELAY;
+	bpf_spin_unlock(&entry->lock);
+	if (switched)
+		COUNT(flows[CARRIER_HANDOFF], 1);
+	return for_socket;
+}
+
+// peer_speaks records a peer's segment of a spliced connection. It reports whether
+// the segment is for the relay.
+GLOBAL bool peer_speaks(struct __sk_buff *skb, const struct packet *p)
+{
+	struct flow_entry *entry = p ? entry_at(p->place.slot) : NULL;
+	struct options o;
+
+	if (!entry)
+		return false;
+	read_options(skb, p, &o);
+	if (is_syn(p))
+		decline_ecn(skb, p);
+	if (p->place.from == CLIENT ? !peer_speaks_on(entry, p, &o, CLIENT) : !peer_speaks_on(entry, p, &o, ENDPOINT))
+		return false;
+	// The echo is of the other peer's clock, by which the socket would mismeasure the round trip.
+	set_timestamps(skb, p, &o, o.timestamp, 0);
+	return true;
+}
+
+// relay_speaks_to records a segment from the socket that faces a side, and reports whether it may leave.
+INLINE bool relay_speaks_to(struct __sk_buff *skb, const struct packet *p, struct flow_entry *entry,
+			    const struct options *o, bool side)
+{
+	struct flow *flow = &entry->flow;
+	struct stream *socket = &flow->sides[side].relay;
+	const struct stream *receiver = &flow->sides[side].peer, *sender = &flow->sides[!side].peer;
+	__u32 window = p->window;
+	bool relayed;
+
+	bpf_spin_lock(&entry->lock);
+	relayed = flow->carrier == CARRIER_RELAY;
+	if (relayed && p->flags & TCP_RST) {
+		socket->flags |= STREAM_RESET;
+	} else if (relayed) {
+		note_ack(socket, p);
+		note_data(socket, p);
+		if (is_throttled(flow, side)) {
+			// The peer may send again what it has sent before, and nothing new.
+			window = MIN(window, (receiver->end - p->ack) >> scale_of(flow, !side));
+			flow->clamped[side] = true;
+		}
+	}
+	bpf_spin_unlock(&entry->lock);
+	if (!relayed) {
+		// After the switch the socket may only send the acknowledgement that it owed, until
+		// the other peer has said the same. What follows must fit that peer's window.
+		if (flow->crossed[side] || p->flags & TCP_RST || segment_end(p) != p->seq)
+			return false;
+		window = sender->window;
+	}
+	// The socket's own clock could run ahead of the peer that it stands in for. The
+	// receiver would then discard that peer's segments as old, after the hand-off.
+	return edit16(skb, p, offsetof(struct tcp_header, window), p->window, window) &&
+	       set_timestamps(skb, p, o, sender->timestamp, o->echo ?: receiver->timestamp);
+}
+
+// relay_speaks records a segment from one of the relay's sockets, and reports whether it may leave.
+GLOBAL bool relay_speaks(struct __sk_buff *skb, const struct packet *p)
+{
+	struct flow_entry *entry = p ? entry_at(p->place.slot) : NULL;
+	struct options o;
+
+	// A socket's segments all have ACK. A bare reset is the stack's answer to a straggler
+	// for a socket that has closed in order, and must end nothing.
+	if (!entry || entry->flow.stage != STAGE_SPLICED || !(p->flags & TCP_ACK))
+		return false;
+	read_options(skb, p, &o);
+	if (p->place.from == CLIENT)
+		return relay_speaks_to(skb, p, entry, &o, ENDPOINT);
+	return relay_speaks_to(skb, p, entry, &o, CLIENT);
+}

@@ -1,0 +1,192 @@
+// The handshake of a relayed TCP connection. It is made of the peers' own packets.
+//
+//     client --SYN--> held; Go picks an endpoint and sends it on --> endpoint
+//                     Go hears of a refusal, or of nothing, and picks another
+//     client <-- Go makes a socket for each peer, and sends it on <--SYN-ACK--
+//     client --ACK--------------------------------------------------> endpoint
+//
+// The sockets take the peers' sequence numbers and options, so nothing is ever renumbered.
+#pragma once
+
+#include "../choice/pick.h"
+#include "../flow/conntrack.h"
+#include "../flow/table.h"
+#include "../flow/track.h"
+#include "detour.h"
+#include "sockets.h"
+
+enum event_kind {
+	EVENT_SYN,
+	EVENT_SYN_ACK,
+	EVENT_REFUSED,
+	// The endpoint has answered, and the kernel carries the connection already.
+	EVENT_TAKEN,
+};
+
+#define LARGEST_TCP_HEADER 60
+
+struct event {
+	struct flow flow;
+	__u8 kind, header_size;
+	__u8 unused[2];
+	__u8 header[LARGEST_TCP_HEADER];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 2 << 20);
+} handshakes SEC(".maps");
+
+// tell_relay queues an event with the flow and the segment's header, and reports whether there was room.
+GLOBAL bool tell_relay(struct __sk_buff *skb, const struct packet *p, const struct flow *flow, enum event_kind kind)
+{
+	struct event *event = p && flow ? bpf_ringbuf_reserve(&handshakes, sizeof(*event), 0) : NULL;
+	__u64 size;
+
+	if (!event)
+		return false;
+	event->flow = *flow;
+	event->kind = kind;
+	size = MIN(p->tcp_length, sizeof(event->header));
+	// Linux 6.1 must see the upper bound and the lower one in tests of their own.
+	barrier_var(size);
+	if (size < sizeof(struct tcp_header) || bpf_skb_load_bytes(skb, p->l4, event->header, size))
+		size = 0;
+	event->header_size = size;
+	bpf_ringbuf_submit(event, 0);
+	return true;
+}
+
+// A SYN that comes again sooner than this is a duplicate, not a sign of silence.
+#define SHORTEST_TIMEOUT (500 * MILLISECOND)
+
+// go_direct takes a flow that Go has not spliced out of the relay lane. It reports
+// whether the flow has an endpoint.
+GLOBAL bool go_direct(struct flow *flow, enum reason reason)
+{
+	if (!flow)
+		return false;
+	flow->carrier = CARRIER_DIRECT;
+	if (reason) {
+		COUNT(flows[CARRIER_DIRECT], 1);
+		COUNT(reasons[reason % MOST_REASONS], 1);
+	}
+	return flow->target.number || pick(&flow->target, &flow->legs[ORIGINAL].src);
+}
+
+// can_relay_segment reports whether Go can pass a SYN or SYN-ACK on from its TCP header alone.
+INLINE bool can_relay_segment(const struct packet *p, const struct options *o)
+{
+	return is_plain(p) && p->length == p->tcp_length && !o->end_to_end;
+}
+
+// What becomes of a segment in a handshake.
+enum step { STEP_PASS, STEP_HOLD };
+
+INLINE enum step client_sends_syn(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	bool first = !flow->sides[CLIENT].peer.flags;
+	struct options o;
+
+	read_options(skb, p, &o);
+	if (first && !is_localhost(flow) && !can_relay_segment(p, &o)) {
+		go_direct(flow, REASON_END_TO_END);
+		return STEP_PASS;
+	}
+	if (first) {
+		note_syn(&flow->sides[CLIENT].peer, p);
+		note_options(&flow->sides[CLIENT].peer, p, &o);
+	}
+	// Go dials for a localhost NodePort first, and then sends this SYN to its own listener.
+	// Each copy is reported, since a daemon that has restarted knows nothing of the first.
+	if (is_localhost(flow)) {
+		if (flow->stage == STAGE_SPLICED || flow->ended)
+			return STEP_PASS;
+		tell_relay(skb, p, flow, EVENT_SYN);
+		return STEP_HOLD;
+	}
+	decline_ecn(skb, p);
+	if (first && !tell_relay(skb, p, flow, EVENT_SYN))
+		go_direct(flow, REASON_TOO_MANY_HELD);
+	return flow->carrier == CARRIER_RELAY && flow->stage == STAGE_HELD ? STEP_HOLD : STEP_PASS;
+}
+
+// is_refusal reports whether a packet from the endpoint's side makes the client's connect() fail.
+INLINE bool is_refusal(const struct packet *p, const struct flow *flow)
+{
+	__u32 isn = flow->sides[CLIENT].peer.isn;
+
+	if (is_error(p))
+		return p->shape == SHAPE_ERROR && p->seq == isn;
+	return is_segment(p) && (p->flags & (TCP_RST | TCP_ACK)) == (TCP_RST | TCP_ACK) && p->ack == isn + 1;
+}
+
+// is_of_earlier_attempt finds a SYN-ACK that passed conntrack just as Go moved on to another endpoint.
+GLOBAL bool is_of_earlier_attempt(struct __sk_buff *skb, const struct flow *flow)
+{
+	struct tracking tracking = {};
+
+	// A node's flow meets its hook before conntrack, and its tuple names the endpoint.
+	if (!flow || flow->from_node || flow->attempt < 2)
+		return false;
+	return !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking) || !tracking.has_answer;
+}
+
+GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
+{
+	struct flow_entry *entry = p ? entry_at(p->place.slot) : NULL;
+	struct flow *flow;
+	struct options o;
+	bool first;
+
+	if (!entry)
+		return STEP_PASS;
+	flow = &entry->flow;
+	if (is_of_earlier_attempt(skb, flow))
+		return STEP_HOLD;
+	read_options(skb, p, &o);
+	bpf_spin_lock(&entry->lock);
+	first = flow->stage == STAGE_DIALING;
+	if (first) {
+		flow->stage = STAGE_ANSWERED;
+		note_segment(flow, p, ENDPOINT);
+		note_options(&flow->sides[ENDPOINT].peer, p, &o);
+	}
+	bpf_spin_unlock(&entry->lock);
+	if (!first)
+		return STEP_HOLD;
+	note_capture(skb, p, flow);
+	flow->deadline = now() + SHORTEST_TIMEOUT;
+	// A packet on loopback has a conntrack entry attached, which it could not take round the detour.
+	if (!(p->link_flags & LINK_LOOPBACK) && can_relay_segment(p, &o) && !has_tunnel_key(skb) &&
+	    tell_relay(skb, p, flow, EVENT_SYN_ACK))
+		return STEP_HOLD;
+	flow->carrier = CARRIER_HANDOFF;
+	COUNT(flows[CARRIER_HANDOFF], 1);
+	tell_relay(skb, p, flow, EVENT_TAKEN);
+	return STEP_PASS;
+}
+
+// shake_hands handles a packet of a relayed connection that Go has not spliced.
+GLOBAL enum step shake_hands(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	if (!p || !flow)
+		return STEP_PASS;
+	if (p->place.from == CLIENT)
+		return is_syn(p) ? client_sends_syn(skb, p, flow) : STEP_PASS;
+	if (is_localhost(flow) || flow->stage == STAGE_HELD)
+		return STEP_PASS;
+	if (!relay_is_open(p->ipv6) || (flow->stage == STAGE_ANSWERED && now() > flow->deadline)) {
+		go_direct(flow, REASON_RELAY_CLOSED);
+		return STEP_PASS;
+	}
+	if (is_syn_ack(p) && p->ack == flow->sides[CLIENT].peer.isn + 1)
+		return endpoint_accepts(skb, p);
+	if (flow->stage != STAGE_DIALING || !is_refusal(p, flow))
+		return STEP_PASS;
+	if (tell_relay(skb, p, flow, EVENT_REFUSED) && !flow->last_attempt)
+		return STEP_HOLD;
+	flow->ended = true;
+	report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_RELAY_FAILED);
+	return STEP_PASS;
+}

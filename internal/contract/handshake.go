@@ -1,0 +1,90 @@
+package contract
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Handshakes lets the relay conduct TCP handshakes, which are made of the peers' own
+// segments: eBPF holds one back and reports it, and the relay has it sent on.
+type Handshakes interface {
+	// HandshakeEvents returns a descriptor that is readable while NextHandshake has an event.
+	HandshakeEvents() int
+	// NextHandshake fills in the oldest event, and reports whether there was one.
+	NextHandshake(event *Handshake) bool
+	// Dial gives the flow an endpoint in place of any that it had, and sends the client's SYN there.
+	Dial(id FlowID, syn *Header, attempt Attempt) (Flow, error)
+	// Splice sends the peers' segments to the relay's sockets from now on, and passes the
+	// endpoint's SYN-ACK to the client.
+	Splice(id FlowID, synAck *Header) error
+	// SendDirect leaves the rest of a handshake to the kernel. It sends on the segment
+	// that was held back, unless that is nil.
+	SendDirect(id FlowID, held *Header, why Diversion) error
+	// Admit lets the SYN of a localhost NodePort reach the relay's listener. The two
+	// addresses are those of the connection that the relay has made for it.
+	Admit(id FlowID, syn *Header, source, endpoint netip.AddrPort) error
+	// Refuse has the node reset the SYN of a localhost NodePort.
+	Refuse(id FlowID, syn *Header) error
+	// UnderWay reports whether the flow's SYN has got past the node's firewall. For a
+	// localhost NodePort it reports whether the client still waits.
+	UnderWay(id FlowID) bool
+}
+
+// HandshakeKind says what has happened in a handshake.
+type HandshakeKind uint8
+
+// The kinds of event.
+const (
+	// Opened reports a client's SYN. It is held back, unless the flow has an endpoint already.
+	Opened HandshakeKind = iota
+	// Accepted reports the endpoint's SYN-ACK, which is held back.
+	Accepted
+	// Refused reports a reset or an ICMP error. The client hears it only after the last attempt.
+	Refused
+	// AcceptedInKernel reports a SYN-ACK that the relay could not stand behind. The kernel carries the connection.
+	AcceptedInKernel
+)
+
+// Handshake is an event in the handshake of a flow.
+type Handshake struct {
+	Kind HandshakeKind
+	Flow Flow
+	// Header is that of the SYN or the SYN-ACK.
+	Header Header
+	// Client and Endpoint are what each peer announced in its SYN, as far as it has sent one.
+	Client, Endpoint Announcement
+}
+
+// Header is a TCP header with its options.
+type Header struct {
+	Size  uint8
+	Bytes [60]byte
+}
+
+// Announcement holds the numbers and options of a SYN or a SYN-ACK.
+type Announcement struct {
+	ISN                      uint32
+	Window, MSS              uint16
+	Scale                    uint8
+	Scales, SACK, Timestamps bool
+}
+
+// Attempt is one try at an endpoint.
+type Attempt struct {
+	Endpoint netip.AddrPort
+	// Timeout is when the relay will act again. If it is much later than that, the flow goes direct.
+	Timeout time.Duration
+	// Last lets the client hear the endpoint's refusal.
+	Last bool
+}
+
+// Diversion is why a flow of the relay lane goes direct.
+type Diversion uint8
+
+// The diversions.
+const (
+	// Undiverted is for a flow that the relay has done all that it can for. It is not counted.
+	Undiverted Diversion = iota
+	RelayFull
+	TooManyHeld
+)

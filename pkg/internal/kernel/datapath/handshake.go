@@ -1,0 +1,175 @@
+package datapath
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/ringbuf"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+// handshakeEvents reads the ring in which eBPF reports handshakes. One goroutine at a time may use it.
+type handshakeEvents struct {
+	ring   *ebpf.Map
+	reader *ringbuf.Reader
+	record ringbuf.Record
+	event  bpf.CEvent
+}
+
+func (h *handshakeEvents) open(ring *ebpf.Map) (err error) {
+	if h.reader, err = ringbuf.NewReader(ring); err != nil {
+		return fmt.Errorf("open the ring of handshakes: %w", err)
+	}
+	// The relay's own loop does the waiting.
+	h.reader.SetDeadline(time.Now())
+	h.ring = ring
+	return nil
+}
+
+func (h *handshakeEvents) close() {
+	if h.reader != nil {
+		_ = h.reader.Close()
+	}
+}
+
+// next returns an event that is valid until the next call, or nil.
+func (h *handshakeEvents) next() *bpf.CEvent {
+	if h.reader.AvailableBytes() == 0 || h.reader.ReadInto(&h.record) != nil {
+		return nil
+	}
+	copy(unsafe.Slice((*byte)(unsafe.Pointer(&h.event)), unsafe.Sizeof(h.event)), h.record.RawSample)
+	return &h.event
+}
+
+var handshakeKinds = [...]contract.HandshakeKind{
+	bpf.CEventKindEVENT_SYN: contract.Opened, bpf.CEventKindEVENT_SYN_ACK: contract.Accepted,
+	bpf.CEventKindEVENT_REFUSED: contract.Refused, bpf.CEventKindEVENT_TAKEN: contract.AcceptedInKernel,
+}
+
+func (k *kernel) HandshakeEvents() int { return k.events.ring.FD() }
+
+func (k *kernel) NextHandshake(into *contract.Handshake) bool {
+	event := k.events.next()
+	if event == nil {
+		return false
+	}
+	*into = contract.Handshake{
+		Kind: handshakeKinds[event.Kind], Flow: relayFlow(&event.Flow),
+		Header:   contract.Header{Size: event.HeaderSize, Bytes: event.Header},
+		Client:   announcement(&event.Flow.Sides[clientSide].Peer),
+		Endpoint: announcement(&event.Flow.Sides[endpointSide].Peer),
+	}
+	return true
+}
+
+func announcement(stream *bpf.CStream) contract.Announcement {
+	return contract.Announcement{
+		ISN: stream.Isn, Window: stream.Window, MSS: stream.Mss, Scale: stream.Scale,
+		Scales:     has(stream, bpf.CStreamFlagSTREAM_SCALES),
+		SACK:       has(stream, bpf.CStreamFlagSTREAM_SACK),
+		Timestamps: has(stream, bpf.CStreamFlagSTREAM_TIMESTAMPS),
+	}
+}
+
+func has(stream *bpf.CStream, flag bpf.CStreamFlag) bool {
+	return bpf.CStreamFlag(stream.Flags)&flag != 0
+}
+
+func bytesOf(header *contract.Header) []byte { return header.Bytes[:header.Size] }
+
+func (k *kernel) Dial(id contract.FlowID, syn *contract.Header, attempt contract.Attempt) (contract.Flow, error) {
+	message := aimedAt(attempt.Endpoint)
+	message.Call.Milliseconds, message.Call.LastAttempt = uint32(attempt.Timeout.Milliseconds()), attempt.Last
+	if err := k.on(id, bpf.COperationOP_CONNECT, &message); err != nil {
+		return contract.Flow{}, err
+	}
+	flow := &message.Flow
+	if flow.FromNode {
+		select {
+		case k.nodeMoves <- flow.Target:
+		default:
+		}
+	}
+	// If the SYN is lost here, the client's own retransmission takes its place.
+	k.logLoss(k.sendSYN(flow, syn))
+	return relayFlow(flow), nil
+}
+
+// sendSYN sends a client's SYN to the flow's endpoint. One of the node's must pass OUTPUT again.
+func (k *kernel) sendSYN(flow *bpf.CFlow, syn *contract.Header) error {
+	if flow.FromNode {
+		return k.resend(flow, syn, uint32(bpf.CTagTAG_ENDPOINT)|flow.Target.Number)
+	}
+	return k.sender.sendFrame(new(asFirst(routeTo(flow, endpointSide))), bytesOf(syn))
+}
+
+// resend sends a SYN of the node as its client did.
+func (k *kernel) resend(flow *bpf.CFlow, syn *contract.Header, priority uint32) error {
+	var route contract.Route
+	route.From, route.To = legEnds(flow, originalLeg)
+	return k.sender.sendFromNode(&route, bytesOf(syn), priority, flow.SocketMark)
+}
+
+func (k *kernel) logLoss(err error) {
+	if err != nil {
+		k.log.Debug("cannot send on a segment of a handshake", "error", err)
+	}
+}
+
+func (k *kernel) Splice(id contract.FlowID, synAck *contract.Header) error {
+	var message bpf.CMessage
+	if err := k.on(id, bpf.COperationOP_SPLICE, &message); err != nil {
+		return err
+	}
+	k.logLoss(k.sender.sendFrame(new(routeTo(&message.Flow, clientSide)), bytesOf(synAck)))
+	return nil
+}
+
+var diversions = [...]bpf.CReason{
+	contract.Undiverted:  bpf.CReasonREASON_NONE,
+	contract.RelayFull:   bpf.CReasonREASON_RELAY_CLOSED,
+	contract.TooManyHeld: bpf.CReasonREASON_TOO_MANY_HELD,
+}
+
+func (k *kernel) SendDirect(id contract.FlowID, held *contract.Header, why contract.Diversion) error {
+	const flagsAt = 13
+	var message bpf.CMessage
+	message.Call.Decision.Reason = uint8(diversions[why])
+	if err := k.on(id, bpf.COperationOP_RELEASE, &message); err != nil || held == nil {
+		return err
+	}
+	if held.Bytes[flagsAt]&flagAck == 0 {
+		return k.sendSYN(&message.Flow, held)
+	}
+	return k.sender.sendFrame(new(routeTo(&message.Flow, clientSide)), bytesOf(held))
+}
+
+func (k *kernel) Admit(id contract.FlowID, syn *contract.Header, source, endpoint netip.AddrPort) error {
+	message := aimedAt(endpoint)
+	message.Call.Tuple = toTuple(model.TCP, source, endpoint)
+	if err := k.on(id, bpf.COperationOP_SPLICE, &message); err != nil {
+		return err
+	}
+	k.logLoss(k.resend(&message.Flow, syn, 0))
+	return nil
+}
+
+func (k *kernel) Refuse(id contract.FlowID, syn *contract.Header) error {
+	var message bpf.CMessage
+	message.Call.Decision.Reason = uint8(bpf.CReasonREASON_RELAY_FAILED)
+	if err := k.on(id, bpf.COperationOP_CLOSE, &message); err != nil {
+		return err
+	}
+	return k.resend(&message.Flow, syn, 0)
+}
+
+func (k *kernel) UnderWay(id contract.FlowID) bool {
+	var message bpf.CMessage
+	return k.on(id, bpf.COperationOP_DESCRIBE, &message) == nil && message.Call.UnderWay
+}

@@ -1,0 +1,59 @@
+package datapath
+
+import (
+	"unsafe"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+// relayFlow is the relay's view of a record.
+func relayFlow(flow *bpf.CFlow) contract.Flow {
+	f := contract.Flow{
+		ID: idOf(flow), Port: model.PortID(flow.Target.PortId), Set: model.Set(flow.Target.Set),
+		Attempt: flow.Attempt, FromNode: flow.FromNode, InKernel: bpf.CCarrier(flow.Carrier) != bpf.CCarrierCARRIER_RELAY,
+		ToClient: routeTo(flow, clientSide), ToEndpoint: routeTo(flow, endpointSide),
+	}
+	f.Client, f.Frontend = legEnds(flow, originalLeg)
+	if flow.Target.Number != 0 {
+		f.Endpoint = fromEndpoint(flow.Target.Endpoint)
+	}
+	return f
+}
+
+// routeTo says how a packet reaches one of the flow's peers, in the other's name.
+func routeTo(flow *bpf.CFlow, receiver bpf.CSide) contract.Route {
+	sender := endpointSide - receiver
+	// The node's own packets meet their hook after the NAT. Those for a localhost NodePort have none.
+	leg := originalLeg
+	if flow.FromNode && (receiver == endpointSide || !flow.DialsFromNode) {
+		leg = translatedLeg
+	}
+	label := bpf.CLabel{
+		Magic: uint8(bpf.CLabelKindLABEL_MAGIC), Side: uint8(sender), Slot: flow.Slot, Generation: flow.Generation,
+		// conntrack may have forgotten a UDP flow, so any datagram may be a first.
+		MayBeFirst: model.Protocol(flow.Legs[originalLeg].Protocol) == model.UDP,
+	}
+	route := contract.Route{
+		OnNode: flow.DialsFromNode, MTU: flow.Captures[receiver].Mtu,
+		Transmits: (receiver == endpointSide) == flow.FromNode, Label: toLabel(label),
+	}
+	// Before a peer has been heard from, its packets are expected on the client's link.
+	if route.MTU == 0 {
+		route.MTU = flow.Captures[clientSide].Mtu
+	}
+	route.From, route.To = legEnds(flow, leg)
+	if receiver == clientSide {
+		route.From, route.To = route.To, route.From
+	}
+	return route
+}
+
+// asFirst marks the route's label so that eBPF tags the frame with the flow's endpoint.
+func asFirst(route contract.Route) contract.Route {
+	route.Label[unsafe.Offsetof(bpf.CLabel{}.MayBeFirst)] = 1
+	return route
+}
+
+func toLabel(label bpf.CLabel) contract.Label { return *(*contract.Label)(unsafe.Pointer(&label)) }

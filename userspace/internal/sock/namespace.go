@@ -1,0 +1,147 @@
+package sock
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
+
+// /proc/self/net and /proc/self/ns/net follow the main thread. Keeping that thread for the main
+// goroutine means that no other can take it into the relay's namespace, even for a moment.
+func init() { runtime.LockOSThread() }
+
+const ownNamespace = "/proc/thread-self/ns/net"
+
+// linkIndex is that of the one link in the relay's namespace.
+const linkIndex = 2
+
+// Namespace is the relay's network namespace, in which every address is local. It has no
+// firewall and no ports but the relay's. It lives for as long as any process holds it or one
+// of its sockets. Its methods are safe for concurrent use, except for Close.
+type Namespace struct {
+	relay, node FD
+}
+
+// NewNamespace makes an empty namespace.
+func NewNamespace() (*Namespace, error) {
+	n, err := AdoptNamespace(None)
+	if err != nil {
+		return nil, err
+	}
+	enter := func() error { return unix.Unshare(unix.CLONE_NEWNET) }
+	err = offMainThread(func() error {
+		return n.visit(enter, func() (err error) {
+			n.relay, err = openOwnNamespace()
+			return err
+		})
+	})
+	if err != nil {
+		n.Close()
+		return nil, fmt.Errorf("make the relay's network namespace (needs CAP_SYS_ADMIN): %w", err)
+	}
+	return n, nil
+}
+
+// AdoptNamespace takes over a predecessor's descriptor, also when it fails.
+func AdoptNamespace(relay FD) (*Namespace, error) {
+	node, err := openOwnNamespace()
+	if err != nil {
+		relay.Close()
+		return nil, fmt.Errorf("open the node's network namespace: %w", err)
+	}
+	return &Namespace{relay: relay, node: node}, nil
+}
+
+func openOwnNamespace() (FD, error) {
+	fd, err := unix.Open(ownNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	return FD(fd), err
+}
+
+// FD returns the namespace's descriptor.
+func (n *Namespace) FD() FD { return n.relay }
+
+// Close lets go of the namespace.
+func (n *Namespace) Close() {
+	n.relay.Close()
+	n.node.Close()
+}
+
+// Within runs a function that opens sockets, which then belong to the namespace. The main goroutine must use WithinFromMain.
+func (n *Namespace) Within(open func() error) error {
+	return n.visit(func() error { return setNamespace(n.relay) }, open)
+}
+
+// WithinFromMain is Within for any goroutine, at the cost of starting another.
+func (n *Namespace) WithinFromMain(open func() error) error {
+	return offMainThread(func() error { return n.Within(open) })
+}
+
+func offMainThread(run func() error) error {
+	done := make(chan error)
+	go func() { done <- run() }()
+	return <-done
+}
+
+func (n *Namespace) visit(enter, run func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := enter(); err != nil {
+		return err
+	}
+	err := run()
+	// A thread that stayed behind would do the daemon's work on the wrong network. The
+	// way back fails only for lack of memory, which passes or else ends the process.
+	for {
+		back := setNamespace(n.node)
+		if back == nil {
+			return err
+		}
+		if !errors.Is(back, unix.ENOMEM) {
+			panic(fmt.Errorf("return to the node's network namespace: %w", back))
+		}
+	}
+}
+
+func setNamespace(fd FD) error {
+	_, _, errno := unix.RawSyscall(unix.SYS_SETNS, uintptr(fd), unix.CLONE_NEWNET, 0)
+	return errorOf(errno)
+}
+
+// OpenTransparent makes a socket that may use any address as its own. Call it from Within.
+func OpenTransparent(family model.Family, kind, protocol int) (FD, error) {
+	fd, err := Open(family, kind, protocol)
+	if err != nil {
+		return None, err
+	}
+	transparent := Option{unix.SOL_IP, unix.IP_TRANSPARENT, 1}
+	if family == model.IPv6 {
+		transparent = Option{unix.SOL_IPV6, unix.IPV6_TRANSPARENT, 1}
+	}
+	if err := fd.Set(transparent); err != nil {
+		fd.Close()
+		return None, fmt.Errorf("make a socket transparent (needs CAP_NET_ADMIN): %w", err)
+	}
+	return fd, nil
+}
+
+// OpenFrames makes a packet socket that sends frames to the node, and receives nothing.
+func (n *Namespace) OpenFrames() (FD, error) {
+	fd := None
+	err := n.WithinFromMain(func() error {
+		raw, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+		if fd = FD(raw); err != nil {
+			return err
+		}
+		return unix.Bind(raw, &unix.SockaddrLinklayer{Ifindex: linkIndex})
+	})
+	if err != nil {
+		fd.Close()
+		return None, fmt.Errorf("open a packet socket in the relay's namespace (needs CAP_NET_RAW): %w", err)
+	}
+	fd.EnlargeSendBuffer()
+	return fd, nil
+}

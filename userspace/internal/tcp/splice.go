@@ -1,0 +1,123 @@
+package tcp
+
+import (
+	"errors"
+	"log/slog"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/frame"
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
+)
+
+// splice puts the relay between two peers whose handshake is one SYN-ACK from its end.
+// If it cannot, the kernel carries the connection, and the peers notice nothing.
+func (r *dialer) splice(event *contract.Handshake) {
+	if !r.quota.hasRoom() {
+		_ = r.config.Kernel.SendDirect(event.Flow.ID, &event.Header, contract.RelayFull) // or the flow has gone
+		return
+	}
+	r.quota.take(event.Flow.Client.Addr())
+	owner := r.leastLoaded()
+	c := owner.newConn(event.Flow, r.loop.Now())
+	if owner == r.worker {
+		c.splice(event)
+		return
+	}
+	// The dialer reads the next event into the same memory.
+	copied := *event
+	owner.loop.Post(func() { c.splice(&copied) })
+}
+
+func (c *conn) splice(event *contract.Handshake) {
+	w := c.worker
+	w.add(c)
+	err := c.establish(event)
+	if err == nil && !c.readsDNS() {
+		err = errors.Join(c.client.watch(), c.endpoint.watch())
+	}
+	if err == nil {
+		err = w.config.Kernel.Splice(c.flow.ID, &event.Header)
+	}
+	if err == nil {
+		c.begin()
+		return
+	}
+	// Until the splice, eBPF lets nothing out that the sockets send as they close.
+	c.release()
+	if isShortage(err) {
+		w.quota.shortage(w.loop.Now())
+	}
+	if w.logs() {
+		c.log("the kernel carries the connection", slog.String("error", err.Error()))
+	}
+	_ = w.config.Kernel.SendDirect(c.flow.ID, &event.Header, contract.RelayFull) // or the flow has gone
+}
+
+// establish makes a socket for each peer, which takes the other peer's place.
+func (c *conn) establish(event *contract.Handshake) error {
+	toClient, toEndpoint := &c.flow.ToClient, &c.flow.ToEndpoint
+	family := model.FamilyOf(toClient.To.Addr())
+	err := c.worker.namespace.Within(func() (err error) {
+		if c.client.fd, err = openStream(sock.OpenTransparent, family); err == nil {
+			c.endpoint.fd, err = openStream(sock.OpenTransparent, family)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	// The relay's link takes any size. A segment must fit the links of both peers, as their own would.
+	mss := min(int(event.Client.MSS), int(event.Endpoint.MSS), largestSegment(toClient), largestSegment(toEndpoint))
+	if err := c.client.fd.Establish(toClient, &event.Endpoint, &event.Client, mss); err != nil {
+		return err
+	}
+	return c.endpoint.fd.Establish(toEndpoint, &event.Client, &event.Endpoint, mss)
+}
+
+func largestSegment(route *contract.Route) int {
+	return int(route.MTU) - frame.IPSize(route.To.Addr()) - frame.TCPSize
+}
+
+// openStream makes a socket that resets its connection when the daemon is
+// killed. An orderly end would hide the bytes that died with it.
+func openStream(open func(model.Family, int, int) (sock.FD, error), family model.Family) (sock.FD, error) {
+	fd, err := open(family, unix.SOCK_STREAM, unix.IPPROTO_TCP)
+	if err != nil {
+		return sock.None, err
+	}
+	if err = fd.Set(urgentInline); err == nil {
+		err = fd.ResetOnClose(true)
+	}
+	if err != nil {
+		fd.Close()
+		return sock.None, err
+	}
+	return fd, nil
+}
+
+// isShortage reports whether the node itself has run out of something. ENOSPC is
+// the limit on epoll watches.
+func isShortage(err error) bool {
+	errno, _ := errors.AsType[unix.Errno](err)
+	return errno == unix.EMFILE || errno == unix.ENFILE || errno == unix.ENOMEM || errno == unix.ENOBUFS || errno == unix.ENOSPC
+}
+
+func (c *conn) readsDNS() bool { return c.worker.config.DNS.Mode.On() && c.port.Spec().DNS }
+
+// begin follows the handshake, once the connection has both its sockets.
+func (c *conn) begin() {
+	w := c.worker
+	if w.logs() {
+		c.log("connection relayed", slog.String("source", c.flow.ToEndpoint.From.String()))
+	}
+	// A connection that the resolver follows has not been watched.
+	if !c.client.watched {
+		c.becomeDNSStream()
+		return
+	}
+	w.loop.After(&c.timer, w.config.HandoffDelay)
+	c.suspectIfDeparted()
+}
