@@ -1,0 +1,44 @@
+package transparency
+
+import (
+	"slices"
+	"testing"
+
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/sluice-proxy/sluice/internal/netlab"
+	"github.com/sluice-proxy/sluice/test/lab"
+)
+
+// Only kube-proxy's nftables mode drops what goes to an address of the Service range that no Service has. A cluster in
+// iptables mode may have real hosts there.
+func TestARealHostInsideTheServiceRange(t *testing.T) {
+	t.Parallel()
+	for mode, want := range map[lab.KubeProxyMode]lab.Outcome{lab.IPTables: lab.Answered, lab.NFTables: lab.Dropped} {
+		t.Run(string(mode), func(t *testing.T) {
+			t.Parallel()
+			w := newWorld(t, lab.Options{}, "--proxy-mode="+string(mode))
+			w.mode = mode
+			if w.API == nil { // An API server makes this object itself.
+				w.Apply(t, &networkingv1.ServiceCIDR{
+					ObjectMeta: metav1.ObjectMeta{Name: "kubernetes"},
+					Spec:       networkingv1.ServiceCIDRSpec{CIDRs: lab.ServiceNetwork.Strings()},
+				})
+			}
+			host, inside := w.AddNeighbour(t, "real-host", 50), lab.ServiceNetwork.Nth(9000)
+			hold(t, host, lab.Uplink, alone(inside)...)
+			serveAt(t, host, "real-host", inside, serverPort)
+			for _, family := range lab.Families {
+				lab.Must(t, w.node.SetRoutes(netlab.Route{To: netlab.Only(inside.IP(family)), Via: host.IP(family)}))
+			}
+			to := at(inside, serverPort)
+			all := slices.Concat(between(w.pod.Host, to), between(w.node.Host, to), between(w.Outside, to))
+			all.expect(t, lab.Answered)
+
+			w.start(t)
+			all.expect(t, want)
+			w.everyClient(w.web).expect(t, lab.Answered)
+		})
+	}
+}
