@@ -67,10 +67,10 @@ func TestTheRulesetIsFlushed(t *testing.T) {
 	eachSetting(t, bothLanes, func(t *testing.T, w *world) {
 		w.mode = lab.NFTables
 		proxy := w.start(t)
-		for range 2 {
+		for round := range 2 {
 			w.node.Nft(t, "flush ruleset")
 			if control { // kube-proxy finds the loss only when it next writes a change.
-				w.Settle(t)
+				w.Apply(t, w.Service(fmt.Sprint("change-", round), w.server))
 			}
 			for _, p := range w.everyClient(w.web) {
 				p.from.Await(t, p.protocol, p.to)

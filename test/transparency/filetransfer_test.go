@@ -108,8 +108,9 @@ func serveFTP(host *lab.Host, conn *net.TCPConn) error {
 	}()
 
 	port := listener.Addr().(*net.TCPAddr).Port
+	octets := strings.ReplaceAll(own.String(), ".", ",")
 	replies := map[string]string{
-		"PASV": fmt.Sprintf("227 Entering Passive Mode (%s,%d,%d)", strings.ReplaceAll(own.String(), ".", ","), port>>8, port&0xff),
+		"PASV": fmt.Sprintf("227 Entering Passive Mode (%s,%d,%d)", octets, port>>8, port&0xff),
 		"EPSV": fmt.Sprintf("229 Entering Extended Passive Mode (|||%d|)", port),
 		"QUIT": "221 Goodbye",
 	}

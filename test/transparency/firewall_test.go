@@ -35,7 +35,8 @@ func aRuleClosesAFrontend(t *testing.T, w *world) {
 		services = append(services, service)
 		open = append(open, between(w.pod.Host, service.ClusterIP)...)
 		for _, client := range []*lab.Host{w.Outside, w.pod.Host} {
-			closed = slices.Concat(closed, between(client, w.nodePort(service)), between(client, service.LoadBalancerIP))
+			closed = append(closed, between(client, w.nodePort(service))...)
+			closed = append(closed, between(client, service.LoadBalancerIP)...)
 		}
 		return service
 	}

@@ -72,7 +72,8 @@ func aMarkKeepsFlowsInATunnel(t *testing.T, w *world) {
 		lab.Must(t, w.node.SetRoutes(
 			netlab.Route{To: netlab.Everywhere(far.IP(family)), Via: far.IP(family), Table: tunnelTable}))
 		lab.Must(t, w.Node2.SetRoutes(netlab.Route{To: netlab.Only(client.IP(family)), Via: near.IP(family)}))
-		addRoutingRule(t, w.node.Host, far.IP(family), fmt.Sprint("priority 32500 fwmark 0x40/0x60 lookup ", tunnelTable))
+		rule := fmt.Sprint("priority 32500 fwmark 0x40/0x60 lookup ", tunnelTable)
+		addRoutingRule(t, w.node.Host, far.IP(family), rule)
 	}
 	mark := both("$ip daddr %s meta mark set meta mark | 0x40", endpoint.Addresses)
 	addTable(t, w.node.Host, chain("filter prerouting 0", mark), chain("route output 0", mark))
@@ -143,7 +144,7 @@ func forwardSeesEveryPacketUnlessBypassed(t *testing.T, w *world) {
 	})
 }
 
-// A busyFlow sends numbered messages to an echo server without waiting for answers, so one lost packet does not stop it.
+// A busyFlow sends numbered messages to an echo server without waiting for answers, so a lost packet does not stop it.
 type busyFlow struct {
 	path path
 	// These are the numbers of the last message that was sent, and of the last that came back.

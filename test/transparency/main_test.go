@@ -20,7 +20,7 @@ import (
 var control bool
 
 func TestMain(m *testing.M) {
-	flag.Func("proxy", "the proxy to test: sluice (the default), or kube-proxy as the control", func(name string) error {
+	flag.Func("proxy", "sluice (the default), or kube-proxy as the control", func(name string) error {
 		if name != "sluice" && name != "kube-proxy" {
 			return errors.New("want sluice or kube-proxy")
 		}

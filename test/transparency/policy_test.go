@@ -25,10 +25,10 @@ func TestAPodUnderDefaultDeny(t *testing.T) {
 	w.Apply(t, halfDead["Closed"], halfDead["Silent"], forbidden,
 		w.pod.Policy(networkingv1.PolicyTypeEgress), w.pod.Policy(networkingv1.PolicyTypeIngress))
 	fromPod, toPod := "iifname "+w.pod.NodeLink, "oifname "+w.pod.NodeLink
+	allowed := both(fromPod+" $ip daddr { %s, %s, %s } accept",
+		w.server.Host.Addresses, closed.Addresses, silent.Addresses)
 	addTable(t, w.node.Host,
-		chain("filter forward 0", acceptReplies,
-			both(fromPod+" $ip daddr { %s, %s, %s } accept", w.server.Host.Addresses, closed.Addresses, silent.Addresses),
-			fromPod+" drop", toPod+" drop"),
+		chain("filter forward 0", acceptReplies, allowed, fromPod+" drop", toPod+" drop"),
 		chain("filter input 0", acceptReplies, acceptDiscovery, fromPod+" drop"))
 	w.start(t)
 

@@ -79,7 +79,8 @@ func aPodIsRoutedOnlyByIncomingLink(t *testing.T, w *world) {
 		lab.Must(t, w.node.DeleteRoute(route))
 		route.Table = podTable
 		lab.Must(t, w.node.SetRoutes(route))
-		addRoutingRule(t, w.node.Host, pod.IP(family), fmt.Sprintf("priority 10 iif %s lookup %d", lab.Uplink, podTable))
+		rule := fmt.Sprintf("priority 10 iif %s lookup %d", lab.Uplink, podTable)
+		addRoutingRule(t, w.node.Host, pod.IP(family), rule)
 	}
 	service := w.Service("own-table", pod.Serve(t, serverPort)).WithNodePort().WithExternalLocal()
 	w.publish(t, service)

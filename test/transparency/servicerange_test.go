@@ -7,7 +7,6 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/sluice-proxy/sluice/internal/netlab"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -26,12 +25,9 @@ func TestARealHostInsideTheServiceRange(t *testing.T) {
 					Spec:       networkingv1.ServiceCIDRSpec{CIDRs: lab.ServiceNetwork.Strings()},
 				})
 			}
-			host, inside := w.AddNeighbour(t, "real-host", 50), lab.ServiceNetwork.Nth(9000)
-			hold(t, host, lab.Uplink, alone(inside)...)
-			serveAt(t, host, "real-host", inside, serverPort)
-			for _, family := range lab.Families {
-				lab.Must(t, w.node.SetRoutes(netlab.Route{To: netlab.Only(inside.IP(family)), Via: host.IP(family)}))
-			}
+			// The host is wired as a pod is, so that its replies cross the node too.
+			inside := lab.ServiceNetwork.Nth(9000)
+			w.node.AddPodWith(t, "real-host", lab.PodOptions{Addresses: inside, Unlisted: true}).Serve(t, serverPort)
 			to := at(inside, serverPort)
 			all := slices.Concat(between(w.pod.Host, to), between(w.node.Host, to), between(w.Outside, to))
 			all.expect(t, lab.Answered)

@@ -55,7 +55,9 @@ func aRuleForTheNodesSocketsMissesOtherClients(t *testing.T, w *world) {
 func aHostPortOnAFrontendDelaysNothing(t *testing.T, w *world) {
 	const port = 8081
 	service := onPort(w.Service("service-lb", w.server), port).WithLoadBalancer()
-	service.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: w.node.IPv4.String()}, {IP: w.node.IPv6.String()}}
+	service.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{
+		{IP: w.node.IPv4.String()}, {IP: w.node.IPv6.String()},
+	}
 	publishPort(t, w.node, "nft", port, w.node.AddPod(t, "service-lb").Serve(t, port))
 	w.publish(t, service)
 	for _, client := range []*lab.Host{w.Outside, w.pod.Host, w.node.Host} {

@@ -52,7 +52,8 @@ func (w *world) start(t *testing.T) *lab.Process {
 	if !control {
 		return w.node.StartSluice(t, w.flags...).Process
 	}
-	proxy := w.node.StartKubeProxy(t, w.mode, "--iptables-min-sync-period=10ms")
+	// The sync period is also how long kube-proxy waits before it repeats a write that failed.
+	proxy := w.node.StartKubeProxy(t, w.mode, "--iptables-min-sync-period=10ms", "--iptables-sync-period=3s")
 	w.Settle(t)
 	return proxy
 }
