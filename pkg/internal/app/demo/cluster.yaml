@@ -14,6 +14,21 @@ addressType: IPv4
 ports: [{port: 8080}]
 endpoints: [{addresses: [10.244.0.11]}, {addresses: [10.244.0.12]}, {addresses: [10.244.0.13]}]
 ---
+# The same pods, on a port where nothing listens.
+apiVersion: v1
+kind: Service
+metadata: {name: closed}
+spec:
+  clusterIP: 10.96.0.81
+  ports: [{port: 80}]
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: closed, labels: {kubernetes.io/service-name: closed}}
+addressType: IPv4
+ports: [{port: 8081}]
+endpoints: [{addresses: [10.244.0.11]}, {addresses: [10.244.0.12]}, {addresses: [10.244.0.13]}]
+---
 apiVersion: v1
 kind: Service
 metadata: {name: kube-dns, namespace: kube-system}

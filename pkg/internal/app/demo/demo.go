@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -14,6 +15,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/miekg/dns"
 
@@ -62,7 +64,9 @@ func (s *stage) play(ctx context.Context, out io.Writer) error {
 		{"client's IP", s.clientAddress},
 		{"localhost NodePort", s.localhost},
 		{"short DNS name", s.shortName},
+		{"a firewall rule", s.firewallRule},
 		{"an endpoint dies", s.deadEndpoint},
+		{"all refuse", s.allRefuse},
 		{"hand-off", s.handOff},
 		{"direct lane", s.withoutDaemon},
 	} {
@@ -140,10 +144,69 @@ func (s *stage) shortName(ctx context.Context) (string, error) {
 	return fmt.Sprintf("\"web\", asked with no search list, is %s at %s", reply.Answer[1].Header().Name, dns.Field(reply.Answer[1], 1)), nil
 }
 
+func (s *stage) firewallRule(ctx context.Context) (string, error) {
+	rule, err := addBlock(s.node, webService)
+	if err != nil {
+		return "", err
+	}
+	if err := s.expectBlocked(ctx, rule); err != nil {
+		return "", err
+	}
+	if err := rule.remove(); err != nil {
+		return "", err
+	}
+	reply, err := ask(ctx, s.client, webService)
+	return fmt.Sprintf("a drop before DNAT leaves connect() unanswered; without the rule, %s answers", reply.Server), err
+}
+
+// expectBlocked connects until the rule has dropped a SYN for each endpoint. A timeout
+// would not do, since it could not tell a drop from a slow machine.
+func (s *stage) expectBlocked(ctx context.Context, rule *block) error {
+	connecting, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	outcome := make(chan error, 1)
+	go func() {
+		conn, err := s.client.DialContext(connecting, "tcp", webService.String())
+		if err == nil {
+			_ = conn.Close()
+		}
+		outcome <- err
+	}()
+	err := await(ctx, "the rule to drop the SYNs", func() (bool, error) {
+		dropped, err := rule.dropped()
+		return dropped >= uint64(len(s.web)) || len(outcome) > 0, err
+	})
+	if err != nil {
+		return err
+	}
+	giveUp()
+	switch err := <-outcome; {
+	case err == nil:
+		return errors.New("connect() succeeded in spite of the rule")
+	case !errors.Is(err, context.Canceled):
+		return fmt.Errorf("connect() was answered: %w", err)
+	}
+	return nil
+}
+
 func (s *stage) deadEndpoint(ctx context.Context) (string, error) {
 	s.web[0].Close()
 	counts, err := s.tally(ctx)
 	return fmt.Sprintf("web-0 is dead but still listed; all %d requests succeed: %s", requests, counts), err
+}
+
+func (s *stage) allRefuse(ctx context.Context) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	conn, err := s.client.DialContext(ctx, "tcp", closedService.String())
+	if err == nil {
+		_ = conn.Close()
+		return "", errors.New("connect() succeeded, although no endpoint listens")
+	}
+	if !errors.Is(err, syscall.ECONNREFUSED) {
+		return "", err
+	}
+	return fmt.Sprintf("no endpoint of %s listens, so connect() is refused", closedService), nil
 }
 
 // carrierOf asks `sluice flows` who carries the connection.

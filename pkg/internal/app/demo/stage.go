@@ -25,9 +25,10 @@ var manifest []byte
 
 // The addresses of cluster.yaml.
 var (
-	webService = netip.MustParseAddrPort("10.96.0.80:80")
-	webLocal   = netip.MustParseAddrPort("127.0.0.1:30080")
-	dnsService = netip.MustParseAddrPort("10.96.0.10:53")
+	webService    = netip.MustParseAddrPort("10.96.0.80:80")
+	webLocal      = netip.MustParseAddrPort("127.0.0.1:30080")
+	closedService = netip.MustParseAddrPort("10.96.0.81:80")
+	dnsService    = netip.MustParseAddrPort("10.96.0.10:53")
 )
 
 func podIP(last byte) netip.Addr { return netip.AddrFrom4([4]byte{10, 244, 0, last}) }
