@@ -54,7 +54,7 @@ groups:
           severity: warning
         annotations:
           summary: The {{ $labels.map }} map on {{ $labels.instance }} is nearly full.
-          description: When it is full, new entries are refused. For the flow table, raise --max-flows.
+          description: A Service that does not fit is not served. A flow that does not fit goes direct, so raise --max-flows.
 
       - alert: SluiceRelayClosed
         expr: sluice_relay_open == 0 and ignoring (state) sluice_state{state="active"} == 1

@@ -92,7 +92,7 @@ tests:
           - exp_labels: { severity: warning, job: sluice, instance: node1, map: flows }
             exp_annotations:
               summary: The flows map on node1 is nearly full.
-              description: When it is full, new entries are refused. For the flow table, raise --max-flows.
+              description: A Service that does not fit is not served. A flow that does not fit goes direct, so raise --max-flows.
 
   - interval: 1m
     input_series:
