@@ -80,8 +80,8 @@ func (d *daemon) watchFirewall(ctx context.Context) {
 
 // checkForSocketRules assumes the worst of a firewall that cannot be read.
 func (d *daemon) checkForSocketRules() {
-	present, err := hostcheck.SocketMatches()
-	if err := errors.Join(err, d.data.Load().kernel.SetSocketRules(present || err != nil)); err != nil {
+	chains, err := hostcheck.SocketMatches()
+	if err := errors.Join(err, d.data.Load().kernel.SetSocketRules(len(chains) > 0 || err != nil)); err != nil {
 		d.log.Warn("cannot look for firewall rules that match on sockets", "error", err)
 	}
 }

@@ -42,7 +42,7 @@ func Doctor(paths config.Paths) *Diagnosis {
 	d.require("bpffs", paths.BPFFS+" will keep the pins", hostcheck.CheckBPFFS(paths.BPFFS))
 	d.checkForwarding()
 	d.checkKubeProxy()
-	d.checkFirewall(0)
+	d.checkFirewall()
 	d.checkLinks(paths.BPFFS)
 	d.checkIPsec()
 	return d
@@ -83,22 +83,6 @@ func (d *Diagnosis) checkKubeProxy() {
 	}
 	for _, leftover := range leftovers {
 		d.add("kube-proxy", failed, "sluice stands by for its "+leftover.Name, "stop kube-proxy, then run: "+leftover.Remove)
-	}
-}
-
-func (d *Diagnosis) checkFirewall(mark uint32) {
-	chains, err := hostcheck.DroppingChains()
-	if len(chains) == 0 {
-		d.require("firewall", "no nftables chain drops input, output or forwarded packets by default", err)
-	}
-	for _, chain := range chains {
-		rule := fmt.Sprintf("meta mark & %#x != 0 accept", mark)
-		effect := "relayed flows fail or fall back to the direct lane"
-		if chain.Hook == "forward" {
-			rule, effect = "ip daddr POD-CIDR accept`, the same for saddr, and `ct state established,related accept", "flows that the kernel carries fail"
-		}
-		d.add("firewall", warning, fmt.Sprintf("chain %s drops %s packets by default: unless a rule accepts them, %s", chain.Name, chain.Hook, effect),
-			"give the chain `"+rule+"`")
 	}
 }
 

@@ -1,32 +1,126 @@
 package hostcheck
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
-
-	"github.com/google/nftables"
+	"slices"
 )
 
-// DroppingChain is a base chain of nftables, or of iptables over it, whose policy is to drop.
-type DroppingChain struct {
-	// Name holds the table's and the chain's. Hook is input, forward or output.
-	Name, Hook string
+// Chain names a chain of the node's firewall.
+type Chain struct {
+	// Family is spelt as nft spells it: ip, ip6, inet and so on.
+	Family      string
+	Table, Name string
+	// Legacy is true for iptables-legacy, and false for nftables and iptables-nft.
+	Legacy bool
 }
 
-// DroppingChains returns the chains that could drop sluice's traffic by default.
-func DroppingChains() ([]DroppingChain, error) {
-	chains, err := new(nftables.Conn).ListChains()
-	if err != nil {
-		return nil, fmt.Errorf("list the firewall's chains: %w", err)
+func (c Chain) String() string {
+	if c.Legacy {
+		return fmt.Sprintf("%stables-legacy %s %s", c.Family, c.Table, c.Name)
 	}
-	hooks := map[nftables.ChainHook]string{*nftables.ChainHookInput: "input", *nftables.ChainHookForward: "forward", *nftables.ChainHookOutput: "output"}
-	var dropping []DroppingChain
-	for _, chain := range chains {
-		if chain.Policy != nil && *chain.Policy == nftables.ChainPolicyDrop && chain.Hooknum != nil && hooks[*chain.Hooknum] != "" {
-			dropping = append(dropping, DroppingChain{chain.Table.Name + " " + chain.Name, hooks[*chain.Hooknum]})
+	return fmt.Sprintf("%s %s %s", c.Family, c.Table, c.Name)
+}
+
+// Firewall lists the chains that make sluice behave unlike kube-proxy. Those of sluice's own table are left out.
+type Firewall struct {
+	// Sockets have a rule that matches on the socket that sent a packet.
+	Sockets []Chain
+	// Zones have a rule that sets or matches a conntrack zone.
+	Zones []Chain
+	// Priority have a rule that sets or matches skb->priority while that may hold sluice's tag.
+	Priority []Chain
+	// DropForwarded are the base chains that drop forwarded IP packets by default.
+	DropForwarded []Chain
+}
+
+// ReadFirewall reads every rule of nftables, iptables-nft and iptables-legacy.
+func ReadFirewall() (*Firewall, error) {
+	f := new(Firewall)
+	if err := f.addNftables(); err != nil {
+		return nil, fmt.Errorf("read nftables: %w", err)
+	}
+	if err := f.addLegacy(); err != nil {
+		return nil, fmt.Errorf("read iptables-legacy: %w", err)
+	}
+	for _, chains := range []*[]Chain{&f.Sockets, &f.Zones, &f.Priority, &f.DropForwarded} {
+		*chains = sortedSet(*chains)
+	}
+	return f, nil
+}
+
+func (f *Firewall) addNftables() error {
+	s, _, err := openNftables()
+	if errors.Is(err, errNoNftables) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	chains, bases, err := s.foreignChains()
+	if err != nil {
+		return err
+	}
+	var early []nftChain
+	for _, base := range bases {
+		if base.seesTag() {
+			early = append(early, base.nftChain)
+		}
+		if base.dropsForwarded() {
+			f.DropForwarded = append(f.DropForwarded, base.export())
 		}
 	}
-	return dropping, nil
+	seesTag, err := s.reachableFrom(early)
+	if err != nil {
+		return err
+	}
+	for _, chain := range chains {
+		found, err := s.traits(chain)
+		if err != nil {
+			return err
+		}
+		f.add(chain.export(), found, seesTag[chain])
+	}
+	return nil
 }
 
-// SocketMatches reports whether a firewall rule matches on the socket that sent a packet.
-func SocketMatches() (bool, error) { return false, nil }
+func (f *Firewall) addLegacy() error {
+	tables, err := legacyTables()
+	if err != nil {
+		return err
+	}
+	for _, table := range tables {
+		if _, err := f.addLegacyTable(table); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *Firewall) addLegacyTable(table legacyTable) (summary, error) {
+	return table.eachEntry(func(entry legacyEntry) {
+		f.add(table.chain(entry.chain), entry.traits(), table.seesTag(entry))
+		if entry.dropsForwarded() {
+			f.DropForwarded = append(f.DropForwarded, table.chain(entry.chain))
+		}
+	})
+}
+
+func (f *Firewall) add(chain Chain, found traits, seesTag bool) {
+	if found&matchesSocket != 0 {
+		f.Sockets = append(f.Sockets, chain)
+	}
+	if found&usesZone != 0 {
+		f.Zones = append(f.Zones, chain)
+	}
+	if found&usesPriority != 0 && seesTag {
+		f.Priority = append(f.Priority, chain)
+	}
+}
+
+func sortedSet(chains []Chain) []Chain {
+	slices.SortFunc(chains, func(a, b Chain) int { return cmp.Compare(a.String(), b.String()) })
+	return slices.Compact(chains)
+}

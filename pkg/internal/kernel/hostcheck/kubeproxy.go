@@ -1,9 +1,10 @@
 package hostcheck
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -62,13 +63,11 @@ func KubeProxyRules() ([]Leftover, error) {
 }
 
 func hasKubeProxyTable(family model.Family) (bool, error) {
-	return hasNftRule(family, nl.NewRtAttr(unix.NFTA_RULE_TABLE, nl.ZeroTerminated(kubeProxyTable)))
+	return hasNftRule(family, textAttribute(unix.NFTA_RULE_TABLE, kubeProxyTable))
 }
 
 func hasNftServicesChain(family model.Family) (bool, error) {
-	return hasNftRule(family,
-		nl.NewRtAttr(unix.NFTA_RULE_TABLE, nl.ZeroTerminated("nat")),
-		nl.NewRtAttr(unix.NFTA_RULE_CHAIN, nl.ZeroTerminated(servicesChain)))
+	return hasNftRule(family, textAttribute(unix.NFTA_RULE_TABLE, "nat"), textAttribute(unix.NFTA_RULE_CHAIN, servicesChain))
 }
 
 // hasNftRule starts to list the rules in a place, and hangs up after the first reply.
@@ -80,11 +79,8 @@ func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
 		return false, err
 	}
 	defer socket.Close()
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP)
-	request.AddData(&nl.Nfgenmsg{NfgenFamily: uint8(nlquery.AddressFamily(family))}) // NFPROTO and AF numbers agree
-	for _, attr := range place {
-		request.AddData(attr)
-	}
+	// The NFPROTO and AF numbers agree.
+	request := nftRequest(unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP, uint8(nlquery.AddressFamily(family)), place...)
 	if err := socket.Send(request); err != nil {
 		return false, err
 	}
@@ -93,10 +89,39 @@ func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
 		return false, err
 	}
 	if first := replies[0]; first.Header.Type == unix.NLMSG_ERROR {
-		// EINVAL and EOPNOTSUPP are how a kernel without nftables answers.
-		if errno := unix.Errno(-int32(binary.NativeEndian.Uint32(first.Data))); errno != unix.EINVAL && errno != unix.EOPNOTSUPP {
-			return false, errno
+		if err := statusOf(first); !lacksNftables(err) {
+			return false, err
 		}
 	}
 	return replies[0].Header.Type == unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWRULE, nil
+}
+
+// servedNAT holds the summary of each family's nat table when it last had kube-proxy's rules.
+// A legacy table can only be read whole, and theirs runs to megabytes.
+var servedNAT = map[model.Family]*atomic.Pointer[summary]{model.IPv4: {}, model.IPv6: {}}
+
+func hasLegacyServicesChain(family model.Family) (bool, error) {
+	nat := legacyTable{family, "nat"}
+	tables, err := legacyTables()
+	if err != nil || !slices.Contains(tables, nat) {
+		return false, err
+	}
+	version, err := nat.summary()
+	if err != nil {
+		return false, err
+	}
+	if served := servedNAT[family].Load(); served != nil && *served == version {
+		return true, nil
+	}
+	entries := 0
+	version, err = nat.eachEntry(func(entry legacyEntry) {
+		if entry.chain == servicesChain {
+			entries++
+		}
+	})
+	if err != nil || entries <= 1 { // An empty chain has one entry, which returns.
+		return false, err
+	}
+	servedNAT[family].Store(&version)
+	return true, nil
 }

@@ -1,15 +1,12 @@
 package hostcheck
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 	"strings"
-	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -18,99 +15,88 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
 )
 
-// xtables reads one family's nat table of iptables-legacy.
-type xtables struct {
-	// list is the file under /proc/net that names the tables in use.
-	list  string
+// legacyFamily says how iptables-legacy keeps the tables of one family.
+type legacyFamily struct {
+	// name is ip or ip6.
+	name  string
 	level int
-	// entrySize is that of struct ipt_entry or ip6t_entry.
-	entrySize int
-	// matched is the summary of the table when it last had kube-proxy's rules. A
-	// table can only be read whole, and theirs runs to megabytes.
-	matched atomic.Pointer[tableInfo]
+	// entrySize is that of struct ipt_entry or ip6t_entry, and offsetsAt is where its target_offset is.
+	entrySize, offsetsAt int
 }
 
-// tableInfo is a struct ipt_getinfo: the name, the offsets of the hooks, the
-// number of entries and their size.
-type tableInfo [84]byte
-
-var legacyTables = map[model.Family]*xtables{
-	model.IPv4: {list: "ip_tables_names", level: unix.SOL_IP, entrySize: 112},
-	model.IPv6: {list: "ip6_tables_names", level: unix.SOL_IPV6, entrySize: 168},
+var legacyFamilies = map[model.Family]legacyFamily{
+	model.IPv4: {name: "ip", level: unix.SOL_IP, entrySize: 112, offsetsAt: 88},
+	model.IPv6: {name: "ip6", level: unix.SOL_IPV6, entrySize: 168, offsetsAt: 140},
 }
 
-func hasLegacyServicesChain(family model.Family) (has bool, err error) {
-	x := legacyTables[family]
-	// Asking for a table that is not listed would create it.
-	tables, err := os.ReadFile("/proc/thread-self/net/" + x.list)
-	if errors.Is(err, fs.ErrNotExist) {
-		return false, nil
+// legacyTable is a table of iptables-legacy.
+type legacyTable struct {
+	family model.Family
+	name   string
+}
+
+// legacyTables lists the tables in use. Asking the kernel about any other would create it.
+func legacyTables() (tables []legacyTable, err error) {
+	for _, family := range model.Families() {
+		names, err := os.ReadFile("/proc/thread-self/net/" + legacyFamilies[family].name + "_tables_names")
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+		for name := range strings.FieldsSeq(string(names)) {
+			tables = append(tables, legacyTable{family, name})
+		}
 	}
-	if err != nil || !slices.Contains(strings.Fields(string(tables)), "nat") {
-		return false, err
-	}
-	fd, err := unix.Socket(nlquery.AddressFamily(family), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return false, err
-	}
-	defer unix.Close(fd)
-	const attempts = 10
+	return tables, nil
+}
+
+// summary is a struct ipt_getinfo. It costs the same to read however large the table is.
+type summary [84]byte
+
+// The places of a summary's fields. Those of the chains and the policies hold an offset for each hook.
+const validHooksAt, chainsAt, policiesAt, sizeAt = 32, 36, 56, 80
+
+func (s *summary) field(at int) int { return int(binary.NativeEndian.Uint32(s[at:])) }
+
+func (t legacyTable) summary() (s summary, err error) {
+	const getInfo = 64 // IPT_SO_GET_INFO
+	copy(s[:], t.name)
+	return s, t.ask(getInfo, s[:])
+}
+
+// read returns the table's entries, which the kernel gives only all at once.
+func (t legacyTable) read() (s summary, entries []byte, err error) {
+	const (
+		getEntries           = 65     // IPT_SO_GET_ENTRIES
+		nameSize, headerSize = 32, 40 // struct ipt_get_entries: the name, then the size
+		attempts             = 10
+	)
 	for range attempts {
-		if has, err = x.read(fd); !errors.Is(err, unix.EAGAIN) { // the table changed meanwhile
+		if s, err = t.summary(); err != nil {
+			break
+		}
+		request := make([]byte, headerSize+s.field(sizeAt))
+		copy(request, t.name)
+		copy(request[nameSize:], s[sizeAt:])
+		entries, err = request[headerSize:], t.ask(getEntries, request)
+		if !errors.Is(err, unix.EAGAIN) { // the table changed meanwhile
 			break
 		}
 	}
-	return has, err
+	return s, entries, err
 }
 
-func (x *xtables) read(fd int) (hasServices bool, err error) {
-	const (
-		getInfo, getEntries = 64, 65 // IPT_SO_GET_INFO, IPT_SO_GET_ENTRIES
-		nameSize            = 32
-		headerSize          = 40 // struct ipt_get_entries: the name, then the size
-	)
-	var info tableInfo
-	copy(info[:], "nat")
-	if err := getsockopt(fd, x.level, getInfo, info[:]); err != nil {
-		return false, fmt.Errorf("read table nat: %w", err)
+// ask calls getsockopt with a value that goes both in and out, which none of package unix's variants does.
+func (t legacyTable) ask(option int, value []byte) error {
+	fd, err := unix.Socket(nlquery.AddressFamily(t.family), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("read %s table %s: %w", t.family, t.name, err)
 	}
-	if matched := x.matched.Load(); matched != nil && *matched == info {
-		return true, nil
-	}
-	size := info[len(info)-4:]
-	entries := make([]byte, headerSize+binary.NativeEndian.Uint32(size))
-	copy(entries, "nat")
-	copy(entries[nameSize:], size)
-	if err := getsockopt(fd, x.level, getEntries, entries); err != nil {
-		return false, fmt.Errorf("read table nat: %w", err)
-	}
-	if hasServices = x.hasRules(entries, servicesChain); hasServices {
-		x.matched.Store(&info)
-	}
-	return hasServices, nil
-}
-
-// hasRules reports whether a user's chain exists and holds a rule. A chain begins
-// with an entry whose target is ERROR and names it, and ends with one that
-// returns. Another ERROR entry always follows.
-func (x *xtables) hasRules(entries []byte, chain string) bool {
-	const errorTargetSize, standardTargetSize = 64, 40
-	marker := "ERROR" + strings.Repeat("\x00", 25)
-	start := bytes.Index(entries, []byte(marker+chain+"\x00"))
-	if start < 0 {
-		return false
-	}
-	length := len(marker) + bytes.Index(entries[start+len(marker):], []byte(marker))
-	return length > errorTargetSize+standardTargetSize+2*x.entrySize
-}
-
-// getsockopt passes value both in and out, which none of package unix's variants does.
-func getsockopt(fd, level, option int, value []byte) error {
+	defer unix.Close(fd)
 	size := uint32(len(value))
-	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(option),
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(legacyFamilies[t.family].level), uintptr(option),
 		uintptr(unsafe.Pointer(&value[0])), uintptr(unsafe.Pointer(&size)), 0)
 	if errno != 0 {
-		return errno
+		return fmt.Errorf("read %s table %s: %w", t.family, t.name, errno)
 	}
 	return nil
 }

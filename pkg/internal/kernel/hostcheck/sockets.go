@@ -1,0 +1,138 @@
+package hostcheck
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// restFactor keeps the reading of rules to a twentieth of the time, however large they are and however often
+	// they change. A reading of up to 50 ms does not delay a caller who comes each second.
+	restFactor = 20
+	// summaryLife is how long a legacy table's summary is trusted. It stays the same when a rule is replaced by
+	// another of the same size.
+	summaryLife = 10 * time.Second
+)
+
+var nodeSockets = socketWatch{now: time.Now}
+
+// SocketMatches returns the chains with a rule that matches on the socket that sent a packet, as
+// Firewall.Sockets does. It is made to be called each second, always in the same network namespace,
+// and reads rules only when they may have changed.
+func SocketMatches() ([]Chain, error) { return nodeSockets.chains() }
+
+// socketWatch remembers the last reading of nftables and of each legacy table.
+type socketWatch struct {
+	now func() time.Time
+
+	mu     sync.Mutex
+	nft    reading[uint32]
+	legacy map[legacyTable]reading[summary]
+	// disturbed holds the findings of the reading before the last, if a transaction ran during the last.
+	disturbed []Chain
+}
+
+// reading is what was found in one version of some rules. The zero value is due to be repeated.
+type reading[V comparable] struct {
+	version      V
+	chains       []Chain
+	began, ended time.Time
+}
+
+func (r reading[V]) rested(now time.Time) bool {
+	return now.Sub(r.began) >= restFactor*r.ended.Sub(r.began)
+}
+
+func (w *socketWatch) chains() ([]Chain, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err := w.updateNftables(); err != nil {
+		return nil, fmt.Errorf("read nftables: %w", err)
+	}
+	if err := w.updateLegacy(); err != nil {
+		return nil, fmt.Errorf("read iptables-legacy: %w", err)
+	}
+	chains := slices.Concat(w.nft.chains, w.disturbed)
+	for _, table := range w.legacy {
+		chains = append(chains, table.chains...)
+	}
+	return sortedSet(chains), nil
+}
+
+func (w *socketWatch) updateNftables() error {
+	s, generation, err := openNftables()
+	if errors.Is(err, errNoNftables) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	began := w.now()
+	if generation == w.nft.version || !w.nft.rested(began) {
+		return nil
+	}
+	chains, err := s.socketMatches()
+	if err != nil {
+		return err
+	}
+	after, err := s.generation()
+	if err != nil {
+		return err
+	}
+	// A listing can skip rules that a transaction moves, so what was known stands until the next reading.
+	w.disturbed = nil
+	if after != generation {
+		w.disturbed = w.nft.chains
+	}
+	w.nft = reading[uint32]{generation, chains, began, w.now()}
+	return nil
+}
+
+func (s *nftSocket) socketMatches() (matching []Chain, err error) {
+	chains, _, err := s.foreignChains()
+	if err != nil {
+		return nil, err
+	}
+	for _, chain := range chains {
+		found, err := s.traits(chain)
+		if err != nil {
+			return nil, err
+		}
+		if found&matchesSocket != 0 {
+			matching = append(matching, chain.export())
+		}
+	}
+	return matching, nil
+}
+
+func (w *socketWatch) updateLegacy() error {
+	tables, err := legacyTables()
+	if err != nil {
+		return err
+	}
+	readings := make(map[legacyTable]reading[summary], len(tables))
+	for _, table := range tables {
+		if readings[table], err = w.reread(table, w.legacy[table]); err != nil {
+			return err
+		}
+	}
+	w.legacy = readings
+	return nil
+}
+
+// reread returns last, unless it is time for a new reading of the table.
+func (w *socketWatch) reread(table legacyTable, last reading[summary]) (reading[summary], error) {
+	version, err := table.summary()
+	began := w.now()
+	trusted := version == last.version && began.Sub(last.began) < summaryLife
+	if err != nil || trusted || !last.rested(began) {
+		return last, err
+	}
+	var found Firewall
+	version, err = found.addLegacyTable(table)
+	return reading[summary]{version, sortedSet(found.Sockets), began, w.now()}, err
+}
