@@ -139,7 +139,7 @@ func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) e
 	for _, endpoint := range port.Endpoints {
 		key := memberKey(id, endpoint)
 		member := w.members.entries[key]
-		was := member.InSet
+		was, moved := member.InSet, member.Number != 0 && member.Elsewhere != endpoint.Elsewhere
 		member.Number = cmp.Or(member.Number, w.numbers.reserved[key])
 		member.KeepsFlows, member.Elsewhere = endpoint.KeepsFlows(), endpoint.Elsewhere
 		member.InSet = [2]bool{endpoint.InCluster || keepOld && was[0], endpoint.InLocal || keepOld && was[1]}
@@ -148,6 +148,9 @@ func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) e
 		}
 		if err := w.members.set(key, member); err != nil {
 			return err
+		}
+		if moved {
+			w.table.SetEndpoint(member.Number, endpoint.Addr, !endpoint.Elsewhere)
 		}
 		delete(w.numbers.reserved, key)
 	}

@@ -60,11 +60,9 @@ func (w *Writer) announce(service *model.Service) {
 		id := port.Key.ID()
 		for _, endpoint := range port.Endpoints {
 			key := memberKey(id, endpoint)
-			if member, known := w.members.entries[key]; !known {
+			if _, known := w.members.entries[key]; !known {
 				w.numbers.reserved[key] = w.numbers.next()
 				w.table.SetEndpoint(w.numbers.reserved[key], endpoint.Addr, !endpoint.Elsewhere)
-			} else if member.Elsewhere != endpoint.Elsewhere {
-				w.table.SetEndpoint(member.Number, endpoint.Addr, !endpoint.Elsewhere)
 			}
 		}
 		for _, frontend := range port.Frontends {
