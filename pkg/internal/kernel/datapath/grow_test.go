@@ -19,7 +19,7 @@ func (r *rig) expectFullSize(want bool) {
 
 func TestMapsGrowUnderTrafficAndStayGrown(t *testing.T) {
 	pinDir, g := newPinDir(t), newGenerator()
-	first := openRig(t, pinDir)
+	first := openRig(t, Options{PinDir: pinDir})
 	_, err := first.Commit()
 	must(t, err)
 	first.expectFullSize(false)
@@ -41,7 +41,7 @@ func TestMapsGrowUnderTrafficAndStayGrown(t *testing.T) {
 		t.Errorf("the tools see %d ports of %d: %v", len(ports), len(ways)+1, err)
 	}
 
-	second := openRig(t, pinDir)
+	second := openRig(t, Options{PinDir: pinDir})
 	second.expectFullSize(true)
 	for _, way := range ways {
 		second.open(way)
@@ -49,10 +49,4 @@ func TestMapsGrowUnderTrafficAndStayGrown(t *testing.T) {
 	if report, err := second.Commit(); len(report.Migrated)+len(report.Lost) > 0 || err != nil {
 		t.Errorf("the second daemon should have the same maps: %+v, %v", report, err)
 	}
-}
-
-func (way route) fromAnother(g generator) route {
-	way.client = g.addrPort(model.FamilyOf(way.client.Addr()))
-	way.first.from = way.client
-	return way
 }

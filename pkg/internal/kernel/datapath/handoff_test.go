@@ -1,200 +1,158 @@
 package datapath
 
 import (
+	"bytes"
 	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// speaker is one of the four TCPs of a relayed connection.
+// speaker is one peer of a connection, with the addresses that it has on the client's link.
+// The relay's socket that stands in for it says the same things.
 type speaker struct {
-	from, to       netip.AddrPort
-	isn, timestamp uint32
-	scale          byte
-}
-
-func (g generator) speaker(from, to netip.AddrPort) speaker {
-	// Half begin so close to the end of the numbers that they wrap at once.
-	near := func() uint32 { return -(g.Uint32() >> (g.IntN(2) * 22)) }
-	return speaker{from, to, near(), near(), byte(g.IntN(15))}
+	from, to     netip.AddrPort
+	isn, peerISN uint32
+	clock        uint32
 }
 
 func timestamps(value, echo uint32) []byte {
-	return be.AppendUint32(be.AppendUint32([]byte{8, 10}, value), echo)
+	return be.AppendUint32(be.AppendUint32([]byte{1, 1, 8, 10}, value), echo)
 }
 
-func (s speaker) syn(flags byte, acknowledges uint32) []byte {
-	options := slices.Concat([]byte{2, 4, 5, 0, 4, 2, 3, 3, s.scale}, timestamps(s.timestamp, 0))
-	return packet{protocol: model.TCP, from: s.from, to: s.to, flags: flags, seq: s.isn, ack: acknowledges, window: 1000, options: options}.frame()
-}
-
-// say is a segment with the numbers relative to the speaker's own and its listener's.
-func (s speaker) say(to speaker, sent, heard uint32, payload []byte) packet {
-	return packet{protocol: model.TCP, from: s.from, to: s.to, flags: ack, seq: s.isn + 1 + sent, ack: to.isn + 1 + heard, window: 1000, payload: payload}
-}
-
-type relayed struct {
-	id                             contract.FlowID
-	client, front, dialer, backend speaker
-}
-
-// openRelay lets the relay lane be taken, by sockets that nothing reads.
-func (r *rig) openRelay() {
-	socket := func(kind int) int {
-		fd, err := unix.Socket(unix.AF_INET, kind, 0)
-		must(r.t, err)
-		r.t.Cleanup(func() { _ = unix.Close(fd) })
-		must(r.t, unix.Bind(fd, &unix.SockaddrInet4{}))
-		if kind == unix.SOCK_STREAM {
-			must(r.t, unix.Listen(fd, 1))
-		}
-		return fd
+// syn announces an MSS of 1280, SACK, a scale of 7 and timestamps.
+func (s speaker) syn(flags byte) packet {
+	p := packet{protocol: model.TCP, from: s.from, to: s.to, flags: flags, seq: s.isn, window: 1000}
+	p.options = slices.Concat([]byte{2, 4, 5, 0, 4, 2, 3, 3, 7}, timestamps(s.clock, 0))
+	if flags&ack != 0 {
+		p.ack = s.peerISN + 1
 	}
-	for _, family := range model.Families() {
-		must(r.t, r.kernel.Steer(family, contract.Sockets{Listener: socket(unix.SOCK_STREAM), Clients: socket(unix.SOCK_DGRAM), Endpoints: socket(unix.SOCK_DGRAM)}))
-	}
-	r.kernel.Beat(time.Hour)
+	return p
 }
 
-// shakeHands plays both handshakes of a connection from the node.
-func (r *rig) shakeHands(g generator) relayed {
-	way := g.route(r, model.TCP, model.Relay)
-	for way.masquerades {
-		way = g.route(r, model.TCP, model.Relay)
+// say is a segment that follows so many bytes sent and heard.
+func (s speaker) say(sent, heard uint32, payload string) packet {
+	return packet{
+		protocol: model.TCP, from: s.from, to: s.to, flags: ack, seq: s.isn + 1 + sent, ack: s.peerISN + 1 + heard,
+		window: 1000, payload: []byte(payload),
 	}
-	return r.shakeHandsAt(g, way, fromNode)
 }
 
-// shakeHandsAt has the client's packets appear at the given hook.
-func (r *rig) shakeHandsAt(g generator, way route, at hook) relayed {
-	c := relayed{client: g.speaker(way.client, way.frontend), front: g.speaker(way.frontend, way.client)}
-	r.pass(at, c.client.syn(syn, 0))
-	r.pass(fromRelay, c.front.syn(syn|ack, c.client.isn+1))
-	r.pass(at, c.client.say(c.front, 0, 0, nil).frame())
-	found, err := r.kernel.Find(model.TCP, way.client, way.frontend)
-	must(r.t, err)
-	source, err := r.kernel.Connect(found.ID, way.endpoint)
-	must(r.t, err)
-	c.id, c.dialer, c.backend = found.ID, g.speaker(source, way.endpoint), g.speaker(way.endpoint, source)
-	r.pass(fromRelay, c.dialer.syn(syn, 0))
-	r.pass(arriving, c.backend.syn(syn|ack, c.dialer.isn+1))
-	r.pass(fromRelay, c.dialer.say(c.backend, 0, 0, nil).frame())
+func (p packet) with(flags byte) packet {
+	p.flags = flags
+	return p
+}
+
+type connection struct {
+	route
+	id               contract.FlowID
+	client, endpoint speaker
+}
+
+// connection adds a Service in the relay lane, and sends nothing.
+func (g generator) connection(r *rig) connection {
+	// Half begin so close to the end of the numbers that they wrap at once.
+	number := func() uint32 { return -(g.Uint32() >> (g.IntN(2) * 30)) }
+	way, clientISN, endpointISN := g.route(r, model.TCP, model.Relay), number(), number()
+	c := connection{
+		route:    way,
+		client:   speaker{way.client, way.frontend, clientISN, endpointISN, g.Uint32()},
+		endpoint: speaker{way.frontend, way.client, endpointISN, clientISN, g.Uint32()},
+	}
+	c.first = c.client.syn(syn)
 	return c
 }
 
-func (r *rig) expectOutcome(c relayed, want contract.Outcome) {
+// splice plays a handshake, and leaves the connection in the relay.
+func (r *rig) splice(g generator) connection {
+	c := g.connection(r)
+	r.expectVerdict("the SYN", arriving, c.first.frame(), drop)
+	opened := r.expectEvent(contract.Opened)
+	c.id = opened.Flow.ID
+	_, err := r.kernel.Dial(c.id, &opened.Header, contract.Attempt{Endpoint: c.route.endpoint, Timeout: time.Hour})
+	must(r.t, err)
+	r.expectVerdict("the SYN-ACK", forwarded, c.endpoint.syn(syn|ack).frame(), drop)
+	must(r.t, r.kernel.Splice(c.id, &r.expectEvent(contract.Accepted).Header))
+	r.expectVerdict("the ACK", arriving, c.client.say(0, 0, "").frame(), next)
+	return c
+}
+
+func (r *rig) expectOutcome(id contract.FlowID, want contract.Outcome) {
 	r.t.Helper()
-	if got, err := r.kernel.Offer(c.id, contract.Drain{}); got != want {
+	if got, err := r.kernel.Offer(id, contract.Drain{}); got != want {
 		r.t.Fatalf("the offer gave %q, %v; want %q", got, err, want)
-	}
-}
-
-// crossing returns a random segment of a peer, and the same as the relay's other socket would have sent it.
-func (g generator) crossing(peer, heardBy, saidBy, other speaker) (in, out packet) {
-	sent, heard, ticks, payload := g.Uint32N(1<<20), g.Uint32N(1<<20), g.Uint32N(1000), g.bytes(g.IntN(100))
-	edges := []uint32{g.Uint32N(1 << 20), g.Uint32N(1 << 20), g.Uint32N(1 << 20), g.Uint32N(1 << 20)}[:2*g.IntN(3)]
-	padding, sackFirst := slices.Repeat([]byte{1}, g.IntN(4)), g.IntN(2) == 0
-	// An echo of zero means none, and is left alone.
-	for heardBy.timestamp+ticks == 0 {
-		ticks++
-	}
-	if usual := g.IntN(2) == 0; usual {
-		edges, padding, sackFirst = nil, []byte{1}, true
-	}
-	build := func(from, to speaker) packet {
-		p := from.say(to, sent, heard, payload)
-		var sack []byte
-		if len(edges) > 0 {
-			sack = []byte{5, byte(2 + 4*len(edges))}
-		}
-		for _, edge := range edges {
-			sack = be.AppendUint32(sack, to.isn+edge)
-		}
-		parts := [][]byte{timestamps(from.timestamp+ticks, to.timestamp+ticks), padding, sack}
-		if sackFirst {
-			slices.Reverse(parts)
-		}
-		p.options = slices.Concat(append([][]byte{padding}, parts...)...)
-		return p
-	}
-	in, out = build(peer, heardBy), build(saidBy, other)
-	in.window = uint16(g.Uint32() >> (16 + g.IntN(17)))
-	out.window = uint16(min(max(uint64(in.window)<<peer.scale>>saidBy.scale, min(uint64(in.window), 1)), 0xffff))
-	return in, out
-}
-
-func TestHandedOffSegmentsAreRenumbered(t *testing.T) {
-	r, g := newRig(t), newGenerator()
-	r.openRelay()
-	for range 200 {
-		c := r.shakeHands(g)
-		r.expectOutcome(c, contract.Taken)
-		for range 10 {
-			in, out := g.crossing(c.client, c.front, c.dialer, c.backend)
-			r.expect("the client's segment", fromNode, in.frame(), out.frame())
-			in, out = g.crossing(c.backend, c.dialer, c.front, c.client)
-			r.expect("the endpoint's segment", arriving, in.frame(), out.frame())
-		}
 	}
 }
 
 func TestTheSwitchWaitsUntilTheRelayIsEmpty(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	r.openRelay()
-	c, data := r.shakeHands(g), g.bytes(100)
-
-	r.pass(fromNode, c.client.say(c.front, 0, 0, data).frame())
-	r.expectOutcome(c, contract.Waiting)
-	r.pass(fromRelay, c.front.say(c.client, 0, 100, nil).frame())
-	r.pass(fromRelay, c.dialer.say(c.backend, 0, 0, data).frame())
-	r.pass(arriving, c.backend.say(c.dialer, 0, 99, nil).frame())
-	r.expectOutcome(c, contract.Waiting)
-
-	// The race: more of the client's data gets in just before the acknowledgement that would have done.
-	r.pass(fromNode, c.client.say(c.front, 100, 0, data).frame())
-	r.pass(arriving, c.backend.say(c.dialer, 0, 100, nil).frame())
-	r.expectOutcome(c, contract.Waiting)
-
-	r.pass(fromRelay, c.dialer.say(c.backend, 100, 0, data).frame())
-	last, crossed := c.backend.say(c.dialer, 0, 200, data), c.front.say(c.client, 0, 200, data)
-	last.window, crossed.window = 0xffff, uint16(min(0xffff<<c.backend.scale>>c.front.scale, 0xffff))
-	r.expect("the segment that empties the relay", arriving, last.frame(), crossed.frame())
-	r.expectOutcome(c, contract.Taken)
-
-	for _, flags := range []byte{0x04, ack | 0x01} {
-		farewell := c.front.say(c.client, 0, 200, nil)
-		farewell.flags = flags
-		if verdict, _, err := r.run(fromRelay, farewell.frame()); verdict != drop {
-			t.Errorf("after the switch the relay's segment with flags %#x got verdict %d, %v", flags, verdict, err)
+	for range 20 {
+		c := r.splice(g)
+		sender, receiver, senderHook, receiverHook := c.client, c.endpoint, arriving, forwarded
+		if g.IntN(2) == 0 {
+			sender, receiver, senderHook, receiverHook = receiver, sender, receiverHook, senderHook
+		}
+		for _, step := range []struct {
+			name    string
+			at      hook
+			segment packet
+			verdict int32
+			outcome contract.Outcome
+		}{
+			{"data", senderHook, sender.say(0, 0, "hello"), redirect, contract.Waiting},
+			{"the relay acknowledges it", fromRelay, receiver.say(0, 5, ""), redirect, contract.Waiting},
+			{"the relay sends it on", fromRelay, sender.say(0, 0, "hello"), redirect, contract.Waiting},
+			{"all but a byte has arrived", receiverHook, receiver.say(0, 4, ""), redirect, contract.Waiting},
+			{"more data gets in first", senderHook, sender.say(5, 0, "again"), redirect, contract.Waiting},
+			{"the ACK that would have done", receiverHook, receiver.say(0, 5, ""), redirect, contract.Waiting},
+			{"the relay sends the rest", fromRelay, sender.say(5, 0, "again"), redirect, contract.Waiting},
+			{"the segment that empties the relay", receiverHook, receiver.say(0, 10, "reply"), next, contract.Taken},
+			{"the relay's reset", fromRelay, sender.say(10, 0, "").with(rst | ack), drop, contract.Taken},
+			{"the relay's FIN", fromRelay, sender.say(10, 0, "").with(fin | ack), drop, contract.Taken},
+			{"the sender's next data", senderHook, sender.say(10, 5, "more"), next, contract.Taken},
+		} {
+			r.expectVerdict(step.name, step.at, step.segment.frame(), step.verdict)
+			r.expectOutcome(c.id, step.outcome)
 		}
 	}
 }
 
-func TestAHandOffKeepsADatagramsFragmentsTogether(t *testing.T) {
+func TestAForgedResetDoesNotStopAHandOff(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	r.openRelay()
-	for range 20 {
-		way := g.route(r, model.UDP, model.Relay)
-		way.first.payload = g.bytes(2000)
-		r.pass(fromNode, way.first.frame())
-		found, err := r.kernel.Find(model.UDP, way.client, way.frontend)
-		must(t, err)
-		source, err := r.kernel.Connect(found.ID, way.endpoint)
-		must(t, err)
+	for sent, want := range map[uint32]contract.Outcome{
+		5: contract.StaysClosing, 6: contract.Waiting, 1 << 20: contract.Waiting, 1<<32 - 1000: contract.Waiting,
+	} {
+		c := r.splice(g)
+		r.expectVerdict("data", arriving, c.client.say(0, 0, "hello").frame(), redirect)
+		r.expectVerdict("a reset", arriving, c.client.say(sent, 0, "").with(rst).frame(), redirect)
+		r.expectOutcome(c.id, want)
+	}
+}
 
-		reply, crossed := way.first.between(way.endpoint, source), way.first.between(way.frontend, way.client)
-		early := reply.fragments(1, 1200)
-		r.expect("the fragment before the hand-off", arriving, early[0], early[0])
-		r.expectOutcome(relayed{id: found.ID}, contract.Taken)
-		for i, fragment := range reply.fragments(2, 1200) {
-			r.expect("a fragment of the next datagram", arriving, fragment, crossed.fragments(2, 1200)[i])
+// A peer discards a segment whose timestamp is older than one that it has seen.
+func TestTheRelaySpeaksWithThePeersClocks(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	r.openRelay()
+	for range 50 {
+		c, padding := r.splice(g), slices.Repeat([]byte{1}, g.IntN(4))
+		stamped := func(value, echo uint32) []byte {
+			p := c.client.say(0, 0, "hello")
+			p.options = slices.Concat(padding, timestamps(value, echo))
+			return p.frame()
 		}
-		r.expect("the fragment after the hand-off", arriving, early[1], early[1])
+		now := c.client.clock + 1 + g.Uint32N(1000)
+		in := r.expectVerdict("into the relay", arriving, stamped(now, c.endpoint.clock), redirect).frame
+		if want := stamped(now, 0); !bytes.Equal(in[12:], want[12:]) {
+			t.Fatalf("into the relay:\n got % x\nwant % x", in, want)
+		}
+		out := r.expectVerdict("out of the relay", fromRelay, stamped(g.Uint32(), 0), redirect).frame
+		if want := stamped(now, c.endpoint.clock); !bytes.Equal(out, want) {
+			t.Fatalf("out of the relay:\n got % x\nwant % x", out, want)
+		}
 	}
 }

@@ -1,8 +1,6 @@
 package datapath
 
 import (
-	"log/slog"
-	"net/netip"
 	"slices"
 	"testing"
 
@@ -13,6 +11,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 )
+
+// The upgrade from format 1 needs that release's own programs, and so is tested in test/compat.
 
 // mirrored returns the type with the fields of every struct in the opposite order.
 func mirrored(t *testing.T, typ btf.Type) btf.Type {
@@ -36,7 +36,7 @@ func mirrored(t *testing.T, typ btf.Type) btf.Type {
 func storeInAnotherLayout(t *testing.T, pinDir string) store.Report {
 	spec, err := loadSpec(Options{})
 	must(t, err)
-	for _, name := range []string{bpf.CMapFlows, bpf.CMapLegs} {
+	for _, name := range []string{bpf.CMapFlowRecords, bpf.CMapFlowIndex} {
 		table := spec.Maps[name]
 		table.Key, table.Value = mirrored(t, table.Key), mirrored(t, table.Value)
 	}
@@ -51,55 +51,50 @@ func storeInAnotherLayout(t *testing.T, pinDir string) store.Report {
 func TestLiveFlowsSurviveAnotherLayout(t *testing.T) {
 	const each = 50
 	pinDir, g := newPinDir(t), newGenerator()
-	before := openRig(t, pinDir)
+	before := openRig(t, Options{PinDir: pinDir})
 	before.openRelay()
-	var handedOff []relayed
-	var ways []route
-	var sources []netip.AddrPort
-	for i := range each {
-		handedOff = append(handedOff, before.shakeHands(g))
-		before.expectOutcome(handedOff[i], contract.Taken)
-		ways = append(ways, g.route(before, model.UDP, model.Direct))
-		sources = append(sources, before.open(ways[i]))
+	var spliced []connection
+	for range each {
+		spliced = append(spliced, before.splice(g))
+		before.open(g.route(before, model.UDP, model.Direct))
 	}
 	_, err := before.Commit()
 	must(t, err)
 
-	if report := storeInAnotherLayout(t, pinDir); report.Migrated[bpf.CMapFlows] != 2*each || len(report.Lost) > 0 {
+	report := storeInAnotherLayout(t, pinDir)
+	if report.Migrated[bpf.CMapFlowRecords] != 2*each || len(report.Lost) > 0 {
 		t.Fatalf("on the way there: %+v", report)
 	}
-	after := openRig(t, pinDir)
-	if report, err := after.Commit(); report.Migrated[bpf.CMapFlows] != 2*each || len(report.Lost) > 0 || err != nil {
+	after := openRig(t, Options{PinDir: pinDir})
+	if report, err := after.Commit(); report.Migrated[FlowTable] != 2*each || len(report.Lost) > 0 || err != nil {
 		t.Fatalf("on the way back: %+v, %v", report, err)
 	}
-	for i, c := range handedOff {
-		in, out := g.crossing(c.backend, c.dialer, c.front, c.client)
-		after.expect("the endpoint's segment", arriving, in.frame(), out.frame())
-		if source := after.open(ways[i]); source != sources[i] {
-			t.Errorf("a flow came from %s, and now comes from %s", sources[i], source)
-		}
+	for _, c := range spliced {
+		after.expectVerdict("the client's data", arriving, c.client.say(0, 0, "hello").frame(), redirect)
+		after.expectOutcome(c.id, contract.Waiting)
+		after.expectVerdict("its acknowledgement", forwarded, c.endpoint.say(0, 5, "").frame(), next)
+		after.expectOutcome(c.id, contract.Taken)
 	}
 }
 
-func TestNoConnectionStartsBehindTheLastCopy(t *testing.T) {
+func TestAResizedTableGetsTheFlowsThatStartDuringTheTakeover(t *testing.T) {
 	pinDir, g := newPinDir(t), newGenerator()
-	old := openRig(t, pinDir)
-	tcp, udp := g.route(old, model.TCP, model.Direct), g.route(old, model.UDP, model.Direct)
+	old := openRig(t, Options{PinDir: pinDir})
+	early := g.route(old, model.UDP, model.Direct)
+	old.open(early)
 	_, err := old.Commit()
 	must(t, err)
-	must(t, openRig(t, pinDir).CatchUp())
-	old.open(tcp.fromAnother(g)) // a daemon with the same table copies nothing
 
-	resized, err := Open(Options{PinDir: pinDir, Mark: testMark, MaxFlows: 4096, Log: slog.New(slog.DiscardHandler)})
-	must(t, err)
-	defer resized.Close()
+	resized := openRig(t, Options{PinDir: pinDir, MaxFlows: 4096})
+	late := early.fromAnother(g)
+	old.open(late)
 	must(t, resized.CatchUp())
-	if verdict, _, err := old.run(arriving, tcp.first.frame()); verdict != drop {
-		t.Errorf("a SYN during the copy got verdict %d, %v", verdict, err)
-	}
-	old.open(udp)
-	if report, err := resized.Commit(); report.Migrated[bpf.CMapFlows] != 2 || err != nil {
+	if report, err := resized.Commit(); report.Migrated[FlowTable] != 2 || err != nil {
 		t.Errorf("the copy gave %+v, %v", report, err)
 	}
-	(&rig{resized, t}).open(tcp)
+	for _, way := range []route{early, late} {
+		if got, want := resized.find(way).ID, old.find(way).ID; got != want {
+			t.Errorf("flow %#x has become %#x", want, got)
+		}
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
 	gocmp "github.com/google/go-cmp/cmp"
@@ -34,9 +35,15 @@ func (g generator) service() *model.Service {
 			Frontends:    []model.Frontend{{Kind: model.ClusterIP, Addr: numbered(0, number)}, {Kind: model.ExternalIP, Addr: numbered(1, g.IntN(3))}},
 			SourceRanges: []netip.Prefix{netip.PrefixFrom(numbered(3, 0).Addr(), 24+g.IntN(3))},
 		}
-		for i := range 12 {
+		port.InternalLocal, port.ExternalLocal = g.IntN(3) == 0, g.IntN(3) == 0
+		if g.IntN(4) == 0 {
+			port.Affinity = time.Hour
+		}
+		for i := range g.IntN(13) {
 			if g.IntN(2) == 0 {
-				port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: numbered(2, i), InCluster: g.IntN(4) > 0, InLocal: g.IntN(3) == 0})
+				port.Endpoints = append(port.Endpoints, model.Endpoint{
+					Addr: numbered(2, i), InCluster: g.IntN(4) > 0, InLocal: g.IntN(3) == 0, Elsewhere: g.IntN(2) == 0,
+				})
 			}
 		}
 		s.Ports = append(s.Ports, port)
@@ -44,7 +51,7 @@ func (g generator) service() *model.Service {
 	return s
 }
 
-// expectServed compares the kernel's maps with the Services, and counts their entries for any that linger.
+// expectServed compares the kernel's maps and table with the Services, and counts their entries for any that linger.
 func (r *rig) expectServed(services map[string]*model.Service) {
 	r.t.Helper()
 	var want []Port
@@ -54,7 +61,11 @@ func (r *rig) expectServed(services map[string]*model.Service) {
 			addresses[addr] = true
 		}
 		for _, port := range services[name].Ports {
-			p := Port{ID: port.Key.ID(), Key: port.Key, Cluster: port.Members(model.ClusterSet), Local: port.Members(model.LocalSet), LaneReason: port.LaneReason}
+			p := Port{
+				ID: port.Key.ID(), Key: port.Key, LaneReason: port.LaneReason, Affinity: port.Affinity,
+				Cluster: port.Members(model.ClusterSet), Local: port.Members(model.LocalSet),
+				InternalLocal: port.InternalLocal, ExternalLocal: port.ExternalLocal,
+			}
 			for _, frontend := range port.Frontends {
 				if key := frontendKey(port.Key.Protocol, frontend.Addr); !taken[key] {
 					taken[key], addresses[frontend.Addr.Addr()], p.Frontends = true, true, append(p.Frontends, frontend)
@@ -75,6 +86,7 @@ func (r *rig) expectServed(services map[string]*model.Service) {
 			r.t.Fatalf("map %s has %d entries, want %d", name, got, want)
 		}
 	}
+	r.expectTable(want)
 }
 
 func (r *rig) countKeys(m *ebpf.Map) (keys int) {
@@ -95,12 +107,12 @@ func (r *rig) apply(services ...*model.Service) {
 	}
 }
 
-func TestTheMapsFollowAnyChanges(t *testing.T) {
+func TestTheMapsAndTheTableFollowAnyChanges(t *testing.T) {
 	pinDir, g := newPinDir(t), newGenerator()
 	services := map[string]*model.Service{}
 	for range 4 {
 		// Each new daemon finds that some Services changed while none ran.
-		r := openRig(t, pinDir)
+		r := openRig(t, Options{PinDir: pinDir})
 		for range 3 {
 			s := g.service()
 			services[s.Name.Name] = s

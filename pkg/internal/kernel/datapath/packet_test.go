@@ -14,6 +14,11 @@ import (
 
 var be = binary.BigEndian
 
+const (
+	fin, syn, rst, ack = 0x01, 0x02, 0x04, 0x10
+	sctpInit, sctpData = 1, 0
+)
+
 func internetChecksum(parts ...[]byte) uint16 {
 	var sum uint32
 	for i, b := range slices.Concat(parts...) {
@@ -85,12 +90,13 @@ type fragment struct {
 
 func ipPacket(protocol byte, from, to netip.Addr, extension int, part *fragment, body []byte) []byte {
 	if from.Is4() {
-		header := slices.Concat([]byte{byte(0x45 + 2*extension), 0, 0, 0, 0, 0, 0, 0, 64, protocol, 0, 0}, from.AsSlice(), to.AsSlice(), slices.Repeat([]byte{1}, 8*extension))
+		header := []byte{byte(0x45 + 2*extension), 0, 0, 0, 0, 0, 0, 0, 64, protocol, 0, 0}
+		header = slices.Concat(header, from.AsSlice(), to.AsSlice(), slices.Repeat([]byte{1}, 8*extension))
 		be.PutUint16(header[2:], uint16(len(header)+len(body)))
 		if part != nil {
 			be.PutUint32(header[4:], uint32(part.id<<16|count(part.more)<<13|part.offset/8))
 		}
-		be.PutUint16(header[10:], internetChecksum(header))
+		sumIPv4(header)
 		return append(header, body...)
 	}
 	if part != nil {
@@ -113,6 +119,24 @@ func (p packet) frame() []byte {
 	return frameOf(ipPacket(byte(p.protocol), p.from.Addr(), p.to.Addr(), p.extension, nil, p.transport()))
 }
 
+// routed is the packet's frame after one router.
+func (p packet) routed() []byte {
+	const ttlAt, hopLimitAt = 8, 7
+	frame := p.frame()
+	if ip := frame[ethernetSize:]; p.from.Addr().Is6() {
+		ip[hopLimitAt]--
+	} else {
+		ip[ttlAt]--
+		sumIPv4(ip)
+	}
+	return frame
+}
+
+func sumIPv4(ip []byte) {
+	be.PutUint16(ip[10:], 0)
+	be.PutUint16(ip[10:], internetChecksum(ip[:4*(ip[0]&0xf)]))
+}
+
 func (p packet) fragments(id, size int) (frames [][]byte) {
 	whole := p.transport()
 	for offset := 0; offset < len(whole); offset += size {
@@ -122,10 +146,8 @@ func (p packet) fragments(id, size int) (frames [][]byte) {
 	return frames
 }
 
-// unreachable is an error about the packet. It quotes eight bytes of the transport
-// header, with any checksum among them zeroed, since eBPF leaves that one alone.
+// unreachable is an error about the packet. It quotes eight bytes of the transport header.
 func (p packet) unreachable(reporter netip.Addr) []byte {
-	p.unsummed = true
 	whole := p.transport()
 	quote := ipPacket(byte(p.protocol), p.from.Addr(), p.to.Addr(), 0, nil, whole)
 	quote = quote[:len(quote)-len(whole)+8]

@@ -1,0 +1,100 @@
+package datapath
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
+)
+
+func TestConntrackTranslatesByTheTag(t *testing.T) {
+	n, g := newNetwork(t), newGenerator()
+	for range 100 {
+		way := g.route(n.rig, []model.Protocol{model.TCP, model.UDP}[g.IntN(2)], model.Direct)
+		way.first.extension = g.IntN(3)
+		n.establish(way)
+	}
+	if flows := n.stats().Flows[Direct]; flows != 100 {
+		t.Errorf("eBPF started %d of the 100 flows", flows)
+	}
+}
+
+func TestOnlyWholeFirstPacketsStartFlows(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	for flows := range 100 {
+		way := g.route(r, g.protocol(), model.Direct)
+		way.first.extension, way.first.payload = g.IntN(3), g.bytes(32)
+		whole, later := way.first.frame(), way.first
+		// These fragments have no first one before them.
+		others := way.first.fragments(flows, 24)[1:]
+		for size := ethernetSize; size < len(whole); size++ {
+			others = append(others, whole[:size])
+		}
+		for _, later.flags = range map[model.Protocol][]byte{
+			model.TCP: {0, ack, syn | ack, syn | rst, syn | fin}, model.SCTP: {sctpData},
+		}[later.protocol] {
+			others = append(others, later.frame())
+		}
+		for _, frame := range others {
+			if got, err := r.try(arriving, frame); err == nil && !got.isUntouched(frame) {
+				t.Fatalf("% x became %+v", frame, got)
+			}
+		}
+		r.expectRecords(flows)
+		r.open(way)
+		r.expectRecords(flows + 1)
+	}
+}
+
+func (r *rig) expectRecords(want int) {
+	r.t.Helper()
+	if got := r.countKeys(r.maps[bpf.CMapFlowRecords]); got != want {
+		r.t.Fatalf("the table has %d flows, want %d", got, want)
+	}
+}
+
+func TestOnlyTheProgramsSetATag(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	empty := g.route(r, model.UDP, model.Direct)
+	r.serve(empty, model.Direct)
+	elsewhere := empty.first.between(empty.client, empty.endpoint)
+	for name, c := range map[string]struct {
+		at            hook
+		packet        packet
+		brought, want uint32
+	}{
+		"a Service without endpoints": {arriving, empty.first, nftables.EndpointTag | 1, nftables.Refuse},
+		"a sender's endpoint tag":     {arriving, elsewhere, nftables.EndpointTag | 1, 0},
+		"a sender's drop tag":         {arriving, elsewhere, nftables.Drop, 0},
+		"a tag on its way to a qdisc": {forwarded, elsewhere, nftables.EndpointTag | 1, 0},
+		"an ordinary priority":        {arriving, elsewhere, 6, 6},
+	} {
+		c.at.skb.Priority = c.brought
+		if got := r.expectVerdict(name, c.at, c.packet.frame(), next); got.priority != c.want {
+			t.Errorf("%s: priority %#x, want %#x", name, got.priority, c.want)
+		}
+	}
+}
+
+func TestDatagramsFollowTheirServiceToAnotherEndpoint(t *testing.T) {
+	n, g := newNetwork(t), newGenerator()
+	for range 10 {
+		way := n.establish(g.route(n.rig, model.UDP, model.Direct))
+		other := netip.AddrPortFrom(way.endpoint.Addr().Next(), way.endpoint.Port())
+		n.serve(way.route, model.Direct, way.endpoint, other)
+		n.request("while the endpoint serves", way, way.first)
+		n.serve(way.route, model.Direct, other)
+		n.send(n.clients, way.first.frame())
+		n.expectFirst(way.route, other)
+	}
+}
+
+func TestLinksThatShareASummaryKeepTheirFlags(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	// Taken for a link without Ethernet headers, the loopback device's frames would be unreadable.
+	r.setLinks(0, hostnet.Link{Index: loopbackIndex + len(r.summaries.entries)})
+	r.open(g.route(r, model.UDP, model.Direct))
+}
