@@ -5,8 +5,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"regexp"
 	"testing"
 )
+
+// The release accepted a client before it dialled. Today's relay takes such a connection over with the endpoint
+// that it has, and tries no other, so it does not read these keys.
+var unreadKeys = regexp.MustCompile(`^\$\.tcp\.connections\[\d+\]\.(dialing|tried\[\d+\])$`)
 
 // A key that was renamed, removed or given another type would not survive the trip through today's types.
 func TestTheSnapshotKeepsEveryKeyOfTheRelease(t *testing.T) {
@@ -26,7 +31,7 @@ func TestTheSnapshotKeepsEveryKeyOfTheRelease(t *testing.T) {
 
 	kept := leavesOf(t, rewritten)
 	for path, want := range leavesOf(t, released) {
-		if kept[path] != want {
+		if kept[path] != want && !unreadKeys.MatchString(path) {
 			t.Errorf("%s came back as %q, want %q", path, kept[path], want)
 		}
 	}

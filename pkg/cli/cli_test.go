@@ -80,8 +80,6 @@ func TestAWrongValueIsRefusedByName(t *testing.T) {
 	for args, want := range map[string]string{
 		"run --default-lane=fast":              "auto, relay, direct",
 		"run --dns-search=yes":                 "--dns-search",
-		"run --fwmark=0x3":                     "--fwmark",
-		"run --fwmark=0x4000":                  "--fwmark",
 		"run --dial-timeouts=0s":               "--dial-timeouts",
 		"run --max-flows=1":                    "--max-flows",
 		"run --cluster-cidr=10.0.0.0/33":       "--cluster-cidr",

@@ -66,19 +66,13 @@ func TestOneClientGetsHalf(t *testing.T) {
 	}
 }
 
-func TestAConnectionWaitsASecondForRoom(t *testing.T) {
-	q := newIdleQuota(t, 1)
-	expect := func(after time.Duration, wantFits, wantWait bool) {
-		t.Helper()
-		if fits, wait := q.room(epoch.Add(after)); fits != wantFits || wait != wantWait {
-			t.Errorf("after %s, fits is %t and wait is %t", after, fits, wait)
-		}
+func TestAShortageClosesTheLaneForASecond(t *testing.T) {
+	q := newIdleQuota(t, 100)
+	q.shortage(epoch)
+	if q.review(epoch.Add(time.Second)); !q.full {
+		t.Error("the lane reopened within the second")
 	}
-	q.take(greedy)
-	expect(0, false, true)
-	expect(time.Second, false, false)
-	q.give(greedy)
-	expect(time.Second, true, false)
-	q.take(greedy)
-	expect(time.Minute, false, true)
+	if q.review(epoch.Add(time.Second + 1)); q.full {
+		t.Error("the lane stayed closed")
+	}
 }
