@@ -25,7 +25,8 @@ func mirrored(t *testing.T, typ btf.Type) btf.Type {
 			size, err := btf.Sizeof(member.Type)
 			must(t, err)
 			offset := btf.Bits(8*(int(typ.Size)-size)) - member.Offset
-			mirror.Members = append(mirror.Members, btf.Member{Name: member.Name, Type: mirrored(t, member.Type), Offset: offset})
+			moved := btf.Member{Name: member.Name, Type: mirrored(t, member.Type), Offset: offset}
+			mirror.Members = append(mirror.Members, moved)
 		}
 		return mirror
 	}

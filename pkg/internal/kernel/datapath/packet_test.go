@@ -100,12 +100,14 @@ func ipPacket(protocol byte, from, to netip.Addr, extension int, part *fragment,
 		return append(header, body...)
 	}
 	if part != nil {
-		body, protocol = append(be.AppendUint32(be.AppendUint16([]byte{protocol, 0}, uint16(part.offset|count(part.more))), uint32(part.id)), body...), 44
+		header := be.AppendUint16([]byte{protocol, 0}, uint16(part.offset|count(part.more)))
+		body, protocol = append(be.AppendUint32(header, uint32(part.id)), body...), 44
 	}
 	for range extension {
 		body, protocol = append([]byte{protocol, 0, 1, 4, 0, 0, 0, 0}, body...), 60
 	}
-	return slices.Concat(append(be.AppendUint16([]byte{0x60, 0, 0, 0}, uint16(len(body))), protocol, 64), from.AsSlice(), to.AsSlice(), body)
+	header := append(be.AppendUint16([]byte{0x60, 0, 0, 0}, uint16(len(body))), protocol, 64)
+	return slices.Concat(header, from.AsSlice(), to.AsSlice(), body)
 }
 
 const ethernetSize = 14
@@ -141,7 +143,9 @@ func (p packet) fragments(id, size int) (frames [][]byte) {
 	whole := p.transport()
 	for offset := 0; offset < len(whole); offset += size {
 		end := min(offset+size, len(whole))
-		frames = append(frames, frameOf(ipPacket(byte(p.protocol), p.from.Addr(), p.to.Addr(), 0, &fragment{id, offset, end < len(whole)}, whole[offset:end])))
+		part := &fragment{id, offset, end < len(whole)}
+		ip := ipPacket(byte(p.protocol), p.from.Addr(), p.to.Addr(), 0, part, whole[offset:end])
+		frames = append(frames, frameOf(ip))
 	}
 	return frames
 }

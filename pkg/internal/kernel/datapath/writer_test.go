@@ -31,8 +31,12 @@ func (g generator) service() *model.Service {
 	}
 	for _, protocol := range []model.Protocol{model.TCP, model.UDP}[:g.IntN(3)] {
 		port := model.Port{
-			Key: model.PortKey{Service: s.Name, Protocol: protocol, Family: model.IPv4}, LaneReason: model.ReasonDefault,
-			Frontends:    []model.Frontend{{Kind: model.ClusterIP, Addr: numbered(0, number)}, {Kind: model.ExternalIP, Addr: numbered(1, g.IntN(3))}},
+			Key:        model.PortKey{Service: s.Name, Protocol: protocol, Family: model.IPv4},
+			LaneReason: model.ReasonDefault,
+			Frontends: []model.Frontend{
+				{Kind: model.ClusterIP, Addr: numbered(0, number)},
+				{Kind: model.ExternalIP, Addr: numbered(1, g.IntN(3))},
+			},
 			SourceRanges: []netip.Prefix{netip.PrefixFrom(numbered(3, 0).Addr(), 24+g.IntN(3))},
 		}
 		port.InternalLocal, port.ExternalLocal = g.IntN(3) == 0, g.IntN(3) == 0
@@ -80,7 +84,8 @@ func (r *rig) expectServed(services map[string]*model.Service) {
 		r.t.Fatal(diff)
 	}
 	for name, want := range map[string]int{
-		bpf.CMapMembers: members, bpf.CMapChoices: choices, bpf.CMapRanges: len(want), bpf.CMapFrontends: len(taken), bpf.CMapAddresses: len(addresses) + len(nodeAddrs),
+		bpf.CMapMembers: members, bpf.CMapChoices: choices, bpf.CMapRanges: len(want),
+		bpf.CMapFrontends: len(taken), bpf.CMapAddresses: len(addresses) + len(nodeAddrs),
 	} {
 		if got := r.countKeys(r.maps[name]); got != want {
 			r.t.Fatalf("map %s has %d entries, want %d", name, got, want)
@@ -135,7 +140,8 @@ func sized(name string, first, endpoints int) *model.Service {
 	s := &model.Service{Name: model.ServiceName{Name: name}}
 	port := model.Port{Key: model.PortKey{Service: s.Name, Protocol: model.TCP, Family: model.IPv4}}
 	for i := first; i < first+endpoints; i++ {
-		port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, byte(i >> 16), byte(i >> 8), byte(i)}), 80), InCluster: true})
+		addr := netip.AddrFrom4([4]byte{10, byte(i >> 16), byte(i >> 8), byte(i)})
+		port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: netip.AddrPortFrom(addr, 80), InCluster: true})
 	}
 	s.Ports = []model.Port{port}
 	return s
@@ -154,7 +160,8 @@ func TestOneEndpointChangesOneChoice(t *testing.T) {
 
 func TestAServiceThatDoesNotFitStopsNoOther(t *testing.T) {
 	r := newRig(t)
-	failures := r.Apply([]*model.Service{sized("first", 0, 10), sized("vast", 0, capacityOf(bpf.CMapMembers, r.maps[bpf.CMapMembers])), sized("last", 0, 10)})
+	vast := sized("vast", 0, capacityOf(bpf.CMapMembers, r.maps[bpf.CMapMembers]))
+	failures := r.Apply([]*model.Service{sized("first", 0, 10), vast, sized("last", 0, 10)})
 	if len(failures) != 1 || failures[0].Service.Name != "vast" || !errors.Is(failures[0].Err, model.ErrUnservable) {
 		t.Errorf("the failures are %v", failures)
 	}
@@ -167,7 +174,10 @@ func TestAFailedWriteIsMadeGoodByTheNextApply(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	services := map[string]*model.Service{}
 	must(t, r.Prune())
-	maps := []**ebpf.Map{&r.members.kernel, &r.choices.kernel, &r.services.kernel, &r.frontends.kernel, &r.addresses.kernel, &r.ranges.kernel}
+	maps := []**ebpf.Map{
+		&r.members.kernel, &r.choices.kernel, &r.services.kernel,
+		&r.frontends.kernel, &r.addresses.kernel, &r.ranges.kernel,
+	}
 	failed := 0
 	for range 300 {
 		broken := maps[g.IntN(len(maps))]
