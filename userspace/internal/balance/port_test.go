@@ -144,8 +144,48 @@ func TestAPinFollowsARetry(t *testing.T) {
 		t.Fatalf("pinned to %s, the client got %v", first.Endpoint, counts)
 	}
 	second, _ := port.Pick(model.ClusterSet, client, []netip.AddrPort{first.Endpoint}, epoch)
-	if counts := port.tally(100, epoch); second == first || counts[second.Endpoint] != 100 {
+	if counts := port.tally(100, epoch); second.Endpoint == first.Endpoint || counts[second.Endpoint] != 100 {
 		t.Errorf("after a retry on %s, the client got %v", second.Endpoint, counts)
+	}
+}
+
+func TestAPinHoldsOnlyWhileItsEndpointIsACandidate(t *testing.T) {
+	var none netip.AddrPort
+	for name, c := range map[string]struct {
+		pin, skipped netip.AddrPort
+		set          model.Set
+		holds        bool
+	}{
+		"no pin":             {none, none, model.ClusterSet, false},
+		"a member":           {endpoint(1), none, model.ClusterSet, true},
+		"one that has left":  {endpoint(9), none, model.ClusterSet, false},
+		"outside the set":    {endpoint(1), none, model.LocalSet, false},
+		"skipped":            {endpoint(1), endpoint(1), model.ClusterSet, false},
+		"skipped, but alone": {endpoint(2), endpoint(2), model.LocalSet, true},
+	} {
+		port, pin := newPort(service(time.Hour, 1, 2, 3)), &onePin{c.pin}
+		port.registry.pins = pin
+		port.strikeOut(c.skipped, epoch)
+		choice, _ := port.Pick(c.set, client, nil, epoch)
+		if choice.Pinned != c.holds || (choice.Endpoint == c.pin) != c.holds || pin.endpoint != choice.Endpoint {
+			t.Errorf("%s: it picked %+v, and pinned %s", name, choice, pin.endpoint)
+		}
+	}
+}
+
+func TestASlowHandshakeCountsAtOnceAndFades(t *testing.T) {
+	const quick, slow = time.Millisecond, 800 * time.Millisecond
+	port := newPort(service(0, 1))
+	for _, step := range []struct {
+		handshakes int
+		took, want time.Duration
+	}{{1, quick, quick}, {1, slow, slow}, {1, quick, 700 * time.Millisecond}, {60, quick, quick}} {
+		for range step.handshakes {
+			port.NoteHandshake(step.took)
+		}
+		if got := port.SlowHandshake(); got != step.want {
+			t.Fatalf("after %d more of %s it allows %s, want %s", step.handshakes, step.took, got, step.want)
+		}
 	}
 }
 
