@@ -89,7 +89,7 @@ func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
 		return false, err
 	}
 	if first := replies[0]; first.Header.Type == unix.NLMSG_ERROR {
-		if err := statusOf(first); !lacksNftables(err) {
+		if err := statusOf(first); !lacksSubsystem(err) {
 			return false, err
 		}
 	}

@@ -29,13 +29,14 @@ func openNftables() (s *nftSocket, generation uint32, err error) {
 		}
 		s.close()
 	}
-	if lacksNftables(err) {
+	if lacksSubsystem(err) {
 		err = errNoNftables
 	}
 	return nil, 0, err
 }
 
-func lacksNftables(err error) bool {
+// lacksSubsystem reports whether err is how the kernel answers a request for a part of netfilter that it does not have.
+func lacksSubsystem(err error) bool {
 	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EOPNOTSUPP)
 }
 
