@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -46,6 +47,95 @@ func TestToolsWorkWithAndWithoutTheDaemon(t *testing.T) {
 	if flows := node.Flows(t, "--protocol=udp"); len(flows) > 0 {
 		t.Errorf("a filter for UDP gave %+v", flows)
 	}
+}
+
+// finding is one of doctor's checks.
+type finding struct{ Name, Result, Detail, Fix string }
+
+// expectFinding runs doctor, and returns the check of that name and result whose detail has all the texts.
+func expectFinding(t *testing.T, node *lab.Node, name, result string, texts ...string) finding {
+	t.Helper()
+	checks := lab.Inspect[struct{ Checks []finding }](t, node, "doctor").Checks
+	for _, check := range checks {
+		lacks := func(text string) bool { return !strings.Contains(check.Detail, text) }
+		if check.Name == name && check.Result == result && !slices.ContainsFunc(texts, lacks) {
+			return check
+		}
+	}
+	t.Fatalf("want a check %q that is %q and says %q, got %+v", name, result, texts, checks)
+	return finding{}
+}
+
+func TestDoctorNamesEachDifferenceFromKubeProxy(t *testing.T) {
+	t.Parallel()
+	node := lab.New(t, lab.Options{}).Node1
+	node.Nft(t, `table inet wall {
+		chain in { type filter hook input priority 0; policy drop; }
+		chain out { type filter hook output priority 0; policy drop; }
+	}`)
+	expectFinding(t, node, "firewall", "ok")
+	expectFinding(t, node, "ipsec", "ok")
+
+	node.Nft(t, `table inet wall {
+		chain zones { type filter hook prerouting priority raw; ct zone set 5; }
+		chain classes { type route hook output priority mangle; meta priority set 0x10002; }
+		chain through { type filter hook forward priority 0; policy drop; }
+	}`)
+	node.Exec(t, "ip6tables-legacy", "-A", "OUTPUT", "-m", "owner", "--uid-owner", "7")
+	node.Exec(t, "ip", "xfrm", "policy", "add", "dst", "192.0.2.0/24", "dir", "out", "tmpl", "proto", "esp")
+	expectFinding(t, node, "firewall", "warning", "ip6tables-legacy filter OUTPUT", "sending socket", "goes direct", "localhost NodePort")
+	expectFinding(t, node, "firewall", "warning", "inet wall zones", "zone 0")
+	expectFinding(t, node, "firewall", "warning", "inet wall classes", "packet priority")
+	expectFinding(t, node, "firewall", "warning", "inet wall through", "as under kube-proxy")
+	expectFinding(t, node, "ipsec", "warning", "no flow is bypassed", "pods' flows")
+	expectOutput(t, node.CLI(t, "doctor"), 0, "fix: keep Service traffic in zone 0")
+}
+
+func TestDoctorsRuleOpensAForwardChainThatDrops(t *testing.T) {
+	t.Parallel()
+	l, web := nodePortLab(t)
+	node, nodePort := l.Node1, web.NodePort(l.Node1.IPv4)
+	node.StartSluice(t)
+	node.Exec(t, "iptables-legacy", "-P", "FORWARD", "DROP")
+	expectOutcome(t, l.Outside, lab.TCP, nodePort, lab.Dropped)
+
+	check := expectFinding(t, node, "firewall", "warning", "iptables-legacy filter FORWARD", "sluice does not")
+	node.Exec(t, "sh", "-c", strings.Split(check.Fix, "`")[1])
+	l.Outside.Ask(t, lab.TCP, nodePort)
+}
+
+func TestDoctorChecksWhatTheDaemonHasMade(t *testing.T) {
+	t.Parallel()
+	l, _ := nodePortLab(t)
+	node := l.Node1
+	if result := node.CLI(t, "doctor"); result.Code != 0 || strings.Contains(result.Stdout, "inet sluice") {
+		t.Errorf("before the first start: %s", result)
+	}
+	daemon := node.StartSluice(t)
+	expectFinding(t, node, "table", "ok", "active")
+	expectFinding(t, node, "relay", "ok")
+
+	// A frozen daemon repairs nothing.
+	daemon.Signal(syscall.SIGSTOP)
+	defer daemon.Kill()
+	node.Exec(t, "ip", "link", "set", "sluice-relay", "down")
+	expectFinding(t, node, "relay", "warning", "sluice-relay")
+	for _, family := range []string{"-4", "-6"} {
+		node.Exec(t, "ip", family, "route", "flush", "table", "local", "proto", "115")
+	}
+	expectFinding(t, node, "table", "failed", "inactive")
+	node.Nft(t, "delete table inet sluice")
+	expectOutput(t, node.CLI(t, "doctor"), 2, "inet sluice is missing")
+}
+
+func TestDoctorNotesWhatAnEarlierReleaseLeft(t *testing.T) {
+	t.Parallel()
+	node := lab.New(t, lab.Options{}).Node1
+	if result := node.CLI(t, "doctor"); strings.Contains(result.Stdout, "earlier release") {
+		t.Errorf("on a new node: %s", result)
+	}
+	node.Exec(t, "ip", "link", "add", "sluice0", "type", "veth", "peer", "name", "sluice1")
+	expectFinding(t, node, "upgrade", "ok", "earlier release")
 }
 
 func TestCleanupLeavesTheNodeAsItWas(t *testing.T) {

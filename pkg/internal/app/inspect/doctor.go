@@ -2,7 +2,6 @@ package inspect
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -38,13 +37,20 @@ func Doctor(paths config.Paths) *Diagnosis {
 	if d.require("privileges", "the process has the capabilities that it needs", hostcheck.CheckPrivileges()); !d.OK() {
 		return d
 	}
-	d.require("kernel", "it has every eBPF feature that sluice needs", hostcheck.CheckKernel())
+	d.checkKernel()
 	d.require("bpffs", paths.BPFFS+" will keep the pins", hostcheck.CheckBPFFS(paths.BPFFS))
 	d.checkForwarding()
-	d.checkKubeProxy()
+	standingBy := d.checkKubeProxy()
 	d.checkFirewall()
-	d.checkLinks(paths.BPFFS)
 	d.checkIPsec()
+	// Without a pin directory, the check of the bpffs has failed and said why.
+	if pinDir, err := store.Dir(paths.BPFFS); err == nil {
+		if attached := d.checkLinks(pinDir); attached {
+			d.checkTable(standingBy)
+			d.checkRelayLink()
+		}
+		d.checkFormat1(pinDir)
+	}
 	return d
 }
 
@@ -62,6 +68,14 @@ func (d *Diagnosis) require(name, good string, err error) {
 	}
 }
 
+func (d *Diagnosis) checkKernel() {
+	err := hostcheck.CheckKernel()
+	if err == nil {
+		err = hostcheck.TrySetup()
+	}
+	d.require("kernel", "it has every feature and module that sluice needs", err)
+}
+
 func (d *Diagnosis) checkForwarding() {
 	// A cluster without IPv6 need not forward it.
 	for _, setting := range []struct{ path, result string }{{"ipv4/ip_forward", failed}, {"ipv6/conf/all/forwarding", warning}} {
@@ -76,7 +90,7 @@ func (d *Diagnosis) checkForwarding() {
 	}
 }
 
-func (d *Diagnosis) checkKubeProxy() {
+func (d *Diagnosis) checkKubeProxy() (hasRules bool) {
 	leftovers, err := hostcheck.KubeProxyRules()
 	if len(leftovers) == 0 {
 		d.require("kube-proxy", "it has no rules here", err)
@@ -84,50 +98,15 @@ func (d *Diagnosis) checkKubeProxy() {
 	for _, leftover := range leftovers {
 		d.add("kube-proxy", failed, "sluice stands by for its "+leftover.Name, "stop kube-proxy, then run: "+leftover.Remove)
 	}
-}
-
-// rivals are how the programs of other eBPF Service proxies and policy engines begin their names.
-var rivals = []string{"cil_", "cilium", "calico_", "cali_", "handle_ingress", "handle_egress"}
-
-func (d *Diagnosis) checkLinks(bpffs string) {
-	pinDir, err := store.Dir(bpffs)
-	if err != nil {
-		return // the check of the bpffs has said so
-	}
-	links, err := hostnet.Inspect(pinDir)
-	before := len(d.Checks)
-	running := slices.ContainsFunc(links, func(link hostnet.LinkReport) bool { return link.Attached })
-	for _, link := range links {
-		d.checkLink(link, running)
-	}
-	if len(d.Checks) == before {
-		d.require("links", "nothing on them is in sluice's way", err)
-	}
-}
-
-func (d *Diagnosis) checkLink(link hostnet.LinkReport, running bool) {
-	switch {
-	case link.Unsupported:
-		d.add("links", warning, link.Name+" has a kind of header that sluice cannot read", "keep Service traffic off it")
-	case link.Served && link.IngressQdisc && !hostnet.HasTCX():
-		d.add("links", failed, link.Name+" has an ingress qdisc, which excludes sluice's hook on this kernel", "use Linux 6.6 or later, or do without the bandwidth plugin")
-	case link.Served && running && !link.Attached:
-		d.add("links", failed, link.Name+" lacks sluice's programs", "start the daemon, or read its log")
-	}
-	for _, other := range link.Others {
-		if slices.ContainsFunc(rivals, func(prefix string) bool { return strings.HasPrefix(other.Name, prefix) }) {
-			d.add("links", failed, fmt.Sprintf("%s runs %s, of another eBPF Service proxy or policy engine", link.Name, other.Name), "use its netfilter mode, or its own Service proxy in place of sluice")
-		} else if other.Ahead {
-			d.add("links", warning, fmt.Sprintf("%s runs %s before sluice", link.Name, other.Name), "make sure that it passes packets on to the next program")
-		}
-	}
+	return len(leftovers) > 0
 }
 
 func (d *Diagnosis) checkIPsec() {
 	covers, err := hostnet.IPsecCoversFlows()
 	if covers {
-		d.add("ipsec", warning, "an IPsec policy could select a Service's packets, which sluice cannot translate once they are encrypted",
-			"encrypt a tunnel between the nodes, or use an xfrm link; or make sure that no client or endpoint is in the policy")
+		d.add("ipsec", warning, "an IPsec policy could select a Service's packets: no flow is bypassed, "+
+			"and only pods' flows and localhost NodePorts are relayed, while the rest go direct",
+			"to have both back, encrypt a VXLAN or Geneve tunnel between the nodes, or use an xfrm link")
 		return
 	}
 	d.require("ipsec", "no policy selects a Service's packets", err)

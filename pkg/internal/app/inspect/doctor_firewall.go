@@ -10,7 +10,7 @@ import (
 func (d *Diagnosis) checkFirewall() {
 	firewall, err := hostcheck.ReadFirewall()
 	if err != nil {
-		d.require("firewall", "", err)
+		d.add("firewall", failed, err.Error(), "")
 		return
 	}
 	before := len(d.Checks)
