@@ -205,7 +205,7 @@ func (v *inventory) readIPsec(*kernel) (err error) {
 
 // readSettings reads the sysctls, whose changes netlink does not report.
 func (v *inventory) readSettings() {
-	v.ipv6 = HasIPv6()
+	v.ipv6 = hasIPv6()
 	for i, name := range [...]string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
 		value, err := Sysctl(name) // the file exists only while br_netfilter is loaded
 		v.bridgeNetfilter[i] = err == nil && value != "0"

@@ -14,8 +14,8 @@ func Sysctl(name string) (string, error) {
 	return strings.TrimSpace(string(value)), err
 }
 
-// HasIPv6 reports whether the node can deliver IPv6 packets to itself.
-func HasIPv6() bool {
+// hasIPv6 reports whether the node can deliver IPv6 packets to itself.
+func hasIPv6() bool {
 	disabled, err := Sysctl("ipv6/conf/lo/disable_ipv6")
 	return err == nil && disabled == "0"
 }
