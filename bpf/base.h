@@ -25,6 +25,13 @@ enum action {
 	STARTED = -3,
 };
 
+// swallow drops a packet without telling a sender on the node. After such an error, TCP would
+// try again sooner, and give up within seconds. tcx has no action for this, but no link has index 0.
+INLINE enum action swallow(void)
+{
+	return bpf_redirect(0, 0);
+}
+
 #define MILLISECOND 1000000ULL
 #define SECOND (1000 * MILLISECOND)
 #define MINUTE (60 * SECOND)

@@ -62,7 +62,7 @@ GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 		if (opening && shake_hands(skb, p, flow) == STEP_HOLD) {
 			if (is_syn(p) || is_syn_ack(p))
 				note_activity(skb, p, flow);
-			return DROP;
+			return swallow();
 		}
 		if (takes_detour(skb, p, flow)) {
 			note_activity(skb, p, flow);

@@ -51,6 +51,17 @@ INLINE enum reason lane_obstacle(struct __sk_buff *skb, const struct packet *p)
 	return obstacle_to_relay(skb, p);
 }
 
+// reaches_listener reports whether a socket of the node would get a packet that is to be refused.
+// The stack itself refuses what the node sends to a NodePort without endpoints, as under kube-proxy.
+GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
+{
+	struct tracking tracking = {};
+
+	if (!p || (find_conntrack(skb, &p->tuple, false, &tracking) && tracking.is_reply))
+		return false;
+	return find_receiver(skb, &p->tuple, false) != RECEIVER_NONE;
+}
+
 // start_original handles a packet of the node that has its original tuple, or has
 // been given it back for the decision.
 GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool translated)
@@ -68,10 +79,15 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		// The entry would keep the flow from being translated once it may be.
 		expire_conntrack(skb, &p->tuple, 0);
 		report_failure(&p->tuple, d.target.port_id, d.reason);
-		return DROP;
+		return swallow();
 	}
-	if (d.verdict == VERDICT_REJECT || (!translated && !is_loopback(&p->tuple.dst)))
+	if (d.verdict == VERDICT_REJECT)
+		return reaches_listener(skb, p) ? DROP : NEXT;
+	// The entry is older than the Service, or than the table. Without it the next packet is translated.
+	if (!translated && !is_loopback(&p->tuple.dst)) {
+		expire_conntrack(skb, &p->tuple, 0);
 		return NEXT;
+	}
 	if (d.verdict == VERDICT_RELAY && translated) {
 		enum reason obstacle = lane_obstacle(skb, p);
 
@@ -131,18 +147,18 @@ INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
 	return carry(skb, p, flow);
 }
 
-// count_refusal records that nftables has refused one of the node's own clients. Its
-// answer, on loopback, is the first that eBPF sees of that.
-GLOBAL int count_refusal(struct __sk_buff *skb, const struct packet *answer)
+// judge_refusal counts the refusal of one of the node's own clients. That answer, on loopback, is the first
+// that eBPF sees of it. nftables knows no source ranges, so a client that they exclude must not hear it.
+GLOBAL enum action judge_refusal(struct __sk_buff *skb, const struct packet *answer)
 {
 	struct packet request = {.egress = true};
 	struct decision d = {};
 
 	if (!answer)
-		return 0;
+		return NEXT;
 	orient(&request.tuple, &answer->tuple, true);
 	request.ipv6 = answer->ipv6;
-	if (decide(skb, &request, &d) == VERDICT_REJECT)
+	if (decide(skb, &request, &d) == VERDICT_REJECT || d.verdict == VERDICT_DROP)
 		report_failure(&request.tuple, d.target.port_id, d.reason);
-	return 0;
+	return d.verdict == VERDICT_DROP ? DROP : NEXT;
 }

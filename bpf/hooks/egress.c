@@ -46,7 +46,7 @@ int sluice_egress(struct __sk_buff *skb)
 	if (flow)
 		return carry(skb, &p, flow);
 	if (p.link_flags & LINK_LOOPBACK && (p.shape == SHAPE_ERROR || (is_segment(&p) && p.flags & TCP_RST && !p.seq)))
-		count_refusal(skb, &p);
+		return judge_refusal(skb, &p);
 	if ((!may_open(&p) && p.shape != SHAPE_PING) || !is_from_node(skb, &p) || !may_be_service(&p.tuple.dst))
 		return NEXT;
 	action = start_original(skb, &p, false);

@@ -64,3 +64,7 @@ type Route struct {
 // Label takes the place of the two MAC addresses in a frame that is built by hand.
 // It tells eBPF the flow, and the side in whose name the frame is sent.
 type Label [12]byte
+
+// RelayLinkIndex is the ifindex of the link that leads out of the relay's namespace, also once it has been
+// made anew. The lowest indexes are not free: a tunnel module puts a link into every new namespace.
+const RelayLinkIndex = 1000

@@ -12,13 +12,22 @@ import (
 func TestFlags(t *testing.T) {
 	t.Parallel()
 	expectOfRelease(t, "flags.txt", flagsOf(t, released).sorted())
-	expectOfToday(t, "flags.txt", flagsOf(t, today).sorted())
+	offered := flagsOf(t, today)
+	// The help gives no type or default for a flag that has lost its effect. It must still take its old default.
+	for _, fact := range readFacts(t, "flags.txt") {
+		if match := retiredFlag.FindStringSubmatch(fact); match != nil {
+			lab.Must(t, lab.Command(t, today.binary(t), match[1], match[2]+"="+match[3], "--help").Run())
+			offered = append(offered, fact)
+		}
+	}
+	expectOfToday(t, "flags.txt", offered.sorted())
 }
 
 var (
 	// A flag's entry is its shorthand, its name, its type and its usage, which may be wrapped onto further lines.
 	flagEntry   = regexp.MustCompile(`(?m)^  (?:(-\w), |    )(--[\w-]+)(?: (\S+))?(.*(?:\n {8,}\S.*)*)`)
 	flagDefault = regexp.MustCompile(`\(default .*\)$`)
+	retiredFlag = regexp.MustCompile(`^sluice (\w+) (--fwmark|--route-table|--relay-port|--iptables-masquerade-bit) \w+ \(default (\w+)\)$`)
 	commandList = regexp.MustCompile(`(?s)Available Commands:\n(.*?)\n\n`)
 )
 

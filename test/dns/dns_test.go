@@ -190,14 +190,10 @@ func (c *cluster) deadNameServer(t *testing.T) {
 	}
 }
 
+// test/transparency also enforces the policy.
 func (c *cluster) policy(t *testing.T) {
 	c.Apply(t, c.nameServers[0].Policy(networkingv1.PolicyTypeIngress))
-	lab.Eventually(t, "status to say that DNS handling is off", func() error {
-		if status := c.Node1.CLI(t, "status").Stdout; !strings.Contains(status, "not handled, because its lane is direct (network-policy)") {
-			return fmt.Errorf("it says:\n%s", status)
-		}
-		return nil
-	})
-	c.expect(t, c.shop.Host, "db.", dns.TypeA, "NXDOMAIN")
+	c.Settle(t)
+	c.expect(t, c.shop.Host, "db.", dns.TypeA, found("db.shop", c.shopDB))
 	c.expect(t, c.shop.Host, "www.example.com.", dns.TypeA, "NOERROR 203.0.113.1")
 }

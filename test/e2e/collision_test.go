@@ -75,25 +75,24 @@ func TestAPodMayReachItselfFromItsOwnPort(t *testing.T) {
 	})
 }
 
-func TestAClientMayUseThePortThatTheRelayDialledFrom(t *testing.T) {
+// Both connections reach the endpoint from one port, so conntrack must give the second another.
+func TestOnePortToAServiceAndToItsEndpoint(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{})
 	client, server := l.Node1.AddPod(t, "client"), l.Node2.AddPod(t, "server").Serve(t, 8080)
 	web := l.Service("web", server)
 	l.Apply(t, web)
 	l.Node1.StartSluice(t, "--handoff=false")
+	const port = 20000
 	for _, family := range lab.Families {
-		own := server.Host.At(family, 8080)
-		live, dialled := client.Open(t, lab.TCP, web.ClusterIP(family))
-		beside, reply := openFrom(t, client.Host, lab.TCP, dialled.Source.Port(), own)
-		lab.Expect(t, live, dialled)
-		lab.Expect(t, beside, reply)
-
-		// The client closes first, which leaves the relay's socket in TIME_WAIT.
-		past := client.Ask(t, lab.TCP, web.ClusterIP(family))
-		openFrom(t, client.Host, lab.TCP, past.Source.Port(), own)
+		relayed, first := openFrom(t, client.Host, lab.TCP, port, web.ClusterIP(family))
+		beside, second := openFrom(t, client.Host, lab.TCP, port, server.Host.At(family, 8080))
+		if first.Source.Port() != port {
+			t.Errorf("the endpoint sees port %d, want the client's own", first.Source.Port())
+		}
+		lab.Expect(t, relayed, first)
+		lab.Expect(t, beside, second)
 	}
-	expectMetric(t, l.Node1, 4, "sluice_remapped_flows_total")
 }
 
 func TestHostListenersNeitherStealNorBlockPorts(t *testing.T) {

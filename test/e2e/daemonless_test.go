@@ -1,9 +1,13 @@
 package e2e
 
 import (
+	"errors"
+	"fmt"
 	"io"
 	"testing"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -65,18 +69,28 @@ func TestLocalhostFlowsWaitForALateRelay(t *testing.T) {
 	daemon.Freeze(t)
 	l.Node1.Await(t, lab.TCP, web.ClusterIP(lab.IPv4))
 
-	var waiting []*lab.Conn
-	eachKind(func(protocol lab.Protocol, family lab.Family) {
-		conn, err := l.Node1.Dial(protocol, web.NodePort(lab.Loopback.IP(family)), lab.Patience)
-		lab.Must(t, err)
-		t.Cleanup(func() { _ = conn.Close() })
-		for _, word := range []string{"one", "two"} {
-			_, err = io.WriteString(conn, word)
-			lab.Must(t, err)
+	waiting := make([]*lab.Conn, 4)
+	var dialling errgroup.Group
+	for i := range waiting {
+		dial := func() (err error) {
+			if waiting[i], err = l.Node1.Dial(lab.Protocols[i/2], web.NodePort(lab.Loopback.IP(lab.Families[i%2])), lab.Patience); err != nil {
+				return err
+			}
+			t.Cleanup(func() { _ = waiting[i].Close() })
+			_, first := io.WriteString(waiting[i], "one")
+			_, second := io.WriteString(waiting[i], "two")
+			return errors.Join(first, second)
 		}
-		waiting = append(waiting, conn)
+		dialling.Go(dial)
+	}
+	lab.Eventually(t, "every client to wait", func() error {
+		if flows := l.Node1.Flows(t, "--carrier=relay"); len(flows) < len(waiting) {
+			return fmt.Errorf("the table has %+v", flows)
+		}
+		return nil
 	})
 	daemon.Thaw()
+	lab.Must(t, dialling.Wait())
 	for _, conn := range waiting {
 		lab.Must(t, conn.SetDeadline(time.Now().Add(lab.Patience)))
 		if conn.LocalAddr().Network() == "tcp" {

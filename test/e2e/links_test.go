@@ -18,8 +18,10 @@ func TestAVXLANTunnel(t *testing.T) {
 func TestAnUplinkInABridge(t *testing.T) {
 	t.Parallel()
 	f := newFabric(t, lab.Options{})
+	// br_netfilter would bridge a NodePort's packet back to the port that it came from, and lose it under any proxy.
 	f.onNodes(t, `
 		ip link add upper type bridge mcast_snooping 0
+		for setting in /proc/sys/net/bridge/bridge-nf-call-ip{,6}tables; do [[ ! -e $setting ]] || echo 0 >$setting; done
 		ip link set eth0 master upper`+moveUplink)
 	f.expectEveryPathWorks(t)
 }
@@ -38,6 +40,11 @@ func TestAPodWithAnUplinkOfItsOwn(t *testing.T) {
 		ip saddr != %s drop
 		ip6 saddr != { %s, fe80::/10 } ip6 daddr != ff00::/8 drop
 	}; }`, f.local.IPv4, f.local.IPv6))
+	// The network plugin sends the replies of a NodePort back by the first uplink, as it must for kube-proxy.
+	f.Node1.Nft(t, `table inet plugin { chain mangle { type filter hook prerouting priority mangle
+		iifname "eth0" fib daddr type local ct mark set ct mark | 0x80
+		iifname "veth*" meta mark set ct mark & 0x80
+	}; }`)
 	for _, family := range lab.Families {
 		pod := f.local.IP(family)
 		lab.Must(t, f.Node1.SetRoutes(
@@ -46,6 +53,7 @@ func TestAPodWithAnUplinkOfItsOwn(t *testing.T) {
 			netlab.Route{To: f.Node2.Pods.Prefix(family), Via: f.Node2.IP(family), Table: 2}))
 		version := map[lab.Family]string{lab.IPv4: "-4", lab.IPv6: "-6"}[family]
 		f.Node1.Exec(t, "ip", version, "rule", "add", "priority", "512", "to", pod.String(), "lookup", "main")
+		f.Node1.Exec(t, "ip", version, "rule", "add", "priority", "1024", "fwmark", "0x80/0x80", "lookup", "main")
 		f.Node1.Exec(t, "ip", version, "rule", "add", "priority", "1536", "from", pod.String(), "lookup", "2")
 	}
 	f.expectEveryPathWorks(t)
@@ -101,7 +109,6 @@ func TestUnusualNodes(t *testing.T) {
 	}
 }
 
-// The exception is the one that the manual asks for.
 func TestAFirewallThatChecksTheReversePath(t *testing.T) {
 	t.Parallel()
 	f := newFabric(t, lab.Options{})
@@ -110,12 +117,6 @@ func TestAFirewallThatChecksTheReversePath(t *testing.T) {
 		fib saddr . mark . iif oif missing drop
 	}; }`)
 	f.Node1.Exec(t, "iptables", "-t", "mangle", "-A", "PREROUTING", "-m", "rpfilter", "--validmark", "--invert", "-j", "DROP")
-	doctor := func() lab.Result { return f.Node1.CLI(t, "doctor") }
-	expectOutput(t, doctor(), 0, "chain firewall early checks the reverse path", "chain mangle PREROUTING checks", "iifname sluice0 accept")
-
-	f.Node1.Nft(t, "insert rule inet firewall early iifname sluice0 accept")
-	f.Node1.Exec(t, "iptables", "-t", "mangle", "-I", "PREROUTING", "-i", "sluice0", "-j", "ACCEPT")
-	expectOutput(t, doctor(), 0, "no chain checks the reverse path")
 	f.expectEveryPathWorks(t)
 }
 

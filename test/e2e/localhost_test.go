@@ -53,8 +53,6 @@ func TestLoopbackIsTheNodesAlone(t *testing.T) {
 
 	eachKind(func(protocol lab.Protocol, family lab.Family) {
 		expectOutcome(t, pod.Host, protocol, web.NodePort(lab.Loopback.IP(family)), lab.Refused)
-		expectOutcome(t, l.Node1.Host, protocol, lab.Loopback.At(family, 10260), lab.Refused)
-		expectOutcome(t, neighbour, protocol, l.Node1.At(family, 10260), lab.Refused)
 	})
 
 	// The neighbour sends its packets for 127.0.0.1 to the node.

@@ -146,15 +146,18 @@ func (m *matrix) isRightSource(c cell, client, seen netip.Addr) bool {
 
 // checkLane makes sure that the flows went the way that the test is named for.
 func (m *matrix) checkLane(t *testing.T, lane string) {
-	localhost := 0
+	// The node's datagrams to an endpoint on itself always go direct.
+	var localhost, toItself int
 	for _, c := range m.cells {
 		if c.frontend == "localhost" {
 			localhost++
+		} else if c.protocol == lab.UDP && c.client == m.Node1.Host && c.server.Host == c.client {
+			toItself++
 		}
 	}
 	relayed := localhost
 	if lane == "relay" {
-		relayed = len(m.cells)
+		relayed = len(m.cells) - toItself
 		m.Node1.AwaitMetric(t, float64(relayed-localhost), "sluice_handoffs_total")
 	}
 	expectMetric(t, m.Node1, float64(relayed), "sluice_flows_total", "lane=relay")

@@ -54,17 +54,27 @@ func (n *neighbourhood) expectEverythingWorks(t *testing.T) {
 	}
 }
 
+// expectAllRelayed allows for the node's datagrams to an endpoint on itself, which always go direct.
+func (n *neighbourhood) expectAllRelayed(t *testing.T) {
+	t.Helper()
+	const toItself = 4
+	metrics := n.Node1.Metrics(t)
+	if byLink := metrics.Sum("sluice_diverted_flows_total", "reason=link"); byLink > toItself || metrics.Sum("sluice_diverted_flows_total") > byLink {
+		t.Errorf("%v flows were diverted, %v of them for their link", metrics.Sum("sluice_diverted_flows_total"), byLink)
+	}
+}
+
 func TestStrictSourceChecks(t *testing.T) {
 	eachCarrier(t, func(t *testing.T, flag string) {
 		n := newNeighbourhood(t)
 		lab.Must(t, n.Node1.SetSysctls("net.ipv4.conf.all.rp_filter=1", "net.ipv4.conf.all.src_valid_mark=1"))
 		n.Node1.StartSluice(t, flag)
 		n.expectEverythingWorks(t)
-		expectMetric(t, n.Node1, 0, "sluice_diverted_flows_total")
+		n.expectAllRelayed(t)
 	})
 }
 
-// The rules are those that the manual asks for.
+// The rules are those that kube-proxy needs too.
 func TestAFirewallThatDropsByDefault(t *testing.T) {
 	eachCarrier(t, func(t *testing.T, flag string) {
 		n := newNeighbourhood(t)
@@ -72,7 +82,6 @@ func TestAFirewallThatDropsByDefault(t *testing.T) {
 			chain input { type filter hook input priority 0; policy drop
 				ct state invalid drop; ct state established,related accept; iif lo accept; meta l4proto icmpv6 accept
 				th dport 8080 accept
-				meta mark & 0x1000 != 0 accept
 			}
 			chain forward { type filter hook forward priority 0; policy drop
 				ct state established,related accept; meta l4proto icmpv6 accept
@@ -82,21 +91,8 @@ func TestAFirewallThatDropsByDefault(t *testing.T) {
 		}`, lab.PodNetwork.IPv4, lab.PodNetwork.IPv6))
 		n.Node1.StartSluice(t, flag)
 		n.expectEverythingWorks(t)
-		expectMetric(t, n.Node1, 0, "sluice_diverted_flows_total")
-		if advice := n.Node1.CLI(t, "doctor").Stdout; !strings.Contains(advice, "meta mark & 0x1000 != 0 accept") {
-			t.Errorf("doctor does not name the rule:\n%s", advice)
-		}
+		n.expectAllRelayed(t)
 	})
-}
-
-func TestFlowsGoDirectWhenTheFirewallHidesTheRelay(t *testing.T) {
-	t.Parallel()
-	n := newNeighbourhood(t)
-	n.Node1.StartSluice(t)
-	n.Node1.Nft(t, `table inet firewall { chain input { type filter hook input priority 0; meta mark & 0x1000 != 0 drop; }; }`)
-	n.pod.Ask(t, lab.TCP, n.services[1].ClusterIP(lab.IPv4))
-	awaitServer(t, dialUDP(t, n.pod.Host, n.services[1].ClusterIP(lab.IPv6)), "remote")
-	expectMetric(t, n.Node1, 2, "sluice_diverted_flows_total", "reason=relay-silent")
 }
 
 // The rules are of the kind that the portmap plugin and flannel write.
@@ -175,7 +171,9 @@ func TestALoadBalancerIPThatTheNodeHolds(t *testing.T) {
 		for _, service := range n.services {
 			n.Apply(t, service.WithLoadBalancer())
 			for _, family := range lab.Families {
-				lab.Must(t, n.Node1.AddAddresses(lab.Uplink, netlab.Only(service.LoadBalancerIP(family).Addr())))
+				// The address is deprecated, or IPv6 would take it as the source of masqueraded flows.
+				held := netlab.Only(service.LoadBalancerIP(family).Addr()).String()
+				n.Node1.Exec(t, "ip", "address", "add", held, "dev", lab.Uplink, "preferred_lft", "0", "nodad")
 			}
 		}
 		n.Node1.StartSluice(t, flag)
@@ -218,25 +216,24 @@ func expectShaped(t *testing.T, node *lab.Node, link string, conn *lab.Conn) {
 func TestLinksComeAndDamageIsRepaired(t *testing.T) {
 	t.Parallel()
 	n := newNeighbourhood(t)
-	rules := n.Node1.Exec(t, "nft", "--stateless", "list", "ruleset")
 	n.Node1.StartSluice(t, "--handoff=false")
 	to := n.services[1].ClusterIP(lab.IPv4)
 	n.Node1.AddPod(t, "late").Await(t, lab.TCP, to)
 	n.Node1.AddBridgedPod(t, "later").Await(t, lab.UDP, to)
-	if now := n.Node1.Exec(t, "nft", "--stateless", "list", "ruleset"); now != rules {
-		t.Errorf("the firewall has changed to:\n%s", now)
-	}
 
 	for part, damage := range map[string][]string{
-		"rule":       {"ip", "rule", "delete", "priority", "7"},
-		"route":      {"ip", "route", "flush", "table", "10260"},
-		"link":       {"ip", "link", "delete", "sluice0"},
+		"table":      {"nft", "delete", "table", "inet", "sluice"},
+		"link":       {"ip", "link", "delete", "sluice-relay"},
 		"attachment": {"find", n.Node1.BPFFS, "-type", "f", "-path", "*/links/*", "-delete"},
 	} {
 		before := n.Node1.Metrics(t).Sum("sluice_repairs_total", "part="+part)
 		n.Node1.Exec(t, damage[0], damage[1:]...)
 		n.Node1.AwaitMetric(t, before+1, "sluice_repairs_total", "part="+part)
-		n.pod.Await(t, lab.UDP, to)
-		n.Node1.Await(t, lab.UDP, to)
+		for _, protocol := range lab.Protocols {
+			n.pod.Await(t, protocol, to)
+			n.Node1.Await(t, protocol, to)
+		}
+		conn, _ := n.pod.Open(t, lab.TCP, to)
+		n.Node1.AwaitCarrier(t, conn.Source(), "relay", nil)
 	}
 }

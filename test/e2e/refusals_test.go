@@ -52,7 +52,8 @@ func TestDropsAreCountedAndExplained(t *testing.T) {
 	l.Apply(t, local, guarded, &networkingv1.ServiceCIDR{
 		ObjectMeta: metav1.ObjectMeta{Name: "kubernetes"}, Spec: networkingv1.ServiceCIDRSpec{CIDRs: lab.ServiceNetwork.Strings()},
 	})
-	l.Node1.StartSluice(t)
+	// Only in this mode does kube-proxy drop what is for an unallocated address.
+	l.Node1.StartSluice(t, "--proxy-mode=nftables")
 
 	for _, c := range []struct {
 		from    *lab.Host

@@ -63,7 +63,7 @@ func TestAFailingEndpointIsSkippedUnlessAllAre(t *testing.T) {
 	servers[1].Close()
 	servers[2].Close()
 	for range 20 {
-		expectOutcome(t, client.Host, lab.TCP, to, lab.Reset)
+		expectOutcome(t, client.Host, lab.TCP, to, lab.Refused)
 	}
 	failures := lab.Inspect[struct{ Failures []struct{ Reason string } }](t, l.Node1, "flows", "--failed").Failures
 	if len(failures) != 20 || failures[0].Reason != "relay-failed" {

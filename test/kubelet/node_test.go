@@ -14,11 +14,11 @@ import (
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
-// inventory lists, line by line, all that a proxy could leave on the node, but for firewall rules.
+// inventory lists, line by line, all that a proxy could leave on the node, but for kube-proxy's rules.
 func (c *cluster) inventory(t *testing.T) []string {
 	output, err := c.tryIn(c.node, "sh", "-ec", `ip -brief link; tc qdisc show
 		for family in -4 -6; do ip $family rule; ip $family route show table all; done
-		ss --no-header --listening --tcp --udp --numeric | awk '$5 ~ /:10260$/'`)
+		nft list tables | awk '/sluice/'`)
 	lab.Must(t, err)
 	lines := strings.Split(output, "\n")
 	for _, dir := range []string{"sys/fs/bpf", "run/sluice"} {

@@ -179,7 +179,8 @@ func OutcomeOf(err error) Outcome {
 	switch {
 	case err == nil:
 		return Answered
-	case errors.Is(err, syscall.ECONNREFUSED):
+	// A UDP sender on the node itself hears of a rule that rejects it as EPERM.
+	case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.EPERM):
 		return Refused
 	case errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE):
 		return Reset

@@ -79,7 +79,7 @@ func TestAFailedTakeoverLeavesNothingOpen(t *testing.T) {
 	s.client.Open(t, lab.TCP, s.web.ClusterIP(lab.IPv4))
 	before := s.workingHoldings(t, old)
 	for range 4 {
-		s.Node1.LaunchSluice(t, "--relay-port=10999").AwaitExit(t)
+		failToTakeOver(t, s.Node1)
 	}
 	awaitAtMost(t, old, before)
 }

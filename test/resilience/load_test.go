@@ -7,6 +7,7 @@ import (
 	"log"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -50,6 +51,17 @@ func takeOver(t *testing.T, old *lab.Sluice, flags ...string) *lab.Sluice {
 	old.AwaitLog(t, "a later daemon serves this node")
 	old.Stop(t)
 	return next
+}
+
+// failToTakeOver runs a successor that writes the maps and gets the old daemon's sockets, and then cannot attach.
+func failToTakeOver(t *testing.T, node *lab.Node, flags ...string) {
+	t.Helper()
+	const withoutSysctls = `mount -t tmpfs none /proc/sys/net/ipv4 && exec "$@"`
+	args := append([]string{"--mount", "sh", "-c", withoutSysctls, "sh", lab.Binary(t)}, node.SluiceArgs(flags...)...)
+	failed := node.Spawn(t, "unshare", args...)
+	if code := failed.AwaitExit(t); code != 1 || !strings.Contains(failed.Log(), "set up the relay's namespace") {
+		t.Fatalf("the successor exited with %d:\n%s", code, failed.Log())
+	}
 }
 
 // load repeats work in the background until it is stopped. Any failure fails the test.

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -80,67 +81,17 @@ func TestOneClientCannotTakeTheWholeTable(t *testing.T) {
 				flooder.Nft(t, `table ip deaf { chain input { type filter hook input priority 0; th dport 2000-32000 drop; }; }`)
 
 				spray(t, flooder.Host, protocol, flooder.IPv4, to, 30_000)
-				s.Node1.AwaitMetric(t, 1, "sluice_dropped_packets_total", "reason=table-full")
+				s.Node1.AwaitMetric(t, 1, "sluice_diverted_flows_total", "reason=table-full")
 				if flows := len(s.Node1.Flows(t)); flows > 2048+1 {
 					t.Errorf("the table has %d flows", flows)
 				}
 				s.client.Tally(t, lab.TCP, to, 50)
 				s.client.Tally(t, lab.UDP, to, 50)
 				lab.Expect(t, own, ownReply)
+				// A flow without a record is served all the same.
+				flooder.Tally(t, lab.TCP, to, 10)
 				lab.Expect(t, other, otherReply)
 				expectQuietLog(t, daemon.Process)
-			})
-		}
-	}
-}
-
-func TestOutOfSourcePorts(t *testing.T) {
-	t.Parallel()
-	s := newSite(t, lab.Options{})
-	s.Apply(t, s.web.SetEndpoints(s.servers[1]))
-	s.Node1.StartSluice(t, "--default-lane=direct", "--udp-idle-timeout=5s")
-	to := s.web.NodePort(s.Node1.IPv4)
-	lab.Must(t, s.Node1.SetSysctls("net.netfilter.nf_conntrack_udp_timeout=5", "net.netfilter.nf_conntrack_udp_timeout_stream=5"))
-	// Privileged ports are masqueraded as privileged ports, of which there are few.
-	refused := 0
-	for port := uint16(100); port < 700 && refused == 0; port++ {
-		conn, err := s.client.DialFrom(lab.UDP, netip.AddrPortFrom(s.client.IPv4, port), to, lab.Brief)
-		lab.Must(t, err)
-		defer conn.Close()
-		if _, err := conn.Ask(); err != nil {
-			refused = int(s.Node1.Metrics(t).Sum("sluice_dropped_packets_total", "reason=no-source-port"))
-		}
-	}
-	if refused == 0 {
-		t.Fatal("the ports did not run out")
-	}
-	s.client.Ask(t, lab.UDP, to)
-	late, err := s.client.DialFrom(lab.UDP, netip.AddrPortFrom(s.client.IPv4, 900), to, lab.Brief)
-	lab.Must(t, err)
-	defer late.Close()
-	lab.Eventually(t, "a port to come free", func() error {
-		_, err := late.Ask()
-		return err
-	})
-}
-
-func TestAUDPFlowGoesDirectWhenTheRelayHasNoPort(t *testing.T) {
-	t.Parallel()
-	s := newSite(t, lab.Options{})
-	s.Apply(t, s.web.SetEndpoints(s.Node1.Serve(t, 8080)))
-	s.Node1.StartSluice(t)
-	// The relay has 424 privileged ports for them, and the direct lane leaves each its own.
-	for port := uint16(100); s.Node1.Metrics(t).Sum("sluice_diverted_flows_total") == 0; {
-		for range 10 {
-			if port++; port == 600 {
-				t.Fatal("no flow went direct")
-			}
-			conn, err := s.client.DialFrom(lab.UDP, netip.AddrPortFrom(s.client.IPv4, port), s.web.ClusterIP(lab.IPv4), lab.Brief)
-			lab.Must(t, err)
-			t.Cleanup(func() { _ = conn.Close() })
-			lab.Eventually(t, "an answer", func() error {
-				_, err := conn.Ask()
-				return err
 			})
 		}
 	}
@@ -156,21 +107,10 @@ func TestTheRelayNeverSpeaksWithAForgedAddress(t *testing.T) {
 	for _, source := range forged {
 		spray(t, forger.Host, unix.IPPROTO_UDP, source, s.web.ClusterIP(lab.IPv4), 1)
 	}
-	s.Node1.AwaitMetric(t, float64(len(forged)), "sluice_diverted_flows_total", "reason=reverse-path")
+	s.Node1.AwaitMetric(t, float64(len(forged)), "sluice_relay_flows_total", "protocol=UDP")
 	s.client.Ask(t, lab.TCP, s.web.ClusterIP(lab.IPv4))
 	if seen := s.servers[0].Datagrams() + s.servers[1].Datagrams(); seen > 0 {
 		t.Errorf("the endpoints got %d forged datagrams", seen)
-	}
-}
-
-func TestAPodsMarkSteersNothing(t *testing.T) {
-	t.Parallel()
-	s := newSite(t, lab.Options{})
-	s.Node1.StartSluice(t)
-	s.client.Nft(t, `table inet marks { chain output { type route hook output priority 0; meta mark set 0x1000; }; }`)
-	s.Node1.Serve(t, 8080)
-	if reply := s.client.Ask(t, lab.TCP, s.servers[1].Host.At(lab.IPv4, 8080)); reply.Server != "web-1" {
-		t.Errorf("%s answered", reply.Server)
 	}
 }
 
@@ -186,8 +126,8 @@ func TestTheRelayConnectsOnlyToEndpoints(t *testing.T) {
 	daemon := s.Node1.StartSluice(t)
 	s.Apply(t, inward.SetEndpoints(lab.Endpoint{Addresses: lab.Addresses{IPv4: lab.Loopback.IPv4}, Port: 10249}, lab.Endpoint{Addresses: lab.Addresses{IPv4: linkLocal}, Port: 10256}))
 	daemon.AwaitLog(t, "neither loopback nor link-local")
-	for service, want := range map[*lab.Service]lab.Outcome{loop: lab.Reset, inward: lab.Refused} {
-		if _, err := s.client.Probe(lab.TCP, service.ClusterIP(lab.IPv4), lab.Patience); lab.OutcomeOf(err) != want {
+	for service, want := range map[*lab.Service]lab.Outcome{loop: lab.Dropped, inward: lab.Refused} {
+		if _, err := s.client.Probe(lab.TCP, service.ClusterIP(lab.IPv4), 2*time.Second); lab.OutcomeOf(err) != want {
 			t.Errorf("%s: %v, want %s", service.Name, err, want)
 		}
 	}

@@ -56,11 +56,8 @@ func TestAFailedSuccessorLeavesTheOldDaemonServing(t *testing.T) {
 	s.Node1.StartSluice(t, "--handoff=false")
 	conn, reply := s.client.Open(t, lab.TCP, s.web.ClusterIP(lab.IPv4))
 
-	// It gets as far as writing the maps from no Services at all, and fails on the old daemon's sockets.
-	failed := s.Node1.LaunchSluice(t, "--relay-port=10999", "--manifests="+t.TempDir())
-	if code := failed.AwaitExit(t); code != 1 {
-		t.Fatalf("the successor exited with %d:\n%s", code, failed.Log())
-	}
+	// It empties the maps, since it knows no Services at all.
+	failToTakeOver(t, s.Node1, "--manifests="+t.TempDir())
 	s.Node1.AwaitMetric(t, 1, "sluice_takeovers_total", "result=failed")
 	lab.Expect(t, conn, reply)
 	s.Node1.Await(t, lab.TCP, s.web.NodePort(lab.Loopback.IPv4))

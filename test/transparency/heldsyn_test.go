@@ -82,7 +82,7 @@ func exceedBound(t *testing.T, w *world, clients []*impatientClient, to netip.Ad
 	before := diverted()
 	send(each)
 	lab.Eventually(t, fmt.Sprintf("the relay to hold %d SYNs and divert the rest", want), func() error {
-		held := lab.Inspect[struct{ Flows struct{ Relay int } }](t, w.node, "status").Flows.Relay
+		held := len(w.node.Flows(t, "--carrier=relay"))
 		excess := diverted() - before
 		if held == want && excess > 0 {
 			return nil

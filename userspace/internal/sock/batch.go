@@ -132,11 +132,12 @@ func (out *Outbox) makeRoom(size int) int {
 	return len(out.packets)
 }
 
+var linkToNode = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: contract.RelayLinkIndex}
+
 func (out *Outbox) queueFrame(start int) {
 	out.describe(out.count, out.packets[start:], 0)
-	// The socket is bound to its link.
 	header := &out.messages[out.count].header
-	header.Name, header.Namelen = nil, 0
+	header.Name, header.Namelen = (*byte)(unsafe.Pointer(&linkToNode)), unix.SizeofSockaddrLinklayer
 	out.count++
 }
 

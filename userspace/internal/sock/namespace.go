@@ -16,9 +16,6 @@ func init() { runtime.LockOSThread() }
 
 const ownNamespace = "/proc/thread-self/ns/net"
 
-// linkIndex is that of the one link in the relay's namespace.
-const linkIndex = 2
-
 // Namespace is the relay's network namespace, in which every address is local. It has no
 // firewall and no ports but the relay's. It lives for as long as any process holds it or one
 // of its sockets. Its methods are safe for concurrent use, except for Close.
@@ -128,18 +125,16 @@ func OpenTransparent(family model.Family, kind, protocol int) (FD, error) {
 	return fd, nil
 }
 
-// OpenFrames makes a packet socket that sends frames to the node, and receives nothing.
+// OpenFrames makes a packet socket that receives nothing. Each frame must name the link to
+// the node, since a socket that was bound to it would stay dead once the link is made anew.
 func (n *Namespace) OpenFrames() (FD, error) {
 	fd := None
 	err := n.WithinFromMain(func() error {
 		raw, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		if fd = FD(raw); err != nil {
-			return err
-		}
-		return unix.Bind(raw, &unix.SockaddrLinklayer{Ifindex: linkIndex})
+		fd = FD(raw)
+		return err
 	})
 	if err != nil {
-		fd.Close()
 		return None, fmt.Errorf("open a packet socket in the relay's namespace (needs CAP_NET_RAW): %w", err)
 	}
 	fd.EnlargeSendBuffer()

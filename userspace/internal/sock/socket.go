@@ -71,6 +71,19 @@ func (fd FD) enlarge(forced, limited int) {
 // Bind gives the socket its local address.
 func (fd FD) Bind(addr netip.AddrPort) error { return fd.withAddr(unix.SYS_BIND, addr) }
 
+// BindAnyPort is for a socket that eBPF delivers to, which must be bound. It takes a free port
+// of loopback, whether or not that link has the family's address.
+func (fd FD) BindAnyPort(family model.Family) error {
+	anyAddress := Option{unix.SOL_IP, unix.IP_FREEBIND, 1}
+	if family == model.IPv6 {
+		anyAddress = Option{unix.SOL_IPV6, unix.IPV6_FREEBIND, 1}
+	}
+	if err := fd.Set(anyAddress); err != nil {
+		return err
+	}
+	return fd.Bind(netip.AddrPortFrom(Loopback(family), 0))
+}
+
 // Connect starts a connection. The socket turns writable when that has ended.
 func (fd FD) Connect(addr netip.AddrPort) error {
 	if err := fd.withAddr(unix.SYS_CONNECT, addr); err != unix.EINPROGRESS { //nolint:errorlint // a bare errno

@@ -41,7 +41,7 @@ func openListener(family model.Family) (sock.FD, error) {
 	if err != nil {
 		return sock.None, err
 	}
-	if err = fd.Bind(netip.AddrPortFrom(sock.Loopback(family), 0)); err == nil {
+	if err = fd.BindAnyPort(family); err == nil {
 		// Accepted sockets inherit this, and so do not keep a host process from binding their NodePort.
 		err = fd.Set(reuseAddress)
 	}

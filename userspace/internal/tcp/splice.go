@@ -15,11 +15,12 @@ import (
 // splice puts the relay between two peers whose handshake is one SYN-ACK from its end.
 // If it cannot, the kernel carries the connection, and the peers notice nothing.
 func (r *dialer) splice(event *contract.Handshake) {
-	if !r.quota.hasRoom() {
+	client, fits := event.Flow.Client.Addr(), r.quota.hasRoom()
+	if withinShare := r.quota.take(client); !fits || !withinShare {
+		r.quota.give(client)
 		_ = r.config.Kernel.SendDirect(event.Flow.ID, &event.Header, contract.RelayFull) // or the flow has gone
 		return
 	}
-	r.quota.take(event.Flow.Client.Addr())
 	owner := r.leastLoaded()
 	c := owner.newConn(event.Flow, r.loop.Now())
 	if owner == r.worker {

@@ -3,7 +3,6 @@ package udp
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -64,8 +63,7 @@ func prepareReceiver(fd sock.FD, family model.Family) error {
 		destination = sock.Option{Level: unix.SOL_IPV6, Name: unix.IPV6_RECVORIGDSTADDR, Value: 1}
 	}
 	fd.EnlargeReceiveBuffer()
-	// eBPF delivers only to a socket that is bound, to any port.
-	return errors.Join(fd.Set(destination), fd.Bind(netip.AddrPortFrom(sock.Loopback(family), 0)))
+	return errors.Join(fd.Set(destination), fd.BindAnyPort(family))
 }
 
 func prepareSender(fd sock.FD, family model.Family) error {
@@ -83,7 +81,7 @@ func prepareSender(fd sock.FD, family model.Family) error {
 	dropAll := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}
 	return errors.Join(
 		unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &dropAll}),
-		fd.Bind(netip.AddrPortFrom(sock.Loopback(family), 0)),
+		fd.BindAnyPort(family),
 	)
 }
 

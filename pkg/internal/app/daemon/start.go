@@ -131,10 +131,10 @@ const format1Overlap = 300 * time.Millisecond
 // connections, but not those that still wait in its listener.
 func (d *daemon) succeedFormat1(node *takeover.Node) error {
 	relay := d.data.Load().relay
-	if err := d.attach(); err != nil {
+	if err := relay.Start(); err != nil {
 		return err
 	}
-	if err := relay.Start(); err != nil {
+	if err := d.attach(); err != nil {
 		return err
 	}
 	time.Sleep(format1Overlap)

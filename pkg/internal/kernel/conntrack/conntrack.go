@@ -113,6 +113,26 @@ func (t *Table) Loosen(client, frontend netip.AddrPort) error {
 	return nil
 }
 
+// KeepUntranslated makes sure that a flow has an entry, since no NAT rule sees the packets of one
+// that has. A new entry translates nothing. That of a UDP flow lasts another minute at least.
+func (t *Table) KeepUntranslated(protocol model.Protocol, client, frontend netip.AddrPort) error {
+	const udpSeconds, tcpSeconds = 60, 24 * 60 * 60
+	flags, seconds := unix.NLM_F_CREATE, uint32(udpSeconds)
+	if protocol != model.UDP {
+		flags, seconds = flags|unix.NLM_F_EXCL, tcpSeconds
+	}
+	reply := tuple{protocol, frontend, client}.attribute()
+	reply.Type = unix.NLA_F_NESTED | nl.CTA_TUPLE_REPLY
+	request := newRequest(nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_ACK|flags, model.FamilyOf(client.Addr()))
+	request.AddData(tuple{protocol, client, frontend}.attribute())
+	request.AddData(reply)
+	request.AddData(nl.NewRtAttr(nl.CTA_TIMEOUT, nl.BEUint32Attr(seconds)))
+	if err := t.execute(request); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("add conntrack entry %s %s to %s: %w", protocol, client, frontend, err)
+	}
+	return nil
+}
+
 // change sends a request about the entry that has a tuple.
 func (t *Table) change(operation int, original tuple, others ...*nl.RtAttr) error {
 	if !original.isValid() {

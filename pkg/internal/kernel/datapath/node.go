@@ -13,7 +13,6 @@ import (
 )
 
 const (
-	loopbackIndex = 1
 	// dnsCacheLink is where NodeLocal DNSCache puts the DNS Service's address.
 	dnsCacheLink = "nodelocaldns"
 )
@@ -113,7 +112,7 @@ func (w *Writer) writeLinks() error {
 	if w.host == nil {
 		return nil
 	}
-	want := map[uint32]bpf.CLink{loopbackIndex: {Flags: uint16(bpf.CLinkFlagLINK_KNOWN | bpf.CLinkFlagLINK_ETHERNET | bpf.CLinkFlagLINK_LOOPBACK)}}
+	want := map[uint32]bpf.CLink{}
 	for i := range w.host.Links {
 		want[uint32(w.host.Links[i].Index)] = linkEntry(&w.host.Links[i], w.node.Pods)
 	}
@@ -155,6 +154,7 @@ func linkEntry(link *hostnet.Link, pods model.PodDetector) bpf.CLink {
 	}
 	detected := routedName == pods.Bridge || pods.InterfacePrefix != "" && strings.HasPrefix(routedName, pods.InterfacePrefix)
 	entry.Flags = uint16(bpf.CLinkFlagLINK_KNOWN | flagIf(link.MAC != nil, bpf.CLinkFlagLINK_ETHERNET) |
+		flagIf(link.Loopback, bpf.CLinkFlagLINK_LOOPBACK) |
 		flagIf(link.Bridge != nil, bpf.CLinkFlagLINK_BRIDGED) |
 		flagIf(link.Pod, bpf.CLinkFlagLINK_POD) |
 		flagIf(detected, bpf.CLinkFlagLINK_DETECTED) |

@@ -74,8 +74,7 @@ func (s *sender) sendFrame(route *contract.Route, header []byte) error {
 	if !s.hasFrames {
 		return errors.New("the relay has not started")
 	}
-	_, err := unix.Write(s.frames, b)
-	return err
+	return unix.Sendto(s.frames, b, 0, &unix.SockaddrLinklayer{Ifindex: contract.RelayLinkIndex})
 }
 
 // sendFromNode sends the segment through the node's OUTPUT hook and routes.

@@ -56,7 +56,7 @@ func (d *Datapath) deleteStaleUDP() error {
 	}
 	old := d.kernel.format1.Load()
 	deleted, err := d.kernel.conntrack.DeleteUDP(func(client, frontend, endpoint netip.AddrPort) bool {
-		return d.isStale(frontend, endpoint, gone) && (old == nil || !old.Has(toTuple(model.UDP, client, frontend)))
+		return d.isStale(client.Addr(), frontend, endpoint, gone) && (old == nil || !old.Has(toTuple(model.UDP, client, frontend)))
 	})
 	if deleted > 0 {
 		d.log.Debug("deleted stale UDP entries from conntrack", "entries", deleted)
@@ -77,7 +77,7 @@ func (w *Writer) takeGoneUDP() (gone map[bpf.CFrontendKey]bool, serving bool) {
 }
 
 // isStale reports whether an entry for the frontend leads anywhere but to one of its endpoints.
-func (w *Writer) isStale(frontend, endpoint netip.AddrPort, gone map[bpf.CFrontendKey]bool) bool {
+func (w *Writer) isStale(client netip.Addr, frontend, endpoint netip.AddrPort, gone map[bpf.CFrontendKey]bool) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	key := frontendKey(model.UDP, frontend)
@@ -94,7 +94,19 @@ func (w *Writer) isStale(frontend, endpoint netip.AddrPort, gone map[bpf.CFronte
 	if !found {
 		return gone[key] && endpoint != frontend
 	}
-	return !w.members.entries[bpf.CMemberKey{PortId: entry.PortId, Endpoint: toEndpoint(endpoint)}].KeepsFlows
+	// Any other client keeps an endpoint that is no longer ready until it sends again, and so gets a late reply.
+	member, listed := w.members.entries[bpf.CMemberKey{PortId: entry.PortId, Endpoint: toEndpoint(endpoint)}]
+	return !listed || w.isLocal(toAddress(client)) && !member.KeepsFlows
+}
+
+func (w *Writer) isLocal(address bpf.CAddress) bool {
+	return bpf.CAddressFlag(w.addresses.entries[address])&bpf.CAddressFlagADDRESS_LOCAL != 0
+}
+
+func (w *Writer) isNodeAddress(address bpf.CAddress) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.isLocal(address)
 }
 
 func (w *Writer) keepsFlows(key bpf.CMemberKey) bool {

@@ -30,10 +30,31 @@ func (d *Datapath) adoptFormat1() (err error) {
 		old, err = format1.OpenAdopted(d.collection.Maps)
 		d.kernel.format1.Store(old)
 	}
+	if err == nil && old != nil {
+		err = d.shieldFormat1(old)
+	}
 	if err != nil {
 		return err
 	}
 	return d.editSettings(func(s *bpf.CSettings) { s.HasFormat1 = old != nil })
+}
+
+// shieldFormat1 keeps the nftables table from translating flows of format 1. The packets of the node's
+// own clients, and those for the old relay, pass netfilter with the frontend's address. They may have no
+// conntrack entry: the node may have had no use for conntrack, or the entry may be about to expire.
+func (d *Datapath) shieldFormat1(old *format1.Table) error {
+	var errs []error
+	err := old.Each(func(flow *format1.Flow, _ uint8) {
+		outer := &flow.Legs[format1.OuterLeg]
+		if carriers[flow.Carrier] == InGo || d.isNodeAddress(outer.Src) {
+			client, frontend := tupleEnds(outer)
+			errs = append(errs, d.kernel.conntrack.KeepUntranslated(model.Protocol(outer.Protocol), client, frontend))
+		}
+	})
+	if lost := errors.Join(errs...); lost != nil {
+		d.log.Warn("some flows of format 1 may be lost", "error", lost)
+	}
+	return err
 }
 
 // Upgrades reports whether the node's last daemon used format 1.
@@ -70,8 +91,10 @@ func (d *Datapath) sweepFormat1() error {
 		return nil
 	}
 	remain, err := old.Sweep(func(middle *bpf.CTuple) error { return d.kernel.conntrack.Loosen(tupleEnds(middle)) })
+	// The entries of the flows that have ended must not keep their clients from being translated.
+	defer d.reviewUDP()
 	if remain || err != nil {
-		return err
+		return errors.Join(err, d.shieldFormat1(old))
 	}
 	if err := d.editSettings(func(s *bpf.CSettings) { s.HasFormat1 = false }); err != nil {
 		return err
@@ -93,7 +116,10 @@ type inheritedFlows struct {
 }
 
 func (i *inheritedFlows) put(flow *format1.Flow) {
-	dial := flow.Legs[format1.MiddleLeg]
+	dial := flow.Legs[format1.WireLeg]
+	if dial.Dport == 0 {
+		dial = flow.Legs[format1.MiddleLeg]
+	}
 	if dial.Dport == 0 {
 		return
 	}

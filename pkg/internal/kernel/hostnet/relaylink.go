@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
 )
 
@@ -20,10 +21,6 @@ const (
 )
 
 const (
-	// innerIndex is the ifindex of InnerLink, unless it is taken. A tunnel module,
-	// such as ipip, puts a link that cannot be removed into every new namespace.
-	// InnerLink then has spareInnerIndex, so its index is still the same after a repair.
-	innerIndex, spareInnerIndex = 2, 1000
 	// relayMTU is the largest that a veth takes, so that a packet of any link fits.
 	relayMTU = 65535
 	// noAddressGeneration is IN6_ADDR_GEN_MODE_NONE: the link gets no IPv6 link-local address.
@@ -93,10 +90,7 @@ func (k *keeper) makeRelayLink() (outer, inner netlink.Link, err error) {
 		return nil, nil, err
 	}
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.Index, attrs.MTU, attrs.HardwareAddr = InnerLink, innerIndex, relayMTU, innerMAC
-	if _, err := k.relay.kernel.LinkByIndex(innerIndex); err == nil {
-		attrs.Index = spareInnerIndex
-	}
+	attrs.Name, attrs.Index, attrs.MTU, attrs.HardwareAddr = InnerLink, contract.RelayLinkIndex, relayMTU, innerMAC
 	veth := netlink.NewVeth(attrs)
 	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = RelayLink, outerMAC, netlink.NsFd(k.node.fd())
 	err = k.relay.kernel.LinkAdd(veth)

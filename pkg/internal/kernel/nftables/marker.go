@@ -35,9 +35,6 @@ func markerOf(family model.Family) marker {
 	return marker{netip.MustParseAddr("100::51ce"), unix.RTN_PROHIBIT} // RFC 6666 reserves 100::/64 for discarding.
 }
 
-// IsMarker reports whether a route of sluice's protocol to this address is one that SetActive looks after.
-func IsMarker(addr netip.Addr) bool { return addr.Unmap() == markerOf(model.FamilyOf(addr)).addr }
-
 func (m marker) route() *netlink.Route {
 	bits := m.addr.BitLen()
 	route := &netlink.Route{

@@ -115,10 +115,14 @@ func (c *contents) entryChains() []chain {
 
 	for _, f := range c.families {
 		const comment = "the priority now names a pool"
-		pool.add(comment, f.matches(), f.frontendKey(), through(f.pools), storePriority(), goTo(chainDraw))
+		pool.add(comment, f.matches(), f.frontendKey(), through(f.pools), storePriority(), jump(chainDraw))
 		nodePort.add(comment, f.matches(), portKey(register), through(f.nodePortPools),
-			storePriority(), goTo(chainDraw))
+			storePriority(), jump(chainDraw))
 	}
+	pool.add("", goTo(chainTranslate))
+	// kube-proxy refuses these as they come in, so a UDP sender gets no EPERM.
+	nodePort.add("with no endpoints, the node's own stack refuses", priorityIs(Refuse), clearPriority())
+	nodePort.add("", goTo(chainTranslate))
 	return []chain{tagged, frontend, nodePort, pool}
 }
 
@@ -131,7 +135,6 @@ func (c *contents) drawChain() chain {
 		ch.add("", randomChoice(modulus), through(c.choices), storePriority())
 	}
 	ch.rules[0].comment = "try random positions in ever smaller ranges until the pool has one"
-	ch.add("", goTo(chainTranslate))
 	return ch
 }
 
@@ -155,9 +158,11 @@ func (c *contents) translateChain() chain {
 	ch.add("the endpoint has gone", priorityLike(EndpointTag), verdict(expr.VerdictDrop))
 	ch.add("sluice chose to drop", priorityIs(Drop), verdict(expr.VerdictDrop))
 	ch.add("the Service has no endpoints", priorityIs(Refuse), goTo(chainRefuse))
-	ch.add("the pool is empty: clear its tag", constant(hostOrder(0)), storePriority())
+	ch.add("the pool is empty: clear its tag", clearPriority())
 	return ch
 }
+
+func clearPriority() clause { return slices.Concat(constant(hostOrder(0)), storePriority()) }
 
 func refuseChain() chain {
 	ch := chain{name: chainRefuse}
