@@ -137,13 +137,13 @@ func (r *dialRig) port() *balance.Port { return r.registry.Port(web.ID()) }
 
 // steps are what can happen to theFlow.
 var steps = map[string]func(*dialRig){
-	"SYN":       func(r *dialRig) { r.connect(theFlow, modest) },
+	"SYN":       func(r *dialRig) { r.connect(theFlow, greedy) },
 	"SYN again": func(r *dialRig) { r.report(contract.Opened, theFlow) },
 	// netfilter has sent such a SYN to an endpoint already.
 	"node's SYN": func(r *dialRig) {
 		r.kernel.nameOf(endpoint(0))
 		r.kernel.flows[theFlow] = contract.Flow{
-			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(modest, 4000), Frontend: frontend,
+			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend,
 			Endpoint: endpoint(0), FromNode: true,
 		}
 		r.report(contract.Opened, theFlow)
@@ -163,6 +163,12 @@ var steps = map[string]func(*dialRig){
 		d.Due()
 	},
 	"answer": func(r *dialRig) { r.report(contract.AcceptedInKernel, theFlow) },
+	"answer to a greedy client": func(r *dialRig) {
+		for range r.quota.capacity / 2 {
+			r.quota.take(greedy)
+		}
+		r.report(contract.Accepted, theFlow)
+	},
 	"answer to a full relay": func(r *dialRig) {
 		r.quota.capacity = 0
 		r.report(contract.Accepted, theFlow)
@@ -216,6 +222,7 @@ func TestDialling(t *testing.T) {
 		{3, "SYN, SYN again, answer", "A for 250ms", 0},
 		{3, "SYN, refusal, late refusal, answer", "A for 250ms, B for 500ms", 0},
 		{3, "SYN, answer to a full relay", "A for 250ms, full with its segment", 0},
+		{3, "SYN, answer to a greedy client", "A for 250ms, full with its segment", 0},
 
 		// The client hears the refusal of a last attempt.
 		{1, "SYN, refusal", "last A for 5s", 1},

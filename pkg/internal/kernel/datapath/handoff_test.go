@@ -69,12 +69,12 @@ func (g generator) connection(r *rig) connection {
 // splice plays a handshake, and leaves the connection in the relay.
 func (r *rig) splice(g generator) connection {
 	c := g.connection(r)
-	r.expectVerdict("the SYN", arriving, c.first.frame(), drop)
+	r.expectHeld("the SYN", arriving, c.first.frame())
 	opened := r.expectEvent(contract.Opened)
 	c.id = opened.Flow.ID
 	_, err := r.kernel.Dial(c.id, &opened.Header, contract.Attempt{Endpoint: c.route.endpoint, Timeout: time.Hour})
 	must(r.t, err)
-	r.expectVerdict("the SYN-ACK", forwarded, c.endpoint.syn(syn|ack).frame(), drop)
+	r.expectHeld("the SYN-ACK", forwarded, c.endpoint.syn(syn|ack).frame())
 	must(r.t, r.kernel.Splice(c.id, &r.expectEvent(contract.Accepted).Header))
 	r.expectVerdict("the ACK", arriving, c.client.say(0, 0, "").frame(), next)
 	return c

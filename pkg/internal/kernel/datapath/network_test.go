@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/internal/netlab"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
@@ -46,10 +47,10 @@ func newNetwork(t *testing.T) *network {
 	must(t, err)
 	t.Cleanup(n.far.Close)
 	must(t, n.node.Forward())
-	must(t, n.node.SetSysctls("net.ipv6.conf.default.accept_dad=0"))
 	must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable))
 
-	n.clients, n.endpoints, n.relay = n.addWire("clients"), n.addWire("endpoints"), n.addWire("relay")
+	n.relay = n.addWire("relay", contract.RelayLinkIndex)
+	n.clients, n.endpoints = n.addWire("clients", 0), n.addWire("endpoints", 0)
 	must(t, n.node.AddAddresses("endpoints", netlab.Only(nodeAddrs[model.IPv4]), netlab.Only(nodeAddrs[model.IPv6])))
 	n.attach(n.relay, netlink.HANDLE_MIN_INGRESS, bpf.CProgSluiceReturn)
 	for network, w := range map[byte]*wire{clientNet: n.clients, endpointNet: n.endpoints} {
@@ -66,26 +67,44 @@ func newNetwork(t *testing.T) *network {
 		hostnet.Link{Index: n.endpoints.near.Index, MAC: n.endpoints.near.HardwareAddr, PlainIngress: true},
 	)
 
-	n.tap = n.packetSocket(&unix.SockaddrLinklayer{Protocol: be.Uint16([]byte{unix.ETH_P_ALL, 0})})
+	n.tap = n.packetSocket()
 	t.Cleanup(func() { _ = unix.Close(n.tap) })
+	must(t, unix.Bind(n.tap, &unix.SockaddrLinklayer{Protocol: native.Uint16([]byte{0, unix.ETH_P_ALL})}))
 	must(t, unix.SetsockoptInt(n.tap, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1))
-	n.kernel.UseFrames(n.packetSocket(&unix.SockaddrLinklayer{Ifindex: n.relay.far.Index}))
+	n.kernel.UseFrames(n.packetSocket())
 	n.openRelay()
 	must(t, n.StandBy(false))
 	return n
 }
 
-func (n *network) addWire(name string) *wire {
-	must(n.t, netlab.Connect(netlab.End{In: n.node, Name: name}, netlab.End{In: n.far, Name: name}, 0))
+// addWire makes a veth. With an index of zero, the kernel chooses one.
+func (n *network) addWire(name string, farIndex int) *wire {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.Index = name, farIndex
+	veth := netlink.NewVeth(attrs)
+	veth.PeerName, veth.PeerNamespace = name, netlink.NsFd(n.node.FD())
+	must(n.t, n.far.Netlink().LinkAdd(veth))
 	n.t.Cleanup(func() { must(n.t, n.node.DeleteLink(name)) })
-	near, err := n.node.Link(name)
-	must(n.t, err)
-	far, err := n.far.Link(name)
-	must(n.t, err)
+	must(n.t, errors.Join(n.node.SetUp(name, true), n.far.SetUp(name, true)))
+	w := &wire{n.awaitLink(n.node, name), n.awaitLink(n.far, name)}
 	must(n.t, netlink.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
-		LinkIndex: near.Attrs().Index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT,
+		LinkIndex: w.near.Index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT,
 	}}))
-	return &wire{near.Attrs(), far.Attrs()}
+	return w
+}
+
+// awaitLink waits for the kernel to notice the carrier. Until then, the link discards what it is given.
+func (n *network) awaitLink(ns *netlab.Namespace, name string) *netlink.LinkAttrs {
+	for deadline := time.Now().Add(patience); ; time.Sleep(time.Millisecond) {
+		link, err := ns.Link(name)
+		must(n.t, err)
+		if link.Attrs().OperState == netlink.OperUp {
+			return link.Attrs()
+		}
+		if time.Now().After(deadline) {
+			n.t.Fatalf("link %s has not come up", name)
+		}
+	}
 }
 
 func (n *network) attach(w *wire, parent uint32, program string) {
@@ -106,12 +125,11 @@ func (n *network) route(network byte, w *wire) {
 	}
 }
 
-func (n *network) packetSocket(at *unix.SockaddrLinklayer) (fd int) {
+func (n *network) packetSocket() (fd int) {
 	must(n.t, n.far.Do(func() (err error) {
 		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	}))
-	must(n.t, unix.Bind(fd, at))
 	return fd
 }
 

@@ -25,6 +25,8 @@ import (
 // The process's private namespace is the node of every test, so no two may run at once.
 func TestMain(m *testing.M) { netlab.Main(m) }
 
+const loopbackIndex = 1
+
 var nodeAddrs = map[model.Family]netip.Addr{
 	model.IPv4: netip.MustParseAddr("192.0.2.11"), model.IPv6: netip.MustParseAddr("2001:db8::11"),
 }
@@ -224,6 +226,14 @@ func (r *rig) expectVerdict(step string, at hook, frame []byte, want int32) resu
 		r.t.Fatalf("%s: verdict %d, want %d, for % x", step, got.verdict, want, frame)
 	}
 	return got
+}
+
+// expectHeld runs a segment that must be redirected to nowhere. One for the relay would get that link's MAC.
+func (r *rig) expectHeld(step string, at hook, frame []byte) {
+	r.t.Helper()
+	if got := r.expectVerdict(step, at, frame, redirect); !bytes.Equal(got.frame, frame) {
+		r.t.Fatalf("%s: % x became % x", step, frame, got.frame)
+	}
 }
 
 // open runs a direct flow's first packet, which must get its endpoint's tag and no other change.
