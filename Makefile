@@ -12,6 +12,7 @@ scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
 KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload
 # What the netfilter packages' tests need on those kernels. iptables loads its extensions from the directory.
 netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6tables-nft \
+	iptables-legacy-restore iptables-nft-restore ip6tables-legacy-restore ip6tables-nft-restore \
 	/usr/lib/x86_64-linux-gnu/xtables /etc/protocols
 SOAK ?= 20m
 
@@ -62,7 +63,7 @@ test-boot: setup build ## Load the programs and play the demo on Linux 6.1 and 6
 
 test-kernels: setup build ## Run the core scenarios on Linux 6.1 and 6.12, under QEMU
 	for kernel in 6.1 6.12; do \
-		CGO_ENABLED=0 go test -p 1 ./pkg/internal/kernel/{conntrack,nftables} -exec \
+		CGO_ENABLED=0 go test -p 1 ./pkg/internal/kernel/{conntrack,hostcheck,hostnet,nftables} -exec \
 			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 600 $(addprefix -f ,$(netfilter_tools))"; \
 		CGO_ENABLED=0 go test -v -tags qemu -parallel 1 -timeout 30m -run '$(KERNEL_TESTS)' ./test/e2e -exec \
 			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 1800 -f bash -f ip -f nft -f tc -f wg -f $(CURDIR)/bin/sluice -e SLUICE_BINARY=$(CURDIR)/bin/sluice -e SLUICE_LAB_PATIENCE=3m"; \

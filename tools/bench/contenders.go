@@ -17,7 +17,6 @@ const (
 	sluice       = "sluice"
 	sluiceInGo   = "sluice --handoff=false"
 	sluiceDirect = "sluice direct"
-	sluiceMixed  = "sluice direct, beside the relay"
 	sluiceDNS    = "sluice --dns-search=shortcut"
 )
 
@@ -27,8 +26,6 @@ type contender struct {
 	// mode is set for kube-proxy, and flags for sluice.
 	mode  lab.KubeProxyMode
 	flags []string
-	// lane is an annotation for the measured Services. That of the echo server has none.
-	lane string
 	// carrier is the one of sluice's that must move the bytes of a lasting flow.
 	carrier string
 	// rival is true of the second build of sluice.
@@ -40,7 +37,6 @@ var contenders = []contender{
 	{name: nftables, mode: lab.NFTables},
 	{name: sluice, flags: []string{"--default-lane=auto"}, carrier: "handoff"},
 	{name: sluiceDirect, flags: []string{"--default-lane=direct"}, carrier: "direct"},
-	{name: sluiceMixed, flags: []string{"--default-lane=auto"}, lane: "direct", carrier: "direct"},
 	// The same contender twice shows how much of any difference is noise.
 	{name: nftables + ", again", mode: lab.NFTables},
 	{name: "kube-proxy iptables", mode: lab.IPTables},
@@ -118,11 +114,6 @@ func (c contender) enter(t lab.TB, withDNS bool) *entrant {
 	e := &entrant{contender: c, arena: newArena(t, lab.Options{APIServer: c.mode != "" || withDNS})}
 	if withDNS {
 		e.nameServer = e.startNameServer(t)
-	}
-	if c.lane != "" {
-		for port := range e.servers {
-			e.Apply(t, e.services[port].WithLane(c.lane))
-		}
 	}
 	e.proxy = c.start(t, e.arena)
 	e.client.Await(t, lab.TCP, e.address(echoPort))

@@ -25,7 +25,7 @@ var (
 	rounds     = flag.Int("rounds", 3, "how many times to measure everything")
 	seconds    = flag.Int("seconds", 2, "how long each contender gets of each workload")
 	ratesOnly  = flag.Bool("rates-only", false, "leave out the runs that measure latency")
-	rival      = flag.String("rival", "", "another build of sluice, whose `path` is run beside this one in the traffic suite")
+	rival      = flag.String("rival", "", "another build of sluice, whose `path` is run beside this one")
 	quick      = flag.Bool("quick", false, "compare sluice with kube-proxy on round trips, bulk and new connections, in about a minute")
 	output     = flag.String("output", "bench-results", "the `directory` for JSON, tables and charts")
 	publish    = flag.String("publish", "", "also put the figures into this Markdown `page`")

@@ -70,12 +70,14 @@ func compareAtScale(t lab.TB, table *results.Table) {
 	time.Sleep(5 * time.Second)
 	for round := range *rounds {
 		progress("scale: round %d of %d", round+1, *rounds)
-		scoped(t, func(t lab.TB) {
-			s := measureDaemon(t, changing, func() *lab.Process { return a.Node1.LaunchSluice(t).Process })
-			table.Add(results.Run{Contender: sluice, Round: round, Values: s.named(table)})
-		})
-		if result := a.Node1.CLI(t, "cleanup"); result.Code != 0 {
-			t.Fatalf("sluice cleanup: %s", result)
+		for _, build := range builds(t, round) {
+			scoped(t, func(t lab.TB) {
+				s := measureDaemon(t, changing, func() *lab.Process { return a.Node1.Spawn(t, build.path, a.Node1.SluiceArgs()...) })
+				table.Add(results.Run{Contender: build.name, Round: round, Values: s.named(table)})
+			})
+			if result := a.Node1.CLI(t, "cleanup"); result.Code != 0 {
+				t.Fatalf("sluice cleanup: %s", result)
+			}
 		}
 		scoped(t, func(t lab.TB) {
 			s := measureDaemon(t, changing, func() *lab.Process { return a.Node1.LaunchKubeProxy(t, lab.IPTablesLegacy) })
@@ -84,6 +86,20 @@ func compareAtScale(t lab.TB, table *results.Table) {
 		a.Node1.Exec(t, "sh", "-c", `for family in ip ip6; do for table in nat filter mangle; do
 			printf '*%s\nCOMMIT\n' $table | ${family}tables-legacy-restore; done; done`)
 	}
+}
+
+type build struct{ name, path string }
+
+// builds returns this sluice and any rival, which take turns to go first.
+func builds(t lab.TB, round int) []build {
+	all := []build{{sluice, lab.Binary(t)}}
+	if *rival != "" {
+		all = append(all, build{contender{name: sluice, rival: true}.title(), *rival})
+	}
+	if round%2 == 1 {
+		slices.Reverse(all)
+	}
+	return all
 }
 
 func sizeOf(set synthetic.Set) string { return fmt.Sprintf("%d × %d", set.Services, set.Endpoints) }

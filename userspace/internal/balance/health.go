@@ -39,7 +39,7 @@ func (p *Port) Failed(endpoint netip.AddrPort, now time.Time) {
 	// Attempts that were under way when a skip began do not lengthen it.
 	if h.strikes >= strikesToSkip && (h.onTrial || !h.skipped(now)) {
 		if h.skip == 0 {
-			p.registry.log.Info("skipping an endpoint that keeps failing", "service", p.Spec().Key.String(), "endpoint", endpoint)
+			p.logChange("skipping an endpoint that keeps failing", endpoint)
 		}
 		h.skip = min(max(2*h.skip, firstSkip), longestSkip)
 		h.until, h.onTrial = now.Add(h.skip), false
@@ -59,9 +59,15 @@ func (p *Port) Answered(endpoint netip.AddrPort) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.failing[endpoint].skip > 0 {
-		p.registry.log.Info("a skipped endpoint answers again", "service", p.Spec().Key.String(), "endpoint", endpoint)
+		p.logChange("a skipped endpoint answers again", endpoint)
 	}
 	delete(p.failing, endpoint)
+}
+
+func (p *Port) logChange(message string, endpoint netip.AddrPort) {
+	if p.registry.changeLog.Allow() {
+		p.registry.log.Info(message, "service", p.Spec().Key.String(), "endpoint", endpoint)
+	}
 }
 
 // IsSkipped reports whether new flows avoid the endpoint.

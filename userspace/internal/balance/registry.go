@@ -9,10 +9,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 )
+
+const changesLoggedAtOnce = 20
 
 // Registry holds the Service ports. It is safe for concurrent use.
 type Registry struct {
@@ -21,6 +25,8 @@ type Registry struct {
 	perService bool
 	skips      atomic.Uint64
 	departures atomic.Uint64
+	// changeLog paces the lines about skips. An endpoint under a SYN flood comes and goes many times a second.
+	changeLog *rate.Limiter
 
 	mu       sync.RWMutex
 	ports    map[model.PortID]*Port
@@ -31,7 +37,7 @@ type Registry struct {
 // share a set of counters.
 func NewRegistry(pins contract.Pins, log *slog.Logger, perService bool) *Registry {
 	return &Registry{
-		pins: pins, log: log, perService: perService,
+		pins: pins, log: log, perService: perService, changeLog: rate.NewLimiter(1, changesLoggedAtOnce),
 		ports: map[model.PortID]*Port{}, services: map[model.ServiceName][]*Port{},
 	}
 }
