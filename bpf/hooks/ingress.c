@@ -90,8 +90,10 @@ int sluice_ingress(struct __sk_buff *skb)
 	}
 	if (flow && p.place.from == ENDPOINT)
 		return from_endpoint(skb, &p, flow);
-	// Format 1 had no program at the ingress of loopback.
-	if (!flow && !(p.link_flags & LINK_LOOPBACK))
+	// Egress has just dealt with whatever else comes in on loopback.
+	if (p.link_flags & LINK_LOOPBACK)
+		return NEXT;
+	if (!flow)
 		leave_to_format1(skb, &p, FORMAT1_INGRESS);
 	if (!is_addressed_to_node(skb))
 		return switched(skb, &p, false);

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -136,18 +137,21 @@ func (s sites) look(t *testing.T, rules ruleSet, probes []int, timeout time.Dura
 	return comparisons
 }
 
-// agree allows for one difference. kube-proxy refuses a Service without endpoints in the filter hooks, and sluice at
-// DNAT time, so a rule may drop the request or the refusal under only one of them. The client is then refused by one
-// and dropped by the other. Under both it must have reached nothing, and left no conntrack entry.
+// agree allows for how a Service without endpoints is refused. Under both proxies the client must have reached nothing.
+//
+// kube-proxy refuses in the filter hooks, and sluice at DNAT time, so a rule may drop the request or the refusal under
+// only one of them. kube-proxy's ICMP error also leaves the untranslated entry of a SYN from the node, which a reset ends.
 func (s sites) agree(rules ruleSet, c comparison) bool {
-	if c.want == c.got {
-		return true
+	p := s.reference.probes[c.probe]
+	if c.want == c.got || p.endpoint.IsValid() {
+		return c.want == c.got
 	}
-	if len(rules) == 0 || s.reference.probes[c.probe].endpoint.IsValid() {
-		return false
+	if p.client == s.reference.Node1.Host && p.protocol == unix.IPPROTO_TCP && c.got.entries == "" {
+		c.want.entries = ""
 	}
 	refused, dropped := observation{outcome: lab.Refused}, observation{outcome: lab.Dropped}
-	return c.want == refused && c.got == dropped || c.want == dropped && c.got == refused
+	swapped := c.want == refused && c.got == dropped || c.want == dropped && c.got == refused
+	return c.want == c.got || swapped && len(rules) > 0
 }
 
 // report gives one example of each kind of difference, and shrinks the rule set for one of them.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -53,10 +54,24 @@ func (k *keeper) keepRelayLink() (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if changedInside || raised {
-		k.corrected(PartLink, RelayLink)
+	if !changedInside && !raised {
+		return false, nil
 	}
-	return changedInside || raised, nil
+	k.corrected(PartLink, RelayLink)
+	return true, errors.Join(k.kernel.awaitRunning(outer), k.relay.kernel.awaitRunning(inner))
+}
+
+// awaitRunning waits for the kernel to act on a link's carrier, which it does in the
+// background. Until then the link drops all that it is given to send.
+func (k *kernel) awaitRunning(end netlink.Link) error {
+	const patience, pause = 5 * time.Second, time.Millisecond
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(pause) {
+		link, err := k.LinkByIndex(end.Attrs().Index)
+		if err != nil || link.Attrs().OperState == netlink.OperUp {
+			return err
+		}
+	}
+	return fmt.Errorf("link %s has no carrier after %s", end.Attrs().Name, patience)
 }
 
 // findRelayLink returns both ends. A pair that leads to another namespace, such as
