@@ -31,10 +31,9 @@ INLINE bool take_tag(struct __sk_buff *skb)
 // A note travels in skb->tc_index, which netfilter cannot see and a redirect keeps.
 // Each network namespace has values of its own, since a veth keeps it too.
 enum note {
-	// The packet has been dealt with, and the next ingress hook lets it by.
+	// The packet has been dealt with. The next ingress hook only tags it, since a redirect
+	// to ingress clears the priority.
 	NOTE_ENTERS,
-	// The same, but that hook tags it: a redirect to ingress clears the priority.
-	NOTE_ENTERS_FIRST,
 	// The packet has been dealt with, and egress hooks let it by.
 	NOTE_LEAVES,
 	// Egress is to learn from the packet what netfilter and routing did to it.

@@ -78,8 +78,8 @@ GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 	if (!p->egress && !flow->from_node && try_bypass(skb, p, flow))
 		return bypass(skb, p, flow);
 	note_passing(skb, p, flow);
-	// conntrack may have forgotten a flow that the table remembers, so any datagram may be a first.
-	if (!p->egress && p->place.from == CLIENT && may_open(p))
+	// conntrack may have forgotten a flow that the table remembers, and take any packet for a first.
+	if (!p->egress && p->place.from == CLIENT)
 		tag_endpoint(skb, flow->target.number);
 	return NEXT;
 }

@@ -72,19 +72,19 @@ SEC("tc")
 int sluice_ingress(struct __sk_buff *skb)
 {
 	struct packet p = {.link_flags = flags_of_link(skb->ifindex)};
-	bool from_relay = take_note(skb, NOTE_ENTERS_FIRST);
+	bool from_relay = take_note(skb, NOTE_ENTERS);
 	enum action action;
 	struct flow *flow;
 
 	take_tag(skb);
 	take_note(skb, NOTE_PROBE);
-	if (take_note(skb, NOTE_ENTERS) || !p.link_flags)
+	if (!p.link_flags)
 		return NEXT;
 	if ((skb->pkt_type != PACKET_HOST && !(p.link_flags & LINK_BRIDGED)) || !parse(skb, &p))
 		return NEXT;
 	flow = find_flow(&p.tuple, &p.place);
 	if (from_relay) {
-		if (flow)
+		if (flow && p.place.from == CLIENT)
 			tag_endpoint(skb, flow->target.number);
 		return NEXT;
 	}

@@ -12,8 +12,7 @@ struct label {
 	__u8 magic;
 	// The side in whose name the frame is sent.
 	__u8 side;
-	bool may_be_first;
-	__u8 unused;
+	__u8 unused[2];
 	__u32 slot, generation;
 };
 
@@ -31,12 +30,12 @@ int sluice_return(struct __sk_buff *skb)
 		entry = entry_at(label.slot);
 		if (!entry || entry->flow.generation != label.generation)
 			return DROP;
-		return resume(skb, &entry->flow, label.side, label.may_be_first);
+		return resume(skb, &entry->flow, label.side);
 	}
 	if (!parse(skb, &p) || !is_segment(&p))
 		return DROP;
 	flow = find_flow(&p.tuple, &p.place);
 	if (!flow || (!flow->branch && !relay_speaks(skb, &p)))
 		return DROP;
-	return resume(skb, flow, p.place.from, is_syn(&p));
+	return resume(skb, flow, p.place.from);
 }

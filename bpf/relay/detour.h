@@ -73,9 +73,8 @@ GLOBAL enum action enter_relay(struct __sk_buff *skb, const struct packet *p, st
 
 #define DEFAULT_TTL 64
 
-// resume sends on a frame that the relay made in a side's name. If it may be the flow's
-// first, the hook that it re-enters by tags it.
-GLOBAL enum action resume(struct __sk_buff *skb, struct flow *flow, enum side side, bool may_be_first)
+// resume sends on a frame that the relay made in a side's name.
+GLOBAL enum action resume(struct __sk_buff *skb, struct flow *flow, enum side side)
 {
 	struct capture way;
 
@@ -92,7 +91,7 @@ GLOBAL enum action resume(struct __sk_buff *skb, struct flow *flow, enum side si
 		return drop_unedited();
 	skb->mark = way.mark;
 	if ((side == CLIENT) != flow->from_node) {
-		set_note(skb, may_be_first && side == CLIENT ? NOTE_ENTERS_FIRST : NOTE_ENTERS);
+		set_note(skb, NOTE_ENTERS);
 		return bpf_redirect(way.ifindex, BPF_F_INGRESS);
 	}
 	skb->priority = way.priority;

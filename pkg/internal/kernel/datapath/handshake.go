@@ -106,7 +106,7 @@ func (k *kernel) sendSYN(flow *bpf.CFlow, syn *contract.Header) error {
 	if flow.FromNode {
 		return k.resend(flow, syn, uint32(bpf.CTagTAG_ENDPOINT)|flow.Target.Number)
 	}
-	return k.sender.sendFrame(new(asFirst(routeTo(flow, endpointSide))), bytesOf(syn))
+	return k.sender.sendFrame(new(routeTo(flow, endpointSide)), bytesOf(syn))
 }
 
 // resend sends a SYN of the node as its client did.

@@ -32,8 +32,6 @@ func routeTo(flow *bpf.CFlow, receiver bpf.CSide) contract.Route {
 	}
 	label := bpf.CLabel{
 		Magic: uint8(bpf.CLabelKindLABEL_MAGIC), Side: uint8(sender), Slot: flow.Slot, Generation: flow.Generation,
-		// conntrack may have forgotten a UDP flow, so any datagram may be a first.
-		MayBeFirst: model.Protocol(flow.Legs[originalLeg].Protocol) == model.UDP,
 	}
 	route := contract.Route{
 		OnNode: flow.DialsFromNode, MTU: flow.Captures[receiver].Mtu,
@@ -47,12 +45,6 @@ func routeTo(flow *bpf.CFlow, receiver bpf.CSide) contract.Route {
 	if receiver == clientSide {
 		route.From, route.To = route.To, route.From
 	}
-	return route
-}
-
-// asFirst marks the route's label so that eBPF tags the frame with the flow's endpoint.
-func asFirst(route contract.Route) contract.Route {
-	route.Label[unsafe.Offsetof(bpf.CLabel{}.MayBeFirst)] = 1
 	return route
 }
 

@@ -258,8 +258,7 @@ type CLabel struct {
 	_          structs.HostLayout
 	Magic      uint8
 	Side       uint8
-	MayBeFirst bool
-	Unused     uint8
+	Unused     [2]uint8
 	Slot       uint32
 	Generation uint32
 }
