@@ -29,8 +29,12 @@ GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 	set_translation(flow, &p->tuple);
 	p->place = (struct place){flow->slot, TRANSLATED, CLIENT};
 	note_capture(skb, p, flow);
-	if (flow->stage == STAGE_HELD)
+	if (flow->stage == STAGE_HELD) {
+		struct service *service = find_service(flow->target.port_id);
+
 		flow->stage = STAGE_DIALING;
+		flow->last_attempt = service && service->set_size[flow->target.set & 1] == 1;
+	}
 	if (flow->carrier == CARRIER_DIRECT && is_syn(p) && may_retry(flow))
 		expire_conntrack(skb, &flow->legs[ORIGINAL], REDRAW_MILLISECONDS);
 	return 0;

@@ -167,9 +167,12 @@ INLINE enum status splice(struct flow_entry *entry, const struct call *call)
 	return ready ? STATUS_OK : STATUS_NO_FLOW;
 }
 
-// release leaves the rest of a handshake to the kernel.
+// release leaves the rest of a handshake to the kernel. If that has it already, Go may
+// still hold a SYN-ACK that it must send on.
 INLINE enum status release(struct flow *flow, const struct call *call)
 {
+	if (flow->carrier == CARRIER_DIRECT && flow->target.number)
+		return STATUS_OK;
 	if (flow->carrier != CARRIER_RELAY || flow->stage == STAGE_SPLICED || flow->dials_from_node)
 		return STATUS_NO_FLOW;
 	return go_direct(flow, call->decision.reason) ? STATUS_OK : STATUS_NO_ENDPOINT;

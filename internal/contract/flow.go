@@ -31,6 +31,8 @@ type Flow struct {
 	Endpoint netip.AddrPort
 	// Attempt counts the times that the relay has given the flow an endpoint.
 	Attempt uint8
+	// LastAttempt is true if the endpoint's refusal would go to the client.
+	LastAttempt bool
 	// FromNode is true if the client is a socket of the node. Unless the frontend is a
 	// localhost NodePort, netfilter has then chosen the flow's first endpoint.
 	FromNode bool

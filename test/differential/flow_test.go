@@ -159,6 +159,11 @@ func (f *flow) connect(timeout time.Duration) error {
 		}
 		code, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR)
 		result = syscall.Errno(code)
+		// An error that came after the handshake refused nothing.
+		if _, err := unix.Getpeername(int(fd)); err == nil {
+			result = nil
+			return true
+		}
 		return code != 0
 	}
 	_ = f.socket.SetDeadline(time.Now().Add(timeout))

@@ -110,16 +110,21 @@ func (r *dialer) open(event *contract.Handshake) {
 	}
 	d := r.add(flow, &event.Header)
 	r.meter.Flow(d.port.Traffic(), flow.Frontend)
-	switch {
-	case !flow.FromNode:
+	if !flow.FromNode {
 		d.next(nil)
-	case d.port.IsSkipped(flow.Endpoint, r.loop.Now()):
-		// netfilter has sent the SYN to an endpoint that is known to fail.
-		d.tried = append(d.tried, flow.Endpoint)
-		d.next(unix.ETIMEDOUT)
-	default:
-		r.loop.After(&d.timer, d.timeout(balance.Choice{Pinned: d.port.Spec().Affinity > 0}))
+		return
 	}
+	// netfilter has sent the SYN on already, perhaps to an endpoint that is known to fail.
+	d.last = flow.LastAttempt
+	if d.port.IsSkipped(flow.Endpoint, r.loop.Now()) {
+		d.tried = append(d.tried, flow.Endpoint)
+		if choice, found := d.choose(); found {
+			d.send(choice)
+			return
+		}
+		d.tried = nil
+	}
+	r.loop.After(&d.timer, d.timeout(balance.Choice{Last: d.last, Pinned: d.port.Spec().Affinity > 0}))
 }
 
 func (r *dialer) add(flow *contract.Flow, syn *contract.Header) *dial {
