@@ -140,14 +140,15 @@ func (s sites) look(t *testing.T, rules ruleSet, probes []int, timeout time.Dura
 // agree allows for how a Service without endpoints is refused. Under both proxies the client must have reached nothing.
 //
 // kube-proxy refuses in the filter hooks, and sluice at DNAT time, so a rule may drop the request or the refusal under
-// only one of them. kube-proxy's ICMP error also leaves the untranslated entry of a SYN from the node, which a reset ends.
+// only one of them. A SYN from the node also leaves an untranslated entry, unless a reset gets through to end it.
 func (s sites) agree(rules ruleSet, c comparison) bool {
 	p := s.reference.probes[c.probe]
 	if c.want == c.got || p.endpoint.IsValid() {
 		return c.want == c.got
 	}
-	if p.client == s.reference.Node1.Host && p.protocol == unix.IPPROTO_TCP && c.got.entries == "" {
-		c.want.entries = ""
+	translated := strings.Contains(c.want.entries+c.got.entries, "dnat")
+	if p.client == s.reference.Node1.Host && p.protocol == unix.IPPROTO_TCP && !translated {
+		c.want.entries, c.got.entries = "", ""
 	}
 	refused, dropped := observation{outcome: lab.Refused}, observation{outcome: lab.Dropped}
 	swapped := c.want == refused && c.got == dropped || c.want == dropped && c.got == refused

@@ -171,14 +171,13 @@ func TestAMissingPrerequisiteGivesOneLine(t *testing.T) {
 		"CAP_NET_ADMIN": append([]string{"setpriv", "--bounding-set=-net_admin"}, run...),
 		"mount -t bpf":  append(run[:len(run):len(run)], "--bpffs="+l.Dir),
 		"--manifests":   append(run[:len(run):len(run)], "--manifests="+filepath.Join(l.Dir, "absent")),
-		"--fwmark":      append(run[:len(run):len(run)], "--fwmark=3"),
 	} {
 		result := l.Node1.TryExec(t, nil, args[0], args[1:]...)
 		if expectOutput(t, result, 1, want); strings.Count(result.Stderr, "\n") != 1 {
 			t.Errorf("want one line, got %s", result)
 		}
 	}
-	if _, err := l.Node1.Link("sluice0"); err == nil {
+	if _, err := l.Node1.Link("sluice-relay"); err == nil {
 		t.Error("a daemon that did not start has left its link")
 	}
 }

@@ -157,7 +157,7 @@ func (c idleConnection) carriesOnOrIsReset() error {
 	}
 	atServer := c.server.result(lab.Patience)
 	if lab.OutcomeOf(atClient) != lab.Reset || lab.OutcomeOf(atServer) != lab.Reset {
-		return fmt.Errorf("the client read %q and the server %q, want a reset at both ends", atClient, atServer)
+		return fmt.Errorf("want a reset at both ends: the client read %w, and the server %w", atClient, atServer)
 	}
 	return nil
 }

@@ -29,6 +29,9 @@ func (d *Diagnosis) checkFirewall() {
 	if len(d.Checks) == before {
 		d.add("firewall", passed, "no rule makes sluice differ from kube-proxy", "")
 	}
+	// Nearly any rule that drops could meet this difference, so it is stated on every node and is no warning.
+	d.add("refusals", passed, "a Service without endpoints is refused at DNAT time, ahead of the filter hooks where kube-proxy refuses: "+
+		"a rule there may turn a refusal into a drop under only one of them", "")
 }
 
 func (d *Diagnosis) warnOfRules(chains []hostcheck.Chain, action, effect, fix string) {
