@@ -219,5 +219,9 @@ INLINE __u64 idle_limit(const struct flow *flow)
 
 INLINE bool has_expired(const struct flow *flow)
 {
+	// Go may wait for an endpoint for longer than the client takes to send its SYN again.
+	if (flow->carrier == CARRIER_RELAY && flow->stage == STAGE_DIALING && !flow->ended &&
+	    protocol_of(flow) == PROTO_TCP && now() < flow->deadline)
+		return false;
 	return now() > last_seen(flow) + idle_limit(flow);
 }

@@ -196,6 +196,18 @@ func TestAHandshakeEndsWithoutTheDaemon(t *testing.T) {
 	}
 }
 
+func TestAFlowLastsForAsLongAsGoWaitsForItsEndpoint(t *testing.T) {
+	n, g := newNetwork(t), newGenerator()
+	h := n.hold(g)
+	h.dial(h.connection.route.endpoint, false)
+	if n.makeIdle(h.id, time.Minute); !n.isAlive(h.id) {
+		t.Error("the flow expired within its attempt")
+	}
+	if h.setDeadline(-time.Second); n.isAlive(h.id) {
+		t.Error("the flow outlived its attempt")
+	}
+}
+
 func TestASYNThatNoRelayCanStandBehindGoesDirect(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	r.openRelay()
