@@ -32,11 +32,6 @@ INLINE enum action swallow(void)
 	return bpf_redirect(0, 0);
 }
 
-#define MILLISECOND 1000000ULL
-#define SECOND (1000 * MILLISECOND)
-#define MINUTE (60 * SECOND)
-#define HOUR (60 * MINUTE)
-
 // ENSURE writes only a change, which leaves other CPUs their copy of the cache line.
 #define ENSURE(field, value)                                        \
 	do {                                                        \
@@ -61,17 +56,10 @@ INLINE enum action swallow(void)
 #define PROTO_SCTP 132
 
 // The daemon sets these when it loads the programs.
-volatile const __u32 flow_slots;
+volatile const __u32 flow_slots, recent_rings;
 volatile const __u64 udp_idle;
 volatile const bool bypass_enabled;
 volatile const __u16 first_note;
-
-// now is CLOCK_MONOTONIC_COARSE. Another CPU may have stored a later time, so
-// compare times by adding to the earlier one, never by subtracting.
-INLINE __u64 now(void)
-{
-	return bpf_ktime_get_coarse_ns();
-}
 
 // after compares sequence numbers and timestamps, which wrap.
 INLINE bool after(__u32 a, __u32 b)

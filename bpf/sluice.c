@@ -27,6 +27,7 @@ const struct {
 	struct message message;
 	struct event event;
 	struct label label;
+	struct loosening loosening;
 	enum operation operation;
 	enum status status;
 	enum outcome outcome;
@@ -44,8 +45,10 @@ const struct {
 	enum relay_socket relay_socket;
 	enum stream_flag stream_flag;
 	enum tag tag;
+	enum home_slots home_slots;
 	enum leg leg;
 	enum side side;
+	enum stage stage;
 } *shared_types;
 
 // The kernel offers its conntrack functions only to programs whose licence is

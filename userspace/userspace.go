@@ -55,10 +55,9 @@ func New(config contract.Config) (contract.Relay, error) {
 		return nil, fmt.Errorf("read the limit on open files: %w", err)
 	}
 	descriptors := int(min(limit.Cur, 1<<20))
-	p := &plane{
-		config: config, registry: balance.NewRegistry(config.Kernel, config.Log, config.PerService),
-		resolver: dns.NewResolver(config.DNS), gate: gate.New(config.Kernel, config.Log),
-	}
+	p := &plane{config: config, gate: gate.New(config.Kernel, config.MaxDelay, config.Log)}
+	p.resolver = dns.NewResolver(config.DNS, p.gate.Behind)
+	p.registry = balance.NewRegistry(config.Kernel, p.gate.Behind, config.Log, config.PerService)
 	p.tcp = tcp.NewServer(config, p.registry, p.gate, p.resolver, descriptors-min(spareDescriptors, descriptors/2))
 	p.udp = udp.NewServer(config, p.registry, p.resolver)
 	for range config.Loops + 1 {
@@ -81,6 +80,7 @@ func withDefaults(config contract.Config) contract.Config {
 	config.UDPIdle = cmp.Or(config.UDPIdle, contract.DefaultUDPIdle)
 	config.UDPFlows = cmp.Or(config.UDPFlows, contract.DefaultUDPFlows)
 	config.HandoffDelay = cmp.Or(config.HandoffDelay, contract.DefaultHandoffDelay)
+	config.MaxDelay = cmp.Or(config.MaxDelay, contract.DefaultMaxDelay)
 	config.Loops = cmp.Or(config.Loops, min(runtime.GOMAXPROCS(0), mostLoops))
 	return config
 }

@@ -9,13 +9,14 @@
 #include "../flow/conntrack.h"
 #include "../flow/table.h"
 #include "../flow/track.h"
+#include "loosen.h"
 #include "replay.h"
 
 // Younger flows are not worth a probe.
 #define BYPASS_AGE (100 * MILLISECOND)
-#define PROBE_LIFE SECOND
+#define PROBE_LIFE_MS 1000
 // This paces the probes of a flow that cannot be bypassed.
-#define PROBE_BACKOFF (50 * MILLISECOND)
+#define PROBE_BACKOFF_MS 50
 
 INLINE struct hop *hop_of(struct flow *flow, __u8 side)
 {
@@ -38,21 +39,26 @@ INLINE bool may_bypass(const struct packet *p, const struct flow *flow)
 	const __u16 plain_link = LINK_ETHERNET | LINK_PLAIN_INGRESS;
 	__u8 streams = flow->sides[CLIENT].peer.flags | flow->sides[ENDPOINT].peer.flags;
 
-	if (!bypass_enabled || flow->carrier == CARRIER_RELAY || (p->link_flags & plain_link) != plain_link)
+	if (!bypass_enabled || (p->link_flags & plain_link) != plain_link)
+		return false;
+	if (flow->carrier == CARRIER_RELAY && (!is_spliced(flow) || flow->branch))
 		return false;
 	if (!is_plain(p) || p->ttl <= 1)
 		return false;
 	if (p->tuple.protocol == PROTO_UDP)
 		return true;
-	// conntrack must see the end of a connection, and must not mind the segments that it missed.
-	return flow->loosened && !(p->flags & (TCP_SYN | TCP_FIN | TCP_RST)) && !(streams & STREAM_FIN);
+	// conntrack must see the end of a connection.
+	if (p->tuple.protocol != PROTO_TCP || p->flags & (TCP_SYN | TCP_FIN | TCP_RST) || streams & STREAM_FIN)
+		return false;
+	return flow->loosened || (flow->answered && bytes_of(flow) >= BYTES_BEFORE_LOOSENING);
 }
 
-// follows_probe reports whether the last probe speaks for this packet too.
-INLINE bool follows_probe(struct __sk_buff *skb, const struct packet *p, const struct hop *hop)
+// follows_probe reports whether the last probe speaks for this packet too, which enters by the link.
+INLINE bool follows_probe(struct __sk_buff *skb, const struct packet *p, const struct hop *hop, __u32 ifindex)
 {
-	return lately() < hop->until && skb->ifindex == hop->in_ifindex && skb->mark == hop->mark &&
-	       !((p->tos ^ hop->tos) & ~ECN_BITS) && p->ttl == hop->ttl && wire_size(skb, p) <= hop->size;
+	return hop->open && lately().ms - hop->probed < PROBE_LIFE_MS && ifindex == hop->in_ifindex &&
+	       skb->mark == hop->mark && !((p->tos ^ hop->tos) & ~ECN_BITS) && p->ttl == hop->ttl &&
+	       wire_size(skb, p) <= hop->size;
 }
 
 // begin_probe stops the bypass of the packet's side, and has egress learn from this packet.
@@ -60,20 +66,31 @@ GLOBAL int begin_probe(struct __sk_buff *skb, const struct packet *p, struct flo
 {
 	struct settings *node = only_entry(&settings);
 	struct tracking tracking = {};
-	__u64 time = lately();
+	struct reading clock = lately();
 	struct hop *hop;
+	bool tcp;
 
 	if (!p || !flow || !node)
 		return 0;
 	hop = hop_of(flow, p->place.from);
-	if (time < flow->created + BYPASS_AGE || (!hop->until && time < hop->probed + PROBE_BACKOFF))
+	tcp = p->tuple.protocol == PROTO_TCP;
+	if (clock.time < flow->created + BYPASS_AGE)
 		return 0;
-	hop->until = 0;
-	hop->probed = time;
+	if (!hop->open && clock.ms - hop->probed < (tcp && !flow->loosened ? PROBE_LIFE_MS : PROBE_BACKOFF_MS))
+		return 0;
+	hop->open = false;
+	// Another CPU must not find the hop open with the new time.
+	barrier();
+	hop->probed = clock.ms;
 	if (node->ipsec || !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking))
 		return 0;
 	if (tracking.is_reply || !tracking.has_dnat || tracking.needs_every_packet)
 		return 0;
+	if (tcp && flow->loosened != lap_of(flow)) {
+		ask_for_loosening(flow);
+		if (!flow->loosened)
+			return 0;
+	}
 	set_translation(flow, &tracking.other);
 	hop->in_ifindex = skb->ifindex;
 	hop->mark = skb->mark;
@@ -119,7 +136,7 @@ GLOBAL int end_probe(struct __sk_buff *skb, const struct packet *p, struct flow 
 	hop->into_peer = (p->link_flags & plain_peer) == plain_peer;
 	// Another CPU may follow the hop as soon as this is set.
 	barrier();
-	hop->until = hop->probed + PROBE_LIFE;
+	hop->open = true;
 	return 0;
 }
 
@@ -128,7 +145,7 @@ INLINE bool try_bypass(struct __sk_buff *skb, const struct packet *p, struct flo
 {
 	if (!may_bypass(p, flow))
 		return false;
-	if (follows_probe(skb, p, hop_of(flow, p->place.from)))
+	if (follows_probe(skb, p, hop_of(flow, p->place.from), skb->ifindex))
 		return true;
 	begin_probe(skb, p, flow);
 	return false;

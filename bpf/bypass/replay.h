@@ -72,13 +72,13 @@ INLINE bool edit_headers(struct __sk_buff *skb, const struct packet *p, const st
 	return fold(ports) == 0xffff || !fix_checksum(skb, p, ports, 0);
 }
 
-// replay translates a packet that has come in, and sends it to its side's next hop.
-GLOBAL enum action replay(struct __sk_buff *skb, struct packet *p, const struct flow *flow)
+// translate gives a packet that has come in the tuple and the frame with which its side's probe left.
+GLOBAL bool translate(struct __sk_buff *skb, struct packet *p, const struct flow *flow)
 {
 	const struct hop *hop;
 
 	if (!p || !flow)
-		return DROP;
+		return false;
 	if (p->place.from == CLIENT) {
 		hop = &flow->hops[CLIENT];
 		p->tuple = flow->legs[TRANSLATED];
@@ -86,8 +86,12 @@ GLOBAL enum action replay(struct __sk_buff *skb, struct packet *p, const struct 
 		hop = &flow->hops[ENDPOINT];
 		orient(&p->tuple, &flow->legs[ORIGINAL], true);
 	}
-	if (p->ipv6 ? !edit_headers(skb, p, hop, true) : !edit_headers(skb, p, hop, false))
-		return drop_unedited();
+	return p->ipv6 ? edit_headers(skb, p, hop, true) : edit_headers(skb, p, hop, false);
+}
+
+// forward sends a translated packet where the probe went.
+INLINE enum action forward(struct __sk_buff *skb, const struct hop *hop)
+{
 	if (hop->into_peer) {
 		if (skb->pkt_type != PACKET_HOST)
 			bpf_skb_change_type(skb, PACKET_HOST);

@@ -1,21 +1,25 @@
-// What becomes of a first packet: the Service rules. Nothing here changes any
-// state, so `sluice explain` can ask the same code.
+// What becomes of a first packet: the Service rules. `sluice explain` asks the same code.
 #pragma once
 
 #include "../maps/report.h"
 #include "../maps/services.h"
 #include "../packet/packet.h"
 #include "../relay/sockets.h"
+#include "busy.h"
 
 enum verdict { VERDICT_PASS, VERDICT_REJECT, VERDICT_DROP, VERDICT_RELAY, VERDICT_DIRECT };
 
 struct decision {
 	struct target target;
 	__u8 verdict, reason, kind;
-	// The nftables table masquerades by the same rules. This is for `sluice explain`.
-	bool masquerade;
 	bool dns;
-	__u8 unused[3];
+	// Go could send the flow's SYN again, whatever its lane.
+	bool may_resend;
+	// The caller sets this if no packet has come, so that nothing is counted.
+	bool hypothetical;
+	// The nftables table masquerades by the same rules. Only a hypothetical decision says so.
+	bool masquerade;
+	__u8 unused;
 };
 
 INLINE enum verdict conclude(struct decision *d, enum verdict verdict, enum reason reason)
@@ -48,9 +52,25 @@ GLOBAL bool find_frontend(const struct tuple *tuple, __u32 flags, struct decisio
 	return true;
 }
 
-INLINE enum verdict choose_lane(const struct packet *p, const struct settings *node, const struct service *service,
+// obstacle_on_node returns why the node's own set-up keeps a flow from Go, if it does.
+INLINE enum reason obstacle_on_node(const struct packet *p, const struct settings *node)
+{
+	// A packet that re-enters has lost the proof that it came encrypted, and the
+	// replies would be ciphertext by the time that they reach a hook.
+	if (node->ipsec && !(p->link_flags & (LINK_POD | LINK_LOOPBACK)))
+		return REASON_LINK;
+	// The relay retries the node's own SYN from another socket, which such a rule would misjudge.
+	if (p->egress && node->socket_rules && p->tuple.protocol == PROTO_TCP)
+		return REASON_SOCKET;
+	return REASON_NONE;
+}
+
+INLINE enum verdict choose_lane(const struct packet *p, const struct settings *node, struct service *service,
 				struct decision *d)
 {
+	enum reason obstacle = obstacle_on_node(p, node);
+	enum relay_state relay;
+
 	// The kernel routes no loopback address off the node, so there is no direct lane.
 	// Such a flow waits for a relay that is late.
 	if (is_loopback(&p->tuple.dst)) {
@@ -58,18 +78,22 @@ INLINE enum verdict choose_lane(const struct packet *p, const struct settings *n
 			return conclude(d, VERDICT_PASS, REASON_RELAY_CLOSED);
 		return conclude(d, VERDICT_RELAY, REASON_NONE);
 	}
+	d->may_resend = !obstacle;
 	if (service->direct || p->tuple.protocol == PROTO_SCTP)
 		return conclude(d, VERDICT_DIRECT, REASON_NONE);
-	if (!relay_is_open(p->ipv6))
-		return conclude(d, VERDICT_DIRECT, REASON_RELAY_CLOSED);
-	// A packet that re-enters has lost the proof that it came encrypted, and the
-	// replies would be ciphertext by the time that they reach a hook.
-	if (node->ipsec && !(p->link_flags & (LINK_POD | LINK_LOOPBACK)))
-		return conclude(d, VERDICT_DIRECT, REASON_LINK);
-	// The relay retries the node's own SYN from another socket, which such a rule would misjudge.
-	if (p->egress && node->socket_rules && p->tuple.protocol == PROTO_TCP)
-		return conclude(d, VERDICT_DIRECT, REASON_SOCKET);
-	return conclude(d, VERDICT_RELAY, REASON_NONE);
+	if (service->adaptive) {
+		__u32 time = now_ms();
+		bool busy = is_busy(service, time);
+
+		if (!d->hypothetical)
+			count_new_flow(service, time);
+		if (busy)
+			return conclude(d, VERDICT_DIRECT, REASON_BUSY);
+	}
+	relay = state_of_relay(p->ipv6);
+	if (relay != RELAY_OPEN)
+		return conclude(d, VERDICT_DIRECT, relay == RELAY_BEHIND ? REASON_RELAY_BEHIND : REASON_RELAY_CLOSED);
+	return conclude(d, obstacle ? VERDICT_DIRECT : VERDICT_RELAY, obstacle);
 }
 
 GLOBAL bool is_from_pod(const struct packet *p)
@@ -90,7 +114,7 @@ INLINE void apply_traffic_policy(const struct packet *p, const struct settings *
 
 	if (d->kind == KIND_CLUSTER_IP) {
 		d->target.set = service->internal_local ? SET_LOCAL : SET_CLUSTER;
-		d->masquerade = node->masquerade_all || (detects && !is_from_pod(p));
+		d->masquerade = d->hypothetical && (node->masquerade_all || (detects && !is_from_pod(p)));
 	} else if (!service->external_local) {
 		d->target.set = SET_CLUSTER;
 		d->masquerade = true;

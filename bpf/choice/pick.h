@@ -1,7 +1,7 @@
 // Choosing an endpoint in the direct lane, and the affinity pins of both lanes.
 #pragma once
 
-#include "../maps/services.h"
+#include "health.h"
 
 struct pin_key {
 	__u64 port_id;
@@ -52,17 +52,43 @@ GLOBAL bool set_pin(__u64 port_id, const union address *client, const struct end
 
 enum fitness { UNFIT, FAILING, FIT };
 
-// fitness rates an endpoint for a flow. The one that its target has now is failing it.
-GLOBAL enum fitness fitness(const struct target *target, const struct endpoint *endpoint)
+// A search for the endpoint of a client's flow.
+struct search {
+	union address client;
+	// The size of the set to draw from.
+	__u32 size;
+	// The flow will show whether its endpoint answers, so it may be a failing one's trial.
+	bool begins_trial;
+	// The best endpoint so far.
+	__u8 fitness;
+	struct endpoint endpoint;
+	__u32 number;
+};
+
+INLINE struct search new_search(const struct target *target, const struct service *service, const union address *client)
+{
+	return (struct search){.client = *client, .size = service->set_size[target->set & 1]};
+}
+
+// consider rates an endpoint, and keeps it if it is the best so far. The one that the target has now is failing it.
+GLOBAL int consider(const struct target *target, const struct endpoint *endpoint, struct search *search)
 {
 	struct member *member;
+	enum fitness fitness = FIT;
 
-	if (!target || !endpoint)
-		return UNFIT;
+	if (!target || !endpoint || !search)
+		return 0;
 	member = find_member(target->port_id, &endpoint->address, endpoint->port);
 	if (!member || !member->in_set[target->set & 1])
-		return UNFIT;
-	return same_endpoint(&target->endpoint, endpoint) || now() < member->shunned_until ? FAILING : FIT;
+		return 0;
+	if (same_endpoint(&target->endpoint, endpoint) || is_avoided(member, &search->client, search->begins_trial))
+		fitness = FAILING;
+	if (fitness > search->fitness) {
+		search->fitness = fitness;
+		search->endpoint = *endpoint;
+		search->number = member->number;
+	}
+	return 0;
 }
 
 // Random draws spread a failing endpoint's share evenly. The walk that follows
@@ -70,32 +96,19 @@ GLOBAL enum fitness fitness(const struct target *target, const struct endpoint *
 #define RANDOM_DRAWS 4
 #define MOST_DRAWS 20
 
-// draw fills in a random endpoint of the target's set, a fit one if it can, and returns its fitness.
-GLOBAL enum fitness draw(const struct target *target, struct endpoint *endpoint)
+// draw finds a random endpoint of the target's set, a fit one if it can.
+INLINE void draw(const struct target *target, struct search *search)
 {
-	struct service *service = target ? find_service(target->port_id) : NULL;
-	enum fitness best = UNFIT;
-	struct choice_key key = {};
-	__u32 size;
+	struct choice_key key = {.port_id = target->port_id, .set = target->set};
 
-	if (!target || !endpoint || !service)
-		return UNFIT;
-	key.port_id = target->port_id;
-	key.set = target->set;
-	size = service->set_size[target->set & 1];
-	for (int i = 0; size && i < MOST_DRAWS && best != FIT; i++) {
+	for (int i = 0; i < MOST_DRAWS && search->size && search->fitness != FIT; i++) {
 		struct endpoint *candidate;
-		enum fitness rating;
 
-		key.index = (i < RANDOM_DRAWS ? bpf_get_prandom_u32() : key.index + 1) % size;
+		key.index = (i < RANDOM_DRAWS ? bpf_get_prandom_u32() : key.index + 1) % search->size;
 		candidate = find_in(&choices_holder, &key);
-		rating = candidate ? fitness(target, candidate) : UNFIT;
-		if (candidate && rating > best) {
-			*endpoint = *candidate;
-			best = rating;
-		}
+		if (candidate)
+			consider(target, candidate, search);
 	}
-	return best;
 }
 
 // aim gives the target an endpoint. It fails for one that has left the Service.
@@ -111,50 +124,28 @@ GLOBAL bool aim(struct target *target, const struct endpoint *endpoint)
 	return true;
 }
 
-// pick aims the target at the client's next endpoint, and reports whether there is one.
-GLOBAL bool pick(struct target *target, const union address *client)
+// pick aims the target at the client's next endpoint, if there is one, and returns its fitness.
+GLOBAL enum fitness pick(struct target *target, const union address *client)
 {
 	struct service *service = target ? find_service(target->port_id) : NULL;
-	enum fitness rating = UNFIT;
-	struct endpoint endpoint = {};
+	struct search search;
 	bool first;
 
 	if (!target || !client || !service)
-		return false;
+		return UNFIT;
+	search = new_search(target, service, client);
+	search.begins_trial = service->protocol == PROTO_TCP;
 	first = !target->number;
-	// Other clients' failures do not break a pin. Only the client's own does.
-	if (service->affinity_seconds && first && find_pin(target->port_id, client, &endpoint))
-		rating = fitness(target, &endpoint);
-	if (rating == UNFIT)
-		rating = draw(target, &endpoint);
-	if (service->affinity_seconds && (rating == FIT || (rating == FAILING && first)))
-		set_pin(target->port_id, client, &endpoint);
-	return rating != UNFIT && aim(target, &endpoint);
-}
-
-#define AVOID_TIME (5 * SECOND)
-
-// avoid_endpoint keeps new flows from the target's endpoint for a while. One that has
-// answered anyone since the given time is spared: a policy may keep just this client out.
-GLOBAL int avoid_endpoint(const struct target *target, __u64 unless_answered_since)
-{
-	struct member *member = target ? member_of(target) : NULL;
-
-	if (member && member->answered_at <= unless_answered_since)
-		member->shunned_until = now() + AVOID_TIME;
-	return 0;
-}
-
-// trust_endpoint records that the target's endpoint has answered.
-GLOBAL int trust_endpoint(const struct target *target)
-{
-	struct member *member = target ? member_of(target) : NULL;
-	__u64 time = now();
-
-	// Most connections write nothing, so the CPUs do not fight over the entry.
-	if (member && member->answered_at != time) {
-		member->answered_at = time;
-		member->shunned_until = 0;
-	}
-	return 0;
+	// Other flows' failures do not break a pin. Only that of the flow in hand does.
+	if (service->affinity_seconds && first && find_pin(target->port_id, client, &search.endpoint))
+		consider(target, &search.endpoint, &search);
+	if (search.fitness == UNFIT)
+		draw(target, &search);
+	if (search.fitness == UNFIT)
+		return UNFIT;
+	if (service->affinity_seconds && (search.fitness == FIT || first))
+		set_pin(target->port_id, client, &search.endpoint);
+	target->endpoint = search.endpoint;
+	target->number = search.number;
+	return search.fitness;
 }

@@ -38,6 +38,8 @@ enum note {
 	NOTE_LEAVES,
 	// Egress is to learn from the packet what netfilter and routing did to it.
 	NOTE_PROBE,
+	// Ingress has found the packet's flow, and egress would have nothing to add.
+	NOTE_KNOWN,
 };
 
 INLINE void set_note(struct __sk_buff *skb, enum note note)

@@ -9,13 +9,26 @@
 #include "../relay/handoff.h"
 #include "retry.h"
 
-INLINE bool relay_takes_datagram(const struct packet *p, const struct flow *flow)
+// Go may take this long over a DNS query, while it asks for other names.
+#define DNS_SEARCH_MS 2000
+
+INLINE bool relay_takes_datagram(const struct packet *p, struct flow *flow)
 {
+	enum relay_state relay;
+
 	// The peers hear of errors themselves, and conntrack reassembles fragments. The relay
 	// needs only those of a DNS answer, which may be to a question that it has changed.
 	if (is_error(p) || (is_fragment(p) && !(flow->dns && p->place.from == ENDPOINT)))
 		return false;
-	return !flow->target.number || relay_is_open(p->ipv6);
+	if (!flow->target.number)
+		return true;
+	relay = state_of_relay(p->ipv6);
+	if (relay == RELAY_OPEN && flow->dns && p->place.from == CLIENT)
+		ENSURE(flow->deadline, lately().ms);
+	if (relay != RELAY_BEHIND)
+		return relay == RELAY_OPEN;
+	// A relay that is behind gets no new query, but still the answers that it waits for.
+	return flow->dns && p->place.from == ENDPOINT && after(flow->deadline + DNS_SEARCH_MS, now_ms());
 }
 
 // takes_detour reports whether a packet of a relayed flow goes to the relay's namespace.
@@ -38,6 +51,8 @@ INLINE void note_passing(struct __sk_buff *skb, const struct packet *p, struct f
 		note_segment(flow, p, CLIENT);
 	else if (is_segment(p))
 		note_segment(flow, p, ENDPOINT);
+	if (is_segment(p) && p->flags & TCP_SYN)
+		note_syn_options(skb, p, flow);
 	if (is_segment(p) && flow->carrier == CARRIER_HANDOFF)
 		ENSURE(flow->crossed[~p->place.from & 1], true);
 	// A stray segment is no answer to a SYN, and must not end the retries.
@@ -45,17 +60,42 @@ INLINE void note_passing(struct __sk_buff *skb, const struct packet *p, struct f
 		note_activity(skb, p, flow);
 }
 
-// bypass sends a packet past netfilter, once try_bypass has allowed it.
+// bypass sends a peer's packet past netfilter, once try_bypass has allowed it. That of an
+// endpoint is then as its capture would find it, and may be for the relay.
 INLINE enum action bypass(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
+	if (!translate(skb, p, flow))
+		return drop_unedited();
+	if (is_spliced(flow) && p->place.from == ENDPOINT && peer_speaks(skb, p)) {
+		note_activity(skb, p, flow);
+		return enter_relay(skb, p);
+	}
 	note_passing(skb, p, flow);
-	return replay(skb, p, flow);
+	return forward(skb, hop_of(flow, p->place.from));
+}
+
+// send_to_netfilter lets a client's packet go on from ingress.
+INLINE enum action send_to_netfilter(struct __sk_buff *skb, const struct packet *p, const struct flow *flow)
+{
+	// conntrack may have forgotten a flow that the table remembers, and take any packet for a first.
+	tag_endpoint(skb, flow->target.number);
+	if (is_segment(p) && !(p->flags & TCP_SYN) && !flow->loosened)
+		set_note(skb, NOTE_KNOWN);
+	return NEXT;
 }
 
 GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	if (!p || !flow)
 		return DROP;
+	// Either step may leave the flow with Go, which then gets the packet below.
+	if (flow->carrier == CARRIER_DIRECT && !flow->answered && p->place.from == ENDPOINT &&
+	    p->tuple.protocol == PROTO_TCP) {
+		if (is_syn_ack(p))
+			settle_direct(flow->slot);
+		else if (is_refusal(p, flow) && !rescue_refused(flow) && is_segment(p) && hides_refusal(skb, flow))
+			return DROP;
+	}
 	if (flow->carrier == CARRIER_RELAY) {
 		bool opening = p->tuple.protocol == PROTO_TCP && flow->stage != STAGE_SPLICED;
 
@@ -66,20 +106,12 @@ GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 		}
 		if (takes_detour(skb, p, flow)) {
 			note_activity(skb, p, flow);
-			return enter_relay(skb, p, flow);
+			note_capture(skb, p, flow);
+			return enter_relay(skb, p);
 		}
-	}
-	if (flow->carrier == CARRIER_DIRECT && !flow->answered && p->place.from == ENDPOINT && is_segment(p)) {
-		if (is_refusal(p, flow) && hides_refusal(skb, flow))
-			return DROP;
-		if (is_syn_ack(p))
-			trust_endpoint(&flow->target);
 	}
 	if (!p->egress && !flow->from_node && try_bypass(skb, p, flow))
 		return bypass(skb, p, flow);
 	note_passing(skb, p, flow);
-	// conntrack may have forgotten a flow that the table remembers, and take any packet for a first.
-	if (!p->egress && p->place.from == CLIENT)
-		tag_endpoint(skb, flow->target.number);
-	return NEXT;
+	return !p->egress && p->place.from == CLIENT ? send_to_netfilter(skb, p, flow) : NEXT;
 }

@@ -34,6 +34,7 @@ enum stream_flag {
 
 // What one TCP speaker has said so far.
 struct stream {
+	// For SCTP this is the verification tag, and the rest is unused.
 	__u32 isn;
 	// One past the highest sequence number that it has used.
 	__u32 end;
@@ -41,7 +42,10 @@ struct stream {
 	__u32 timestamp;
 	__u16 window, mss;
 	__u8 scale, flags;
-	__u16 unused;
+	// The window is to be scaled, which that of a SYN is not.
+	bool past_syn;
+	// The latest segment was one that its receiver could not accept.
+	bool astray;
 };
 
 // What changes with each packet from one side. It fills a cache line, so that the
@@ -63,8 +67,8 @@ struct capture {
 
 // What netfilter and routing did to one side's latest probe, which the bypass replays.
 struct hop {
-	// When the probe set out, and until when packets may follow it. That is zero until it has come out.
-	__u64 probed, until;
+	// When the probe set out, by now_ms.
+	__u32 probed;
 	// How the probe came in. A packet follows it only if it is alike, and no larger.
 	__u32 in_ifindex, mark;
 	__u16 size;
@@ -73,7 +77,9 @@ struct hop {
 	__u32 out_ifindex, priority;
 	__u8 macs[2 * ETH_ALEN];
 	bool was_routed, into_peer;
-	__u8 unused[6];
+	// The probe has come out, so packets may follow it for a while.
+	bool open;
+	__u8 unused;
 };
 
 // Arrays of two are indexed by side. Two CPUs may write a flow at once, one for
@@ -87,19 +93,22 @@ struct flow {
 	struct half sides[2];
 	struct capture captures[2];
 	struct hop hops[2];
-	// When the client last sent a SYN that has had no answer.
-	__u64 waiting_since;
-	// Go must have moved the handshake on by this time, or the flow goes direct.
-	__u64 deadline;
-	// The bytes that the flow had carried when conntrack was last told to be liberal.
-	__u64 loosened_at;
-	// The generation tells this flow from others that had its slot. It is zero
-	// while the flow is being made or destroyed.
+	// When the client last sent a SYN that has had no answer, by now_ms, or zero.
+	__u32 waiting_since;
+	// Go must have moved the handshake on by this time, or the flow goes direct. For DNS, it
+	// is when Go was last given a query.
+	__u32 deadline;
+	// The generation tells this flow from others that had its slot. It is odd,
+	// except while the flow is being made or destroyed.
 	__u32 slot, generation;
 	__u32 epoch;
 	// The mark of the client's socket, if that is on the node.
 	__u32 socket_mark;
+	// Its place among the recent connections.
+	__u16 recent;
 	__u8 carrier, stage;
+	// It began on the direct lane, and Go only helps with its handshake.
+	bool rescued;
 	// Go counts its dials, and so can tell news of an earlier one.
 	__u8 attempt;
 	// No endpoint is left after this one, so its refusal goes to the client.
@@ -112,13 +121,12 @@ struct flow {
 	bool branch;
 	bool dns;
 	bool answered, ended;
-	// conntrack accepts segments outside the window that it has seen.
-	bool loosened;
+	// The flow's lap when conntrack was last told to accept segments outside the window, or zero.
+	__u8 loosened;
 	__u8 retries, probes;
 	// The steps of a hand-off.
 	bool offered;
 	bool drain[2], endpoint_first, clamped[2], crossed[2];
-	__u8 unused[3];
 };
 
 // The lock stands apart so that the rest can be passed to global functions. It
@@ -129,7 +137,15 @@ struct flow_entry {
 	__u32 unused;
 };
 
+// The kernel adds 64 bytes to an entry, and rounds the sum up to a power of two.
+_Static_assert(sizeof(struct flow_entry) <= 512 - 64, "a larger record takes twice the memory");
+
 enum flow_state { STATE_OPENING, STATE_ESTABLISHED, STATE_CLOSING, STATE_CLOSED };
+
+INLINE bool is_live(const struct flow *flow)
+{
+	return flow->generation & 1;
+}
 
 INLINE __u8 protocol_of(const struct flow *flow)
 {
@@ -150,6 +166,19 @@ INLINE bool is_localhost(const struct flow *flow)
 INLINE bool is_spliced(const struct flow *flow)
 {
 	return flow->carrier == CARRIER_RELAY && flow->stage == STAGE_SPLICED && !flow->dials_from_node;
+}
+
+// scale_of returns the shift of the windows that a peer sends, and that the relay sends in its name.
+INLINE __u8 scale_of(const struct flow *flow, bool side)
+{
+	bool agreed = flow->sides[CLIENT].peer.flags & flow->sides[ENDPOINT].peer.flags & STREAM_SCALES;
+
+	return agreed ? flow->sides[side].peer.scale & 0xf : 0;
+}
+
+INLINE void begin_waiting(struct flow *flow)
+{
+	flow->waiting_since = now_ms() ?: 1;
 }
 
 INLINE __u64 last_seen(const struct flow *flow)
@@ -197,13 +226,17 @@ GLOBAL enum flow_state state_of(const struct flow *flow)
 	return flow->answered ? STATE_ESTABLISHED : STATE_OPENING;
 }
 
+#define DNS_PORT 53
+// Most resolvers use a socket for one lookup, and give up on it after this long.
+#define DNS_IDLE (5 * SECOND)
+
 // idle_limit is how long the flow may be silent before it is forgotten.
 INLINE __u64 idle_limit(const struct flow *flow)
 {
 	enum flow_state state;
 
 	if (protocol_of(flow) == PROTO_UDP)
-		return udp_idle;
+		return flow->dns || flow->legs[ORIGINAL].dport == DNS_PORT ? MIN(udp_idle, DNS_IDLE) : udp_idle;
 	state = state_of(flow);
 	// The relay may still owe a slow peer bytes after the end that it announced.
 	// A client that waits for a localhost NodePort sends its SYN again less and less often.
@@ -221,7 +254,7 @@ INLINE bool has_expired(const struct flow *flow)
 {
 	// Go may wait for an endpoint for longer than the client takes to send its SYN again.
 	if (flow->carrier == CARRIER_RELAY && flow->stage == STAGE_DIALING && !flow->ended &&
-	    protocol_of(flow) == PROTO_TCP && now() < flow->deadline)
+	    protocol_of(flow) == PROTO_TCP && after(flow->deadline, now_ms()))
 		return false;
 	return now() > last_seen(flow) + idle_limit(flow);
 }

@@ -21,15 +21,15 @@ GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 	endpoint.address = p->tuple.dst;
 	endpoint.port = p->tuple.dport;
 	if (flow->carrier == CARRIER_DIRECT && flow->target.number) {
-		avoid_endpoint(&flow->target, flow->waiting_since);
-		flow->waiting_since = now();
+		note_silence(flow);
+		begin_waiting(flow);
 		count_retry(flow);
 	}
 	aim(&flow->target, &endpoint);
 	set_translation(flow, &p->tuple);
 	p->place = (struct place){flow->slot, TRANSLATED, CLIENT};
 	note_capture(skb, p, flow);
-	if (flow->stage == STAGE_HELD) {
+	if (flow->carrier == CARRIER_RELAY && flow->stage == STAGE_HELD) {
 		struct service *service = find_service(flow->target.port_id);
 
 		flow->stage = STAGE_DIALING;
@@ -92,12 +92,8 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		expire_conntrack(skb, &p->tuple, 0);
 		return NEXT;
 	}
-	if (d.verdict == VERDICT_RELAY && translated) {
-		enum reason obstacle = lane_obstacle(skb, p);
-
-		if (obstacle)
-			conclude(&d, VERDICT_DIRECT, obstacle);
-	}
+	if (translated)
+		mind_obstacle(&d, lane_obstacle(skb, p));
 	if (open_flow(skb, p, &d, epoch))
 		return STARTED;
 	// A localhost NodePort cannot do without a record.
@@ -156,7 +152,7 @@ INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
 GLOBAL enum action judge_refusal(struct __sk_buff *skb, const struct packet *answer)
 {
 	struct packet request = {.egress = true};
-	struct decision d = {};
+	struct decision d = {.hypothetical = true};
 
 	if (!answer)
 		return NEXT;

@@ -1,7 +1,7 @@
-// Retries in the direct lane. They ride on the client's own retransmissions, and need no daemon.
+// Retries in the direct lane when Go cannot help. They ride on the client's own retransmissions.
 #pragma once
 
-#include "../relay/handshake.h"
+#include "../relay/rescue.h"
 
 #define MOST_RETRIES 3
 // nftables draws for the node's own clients, and may draw the failing endpoint again.
@@ -9,19 +9,31 @@
 
 INLINE bool has_waited(const struct flow *flow)
 {
-	return flow->waiting_since && now() >= flow->waiting_since + SHORTEST_TIMEOUT;
+	return flow->waiting_since && now_ms() - flow->waiting_since >= SHORTEST_TIMEOUT_MS;
 }
 
 // may_retry reports whether the connection has tries left, and a good endpoint to spend one on.
 GLOBAL bool may_retry(const struct flow *flow)
 {
 	struct service *service = flow ? find_service(flow->target.port_id) : NULL;
-	struct endpoint other;
+	struct search search;
 
 	if (!service || flow->retries >= (flow->from_node ? MOST_NODE_RETRIES : MOST_RETRIES))
 		return false;
 	// Under affinity, nftables knows only one endpoint.
-	return !(flow->from_node && service->affinity_seconds) && draw(&flow->target, &other) == FIT;
+	if (flow->from_node && service->affinity_seconds)
+		return false;
+	search = new_search(&flow->target, service, &flow->legs[ORIGINAL].src);
+	draw(&flow->target, &search);
+	return search.fitness == FIT;
+}
+
+// note_silence has the client avoid the endpoint that left its SYN unanswered. One that
+// answers others has only lost a packet.
+INLINE void note_silence(const struct flow *flow)
+{
+	if (!answers_others(&flow->target, flow->waiting_since))
+		avoid_endpoint(&flow->target, &flow->legs[ORIGINAL].src, AVOID_TIME);
 }
 
 INLINE void count_retry(struct flow *flow)
@@ -43,8 +55,8 @@ GLOBAL bool move_on(struct __sk_buff *skb, struct flow *flow)
 	// conntrack keeps an entry only for a SYN that got past the node's own firewall.
 	tracked = find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking);
 	if (tracked && tracking.has_dnat)
-		avoid_endpoint(&flow->target, flow->waiting_since);
-	flow->waiting_since = now();
+		note_silence(flow);
+	begin_waiting(flow);
 	number = flow->target.number;
 	// An endpoint that is no better is still worth a try: this one had its chance.
 	if (!pick(&flow->target, &flow->legs[ORIGINAL].src))
@@ -62,7 +74,7 @@ GLOBAL bool hides_refusal(struct __sk_buff *skb, struct flow *flow)
 {
 	if (!flow)
 		return false;
-	avoid_endpoint(&flow->target, ~0ULL);
+	avoid_endpoint(&flow->target, &flow->legs[ORIGINAL].src, AVOID_TIME);
 	if (!may_retry(flow))
 		return false;
 	expire_conntrack(skb, &flow->legs[ORIGINAL], 0);

@@ -33,11 +33,11 @@ GLOBAL bool is_outdated(struct flow *flow)
 // Otherwise it goes direct.
 INLINE bool stays_held(const struct packet *p, struct flow *flow)
 {
-	bool open = relay_is_open(p->ipv6);
+	bool running = relay_is_running(p->ipv6);
 
-	if (is_localhost(flow) || (open && now() < flow->deadline && !is_fragment(p)))
+	if (is_localhost(flow) || (running && after(flow->deadline, now_ms()) && !is_fragment(p)))
 		return true;
-	go_direct(flow, !open ? REASON_RELAY_CLOSED : is_fragment(p) ? REASON_FRAGMENTED : REASON_RELAY_SILENT);
+	go_direct(flow, !running ? REASON_RELAY_CLOSED : is_fragment(p) ? REASON_FRAGMENTED : REASON_RELAY_SILENT);
 	return false;
 }
 
@@ -60,7 +60,8 @@ INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct fl
 			return false;
 		// Anyone can forge a SYN. The other end will set a true client right, and only
 		// if that end is silent does the next SYN replace the flow.
-		flow->waiting_since = flow->waiting_since ?: now();
+		if (!flow->waiting_since)
+			begin_waiting(flow);
 		return true;
 	}
 	// Go has refused a localhost NodePort by ending its flow, and sends the SYN on to be reset.
@@ -71,7 +72,7 @@ INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct fl
 	if (flow->carrier == CARRIER_RELAY && (flow->stage == STAGE_SPLICED || stays_held(p, flow)))
 		return true;
 	if (!had_endpoint) {
-		flow->waiting_since = now();
+		begin_waiting(flow);
 		return flow->target.number;
 	}
 	// The node's own SYN has been translated by now.
@@ -86,7 +87,7 @@ INLINE bool needs_review(const struct packet *p, const struct flow *flow)
 	if (!may_open(p))
 		return false;
 	return p->tuple.protocol != PROTO_UDP || !node || node->epoch != flow->epoch || !flow->target.number ||
-	       flow->branch || lately() > flow->sides[CLIENT].seen + udp_idle;
+	       flow->branch || lately().time > flow->sides[CLIENT].seen + udp_idle;
 }
 
 // belongs reports whether the client's packet is still the flow's. If not, a new flow must start.

@@ -16,15 +16,37 @@ INLINE enum reason obstacle_to_relay(struct __sk_buff *skb, const struct packet 
 {
 	if (is_fragment(p))
 		return REASON_FRAGMENTED;
-	return has_tunnel_key(skb) ? REASON_LINK : REASON_NONE;
+	// A veth between namespaces drops a tunnel's metadata.
+	return !(p->link_flags & LINK_PEER) && has_tunnel_key(skb) ? REASON_LINK : REASON_NONE;
+}
+
+// mind_obstacle keeps the decision's flow from Go, if there is an obstacle.
+INLINE void mind_obstacle(struct decision *d, enum reason obstacle)
+{
+	if (!obstacle)
+		return;
+	d->may_resend = false;
+	if (d->verdict == VERDICT_RELAY)
+		conclude(d, VERDICT_DIRECT, obstacle);
 }
 
 // open_flow makes the record for a decision, and reports whether there was room.
 // The packet has the flow's original tuple.
 GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct decision *d, __u32 epoch)
 {
-	struct flow *flow = p && d ? new_flow(&p->tuple) : NULL;
+	struct flow *flow;
+	__u32 recent = 0;
+	int freed = NO_SLOT;
+	bool tcp;
 
+	if (!p || !d)
+		return false;
+	tcp = p->tuple.protocol == PROTO_TCP;
+	if (tcp) {
+		recent = next_recent();
+		freed = retire_recent(recent);
+	}
+	flow = (tcp ? new_flow_at_home(&p->tuple) : NULL) ?: new_flow(&p->tuple, freed);
 	if (!flow)
 		return false;
 	flow->target = d->target;
@@ -33,16 +55,18 @@ GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct deci
 	flow->from_node = p->egress;
 	flow->dials_from_node = is_loopback(&p->tuple.dst);
 	flow->epoch = epoch;
-	flow->waiting_since = flow->created;
-	flow->deadline = flow->created + SHORTEST_TIMEOUT;
+	begin_waiting(flow);
+	flow->deadline = flow->waiting_since + SHORTEST_TIMEOUT_MS;
 	p->place = (struct place){flow->slot, ORIGINAL, CLIENT};
 	note_capture(skb, p, flow);
-	// The index comes last, so that no packet meets half a flow. If another CPU was
+	// This comes last, so that no packet meets half a flow. If another CPU was
 	// quicker with the same client's next datagram, both use that one's flow.
-	if (!index_leg(flow, ORIGINAL)) {
+	if (!publish(flow)) {
 		destroy(flow);
 		return true;
 	}
+	if (tcp)
+		note_recent(skb, p, flow, recent, d->verdict == VERDICT_DIRECT && d->may_resend && is_bare_segment(p));
 	COUNT(flows[flow->carrier % CARRIERS], 1);
 	if (d->reason)
 		COUNT(reasons[d->reason % MOST_REASONS], 1);
@@ -89,6 +113,20 @@ GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet
 	return HISTORY_NONE;
 }
 
+// pick_first gives a direct flow its endpoint. If the flow is direct only because its port
+// is busy, and no endpoint is known to answer, it is the relay's after all.
+INLINE void pick_first(const struct packet *p, struct decision *d)
+{
+	enum fitness fitness = pick(&d->target, &p->tuple.src);
+
+	if (fitness == UNFIT) {
+		conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
+	} else if (fitness == FAILING && d->reason == REASON_BUSY && d->may_resend && relay_is_open(p->ipv6)) {
+		d->target = (struct target){.port_id = d->target.port_id, .set = d->target.set};
+		conclude(d, VERDICT_RELAY, REASON_NONE);
+	}
+}
+
 // start handles a packet at ingress that may open a flow and has none.
 GLOBAL enum action start(struct __sk_buff *skb, struct packet *p)
 {
@@ -102,14 +140,9 @@ GLOBAL enum action start(struct __sk_buff *skb, struct packet *p)
 	history = consult_conntrack(skb, p, &d);
 	if (history == HISTORY_FOREIGN)
 		return NEXT;
-	if (d.verdict == VERDICT_RELAY) {
-		enum reason obstacle = obstacle_to_relay(skb, p);
-
-		if (obstacle)
-			conclude(&d, VERDICT_DIRECT, obstacle);
-	}
-	if (d.verdict == VERDICT_DIRECT && history == HISTORY_NONE && !pick(&d.target, &p->tuple.src))
-		conclude(&d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
+	mind_obstacle(&d, obstacle_to_relay(skb, p));
+	if (d.verdict == VERDICT_DIRECT && history == HISTORY_NONE)
+		pick_first(p, &d);
 	// nftables does the refusing, so that the firewall's earlier rules come first.
 	if (d.verdict == VERDICT_REJECT || d.verdict == VERDICT_DROP) {
 		if (history == HISTORY_NONE)

@@ -1,10 +1,10 @@
 // The daemon's round of the flow table. It frees memory sooner than new flows
-// would, and finds the connections that need a packet or a conntrack edit.
+// would, and finds the connections whose endpoint may have died.
 #pragma once
 
 #include "table.h"
 
-enum chore { CHORE_NONE, CHORE_LOOSEN, CHORE_PROBE, CHORE_ABORT };
+enum chore { CHORE_NONE, CHORE_PROBE, CHORE_ABORT };
 
 // An endpoint that has left its Service keeps its connections while it answers.
 #define SILENCE_BEFORE_PROBE (3 * SECOND)
@@ -33,28 +33,12 @@ INLINE enum chore check_endpoint(struct flow *flow)
 	return CHORE_ABORT;
 }
 
-// conntrack checks a reset against the last acknowledgement that it saw. That check must
-// be cleared again before the stream has moved half way round the sequence space.
-#define BYTES_BEFORE_LOOSENING_AGAIN (1ULL << 30)
-#define BUSY_LATELY (3 * SECOND)
-
-// needs_loosening reports whether conntrack must be told to accept a bypassed connection's segments.
-INLINE bool needs_loosening(const struct flow *flow)
-{
-	if (!bypass_enabled || flow->from_node || state_of(flow) != STATE_ESTABLISHED)
-		return false;
-	if (!flow->loosened)
-		return now() < last_seen(flow) + BUSY_LATELY && last_seen(flow) > flow->created + SECOND / 10;
-	return flow->sides[CLIENT].bytes + flow->sides[ENDPOINT].bytes >
-	       flow->loosened_at + BYTES_BEFORE_LOOSENING_AGAIN;
-}
-
 // inspect returns what the daemon should do for the flow.
 GLOBAL enum chore inspect(struct flow *flow)
 {
 	if (!flow || protocol_of(flow) != PROTO_TCP || flow->carrier == CARRIER_RELAY)
 		return CHORE_NONE;
-	return check_endpoint(flow) ?: needs_loosening(flow) ? CHORE_LOOSEN : CHORE_NONE;
+	return check_endpoint(flow);
 }
 
 struct sweep {
@@ -62,6 +46,7 @@ struct sweep {
 	__u32 next, end, live, chore;
 	// A thorough sweep looks in every slot, since a migration may have lost bits.
 	__u32 thorough;
+	__u32 done;
 };
 
 // next_entry moves past a slot, or past the rest of its word if none of those is used.
@@ -71,6 +56,8 @@ INLINE struct flow_entry *next_entry(struct sweep *sweep)
 	__u64 *word = sweep->thorough ? NULL : word_of_slot(slot);
 	struct flow_entry *entry;
 
+	if (is_home(slot))
+		return entry_at(slot);
 	if (word && !(*word & bit_of_slot(slot))) {
 		if (*word < bit_of_slot(slot))
 			sweep->next = (slot | (SLOTS_PER_WORD - 1)) + 1;
@@ -92,16 +79,23 @@ static long sweep_slot(__u32 index, struct sweep **at)
 	struct sweep *sweep = *at;
 	struct flow_entry *entry;
 
-	if (sweep->next >= sweep->end)
+	if (sweep->next >= sweep->end && !is_home(sweep->next))
+		sweep->next = FIRST_HOME;
+	sweep->done = sweep->next >= FIRST_HOME + HOMES;
+	if (sweep->done)
 		return 1;
 	entry = next_entry(sweep);
-	if (!entry || !entry->flow.generation)
+	if (!entry || !is_live(&entry->flow))
 		return 0;
 	if (has_expired(&entry->flow)) {
 		destroy(&entry->flow);
 		return 0;
 	}
 	sweep->live++;
+	if (!is_home(entry->flow.slot))
+		note_indexed(&entry->flow.legs[ORIGINAL]);
+	if (has_leg(&entry->flow, TRANSLATED))
+		note_indexed(&entry->flow.legs[TRANSLATED]);
 	sweep->chore = inspect(&entry->flow);
 	return sweep->chore != CHORE_NONE;
 }
@@ -112,7 +106,10 @@ static long sweep_slot(__u32 index, struct sweep **at)
 // sweep_slots goes on from sweep->next, and stops early after a flow with a chore.
 GLOBAL int sweep_slots(struct sweep *sweep)
 {
-	if (sweep)
-		bpf_loop(SLOTS_PER_SWEEP, sweep_slot, &sweep, 0);
+	if (!sweep)
+		return 0;
+	bpf_loop(SLOTS_PER_SWEEP, sweep_slot, &sweep, 0);
+	if (sweep->done)
+		bpf_loop(FILTER_CELLS, renew_cell, NULL, 0);
 	return 0;
 }

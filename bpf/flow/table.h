@@ -3,10 +3,12 @@
 // conntrack translates a flow with or without a record. The record is for the relay,
 // the bypass, retries and `sluice flows`.
 //
-// The table needs no daemon. A new flow tries random slots and clears away whatever has
-// expired there, so the table can never fill up with the dead.
+// A TCP connection has a home as well: a record in a small array, at the hash of its tuple. If
+// that is free the connection lives there, and needs no allocation and no index for its original
+// leg. That halves what eBPF adds to the cost of a short connection.
 #pragma once
 
+#include "filter.h"
 #include "flow.h"
 
 struct leg_ref {
@@ -20,6 +22,28 @@ struct leg_ref {
 // The daemon sets the size of both.
 HASH_MAP(flow_records, __u32, struct flow_entry, 1);
 HASH_MAP(flow_index, struct tuple, struct leg_ref, LEGS);
+
+// The homes' slots lie above those of the largest table.
+enum home_slots { FIRST_HOME = 1 << 22, HOMES = FILTER_CELLS };
+
+// The flag aligns the records with cache lines.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, HOMES);
+	__type(key, __u32);
+	__type(value, struct flow_entry);
+} flow_homes SEC(".maps");
+
+INLINE bool is_home(__u32 slot)
+{
+	return slot >= FIRST_HOME;
+}
+
+INLINE struct flow_entry *home_at(__u32 cell)
+{
+	return bpf_map_lookup_elem(&flow_homes, &cell);
+}
 
 // A bit for each slot that may hold a flow, which spares the sweep the others.
 #define SLOTS_PER_WORD 64
@@ -63,12 +87,12 @@ INLINE bool make_key(struct tuple *key, const struct tuple *tuple)
 
 INLINE struct flow_entry *entry_at(__u32 slot)
 {
-	return bpf_map_lookup_elem(&flow_records, &slot);
+	return is_home(slot) ? home_at(slot - FIRST_HOME) : bpf_map_lookup_elem(&flow_records, &slot);
 }
 
 INLINE struct flow_entry *entry_of(const struct leg_ref *ref)
 {
-	struct flow_entry *entry = bpf_map_lookup_elem(&flow_records, &ref->slot);
+	struct flow_entry *entry = entry_at(ref->slot);
 
 	return entry && entry->flow.generation == ref->generation ? entry : NULL;
 }
@@ -90,11 +114,37 @@ GLOBAL __u32 locate(const struct tuple *tuple, struct place *place)
 	return ref->generation;
 }
 
+// find_at_home returns the connection that has the tuple for its original leg, if that lives in its home.
+INLINE struct flow *find_at_home(const struct tuple *tuple, __u32 hash, struct place *place)
+{
+	struct flow_entry *home = tuple->protocol == PROTO_TCP ? home_at(cell_of(hash)) : NULL;
+	const struct tuple *leg;
+	bool forward;
+
+	if (!home || !is_live(&home->flow))
+		return NULL;
+	leg = &home->flow.legs[ORIGINAL];
+	forward = same_tuple(leg, tuple);
+	if (!forward && !is_reverse_of(leg, tuple))
+		return NULL;
+	*place = (struct place){FIRST_HOME + cell_of(hash), ORIGINAL, forward ? CLIENT : ENDPOINT};
+	return &home->flow;
+}
+
 INLINE struct flow *find_flow(const struct tuple *tuple, struct place *place)
 {
-	__u32 generation = locate(tuple, place);
-	struct flow_entry *entry = generation ? entry_at(place->slot) : NULL;
+	__u32 hash = hash_of(tuple), generation;
+	struct cell *cell = filter_cell(cell_of(hash));
+	struct flow_entry *entry;
+	struct flow *flow;
 
+	if (!cell)
+		return NULL;
+	flow = cell->resident == hash ? find_at_home(tuple, hash, place) : NULL;
+	if (flow || !(cell->bits & bit_of(hash)))
+		return flow;
+	generation = locate(tuple, place);
+	entry = generation ? entry_at(place->slot) : NULL;
 	return entry && entry->flow.generation == generation ? &entry->flow : NULL;
 }
 
@@ -124,6 +174,7 @@ GLOBAL bool index_leg(const struct flow *flow, enum leg leg)
 	ref.slot = flow->slot;
 	ref.generation = flow->generation;
 	ref.reversed = make_key(&key, &flow->legs[leg & 1]);
+	note_indexed(&key);
 	if (!bpf_map_update_elem(&flow_index, &key, &ref, BPF_NOEXIST))
 		return true;
 	// conntrack gives a translated tuple to one flow at a time, so an earlier holder is over.
@@ -154,99 +205,24 @@ GLOBAL int set_translation(struct flow *flow, const struct tuple *translated)
 	return 0;
 }
 
+// A home has this generation while one CPU fills or empties it, and zero while it is free.
+#define CLAIMED 2
+
 // destroy removes a flow. Its memory may be another's from then on.
 GLOBAL int destroy(struct flow *flow)
 {
 	__u32 generation = flow ? flow->generation : 0, slot;
 
 	// Of several CPUs that want the flow gone, one does the work.
-	if (!generation || __sync_val_compare_and_swap(&flow->generation, generation, 0) != generation)
+	if (!(generation & 1) || __sync_val_compare_and_swap(&flow->generation, generation, CLAIMED) != generation)
 		return 0;
 	slot = flow->slot;
-	unindex(&flow->legs[ORIGINAL], slot);
 	unindex(&flow->legs[TRANSLATED], slot);
+	if (is_home(slot)) {
+		__sync_lock_test_and_set(&flow->generation, 0);
+		return 0;
+	}
+	unindex(&flow->legs[ORIGINAL], slot);
 	bpf_map_delete_elem(&flow_records, &slot);
 	return 0;
-}
-
-// How hard a search for a slot has become.
-#define ATTEMPTS 64
-#define ATTEMPTS_BEFORE_CLOSED 4
-#define ATTEMPTS_BEFORE_DOUBTFUL 32
-
-// may_evict reports whether a search has gone on long enough to take the flow's
-// place. No search takes that of a flow in use.
-GLOBAL bool may_evict(const struct flow *flow, __u32 attempt)
-{
-	enum flow_state state;
-	__u64 silence;
-
-	if (!flow || !flow->generation)
-		return false;
-	if (has_expired(flow))
-		return true;
-	state = state_of(flow);
-	if (attempt < ATTEMPTS_BEFORE_CLOSED || state == STATE_ESTABLISHED)
-		return false;
-	if (attempt < ATTEMPTS_BEFORE_DOUBTFUL)
-		return state == STATE_CLOSED && now() > last_seen(flow) + SECOND;
-	// A spliced connection cannot do without its record, even before its client has spoken.
-	silence = state == STATE_CLOSED ? 0 : state == STATE_CLOSING || is_spliced(flow) ? 15 * MINUTE : SECOND;
-	return now() >= last_seen(flow) + silence;
-}
-
-// random_slot picks from the client's half of the table. Of each pair of slots
-// one is the client's, and which one differs between clients. So however many
-// flows one client opens, half of any other's slots are out of its reach.
-INLINE __u32 random_slot(__u32 client_hash)
-{
-	__u32 pair = bpf_get_prandom_u32() % (flow_slots / 2);
-	__u32 mixed = (client_hash ^ pair) * 0x9e3779b1;
-
-	return 2 * pair + ((mixed ^ mixed >> 15) * 0x85ebca6b >> 31);
-}
-
-static const __u64 blank_entry[sizeof(struct flow_entry) / sizeof(__u64)];
-
-// take_slot returns the slot of a new blank flow, or -1.
-GLOBAL int take_slot(const union address *client)
-{
-	__u32 hash = 0;
-
-	if (!client)
-		return -1;
-	for (int i = 0; i < 4; i++)
-		hash = (hash ^ hash >> 16 ^ client->words[i]) * 0xcc9e2d51;
-	for (__u32 attempt = 0; attempt < ATTEMPTS; attempt++) {
-		__u32 slot = random_slot(hash);
-		struct flow_entry *holder = bpf_map_lookup_elem(&flow_records, &slot);
-
-		if (holder) {
-			if (!may_evict(&holder->flow, attempt))
-				continue;
-			destroy(&holder->flow);
-		}
-		if (!bpf_map_update_elem(&flow_records, &slot, blank_entry, BPF_NOEXIST)) {
-			note_used(slot);
-			return slot;
-		}
-	}
-	return -1;
-}
-
-// new_flow returns a flow that nothing leads to yet.
-INLINE struct flow *new_flow(const struct tuple *original)
-{
-	int slot = take_slot(&original->src);
-	struct flow_entry *entry = slot < 0 ? NULL : entry_at(slot);
-	struct flow *flow;
-
-	if (!entry)
-		return NULL;
-	flow = &entry->flow;
-	flow->legs[ORIGINAL] = *original;
-	flow->slot = slot;
-	flow->created = flow->sides[CLIENT].seen = now();
-	__sync_lock_test_and_set(&flow->generation, bpf_get_prandom_u32() | 1);
-	return flow;
 }

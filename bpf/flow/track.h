@@ -25,9 +25,10 @@ INLINE void note_ack(struct stream *stream, const struct packet *p)
 	stream->flags |= STREAM_ACKS;
 	stream->acked = p->ack;
 	stream->window = p->window;
+	stream->past_syn = !(p->flags & TCP_SYN);
 }
 
-// No window is larger, so a segment further ahead is none of this connection's.
+// No window is larger, so a segment that ends further ahead is an old one.
 #define LARGEST_WINDOW (1U << 30)
 
 INLINE void note_data(struct stream *stream, const struct packet *p)
@@ -45,13 +46,32 @@ INLINE void note_data(struct stream *stream, const struct packet *p)
 		stream->flags |= STREAM_FIN;
 }
 
+// receiver_for returns whom a side's peer speaks to: the other peer, or the socket that stands in for it.
+INLINE const struct stream *receiver_for(const struct flow *flow, bool side)
+{
+	return is_spliced(flow) ? &flow->sides[side].relay : &flow->sides[!side].peer;
+}
+
+// This allows for bytes that are not counted, which are those of a SYN or of IP fragments.
+#define SLACK 65536
+
+// could_be_accepted reports whether a peer's segment begins within the receiver's window, and
+// acknowledges only what has been sent. Whoever forges a segment must guess as much.
+INLINE bool could_be_accepted(const struct flow *flow, const struct packet *p, bool side)
+{
+	const struct stream *receiver = receiver_for(flow, side);
+	__u32 start = receiver->flags & STREAM_ACKS ? receiver->acked : flow->sides[side].peer.end;
+	__u32 window = (__u32)receiver->window << (receiver->past_syn ? scale_of(flow, !side) : 0);
+
+	return !after(p->seq, start + window + SLACK) && !(p->flags & TCP_ACK && after(p->ack, receiver->end + SLACK));
+}
+
 // is_true_reset reports whether a peer's reset could be accepted. One that is not
 // passes all the same, but someone who only guesses cannot end the flow with it.
 INLINE bool is_true_reset(const struct flow *flow, const struct packet *p, bool side)
 {
 	const struct stream *peer = &flow->sides[side].peer;
-	bool relayed = is_spliced(flow);
-	const struct stream *receiver = relayed ? &flow->sides[side].relay : &flow->sides[!side].peer;
+	const struct stream *receiver = receiver_for(flow, side);
 	__u32 unacked = peer->end - receiver->acked;
 
 	if (!(peer->flags & STREAM_SYN))
@@ -76,6 +96,11 @@ INLINE void note_segment(struct flow *flow, const struct packet *p, bool side)
 		if (flow->sides[CLIENT].peer.flags & STREAM_ACKS && peer->flags & STREAM_SYN)
 			return;
 		note_syn(peer, p);
+	} else {
+		peer->astray = !could_be_accepted(flow, p, side);
+		// If both peers seem astray, it is the record that has missed packets, as when its map was migrated.
+		if (peer->astray && (is_spliced(flow) || !flow->sides[!side].peer.astray))
+			return;
 	}
 	note_ack(peer, p);
 	note_data(peer, p);
@@ -97,23 +122,29 @@ INLINE void note_options(struct stream *stream, const struct packet *p, const st
 	}
 }
 
-struct reading {
-	__u64 tick, time;
-};
-
-MAP(clock, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct reading, 1);
-
-// lately is now, or a tick less. The tick can be read without a call.
-INLINE __u64 lately(void)
+// note_syn_options is for a SYN or SYN-ACK that Go does not see. The windows' scales are in its options.
+GLOBAL int note_syn_options(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
-	struct reading *last = only_entry(&clock);
-	__u64 tick = bpf_jiffies64();
+	struct options o;
 
-	if (!last)
-		return now();
-	if (last->tick != tick)
-		*last = (struct reading){tick, now()};
-	return last->time;
+	if (!p || !flow)
+		return 0;
+	read_options(skb, p, &o);
+	note_options(p->place.from == CLIENT ? &flow->sides[CLIENT].peer : &flow->sides[ENDPOINT].peer, p, &o);
+	return 0;
+}
+
+// note_chunk follows an SCTP association. It ends only with a packet that has one of its two verification tags.
+INLINE void note_chunk(const struct packet *p, struct flow *flow)
+{
+	__u32 *client = &flow->sides[CLIENT].peer.isn, *endpoint = &flow->sides[ENDPOINT].peer.isn;
+	__u32 *own = p->place.from == CLIENT ? client : endpoint;
+
+	if (!*own)
+		*own = p->seq;
+	if ((p->flags == SCTP_ABORT || p->flags == SCTP_SHUTDOWN_COMPLETE) && p->seq &&
+	    (p->seq == *client || p->seq == *endpoint))
+		flow->ended = true;
 }
 
 // note_activity keeps the flow alive and counts the packet.
@@ -125,15 +156,15 @@ INLINE void note_activity(struct __sk_buff *skb, const struct packet *p, struct 
 		return;
 	COUNT(bytes[flow->carrier % CARRIERS], size);
 	if (p->place.from == CLIENT) {
-		flow->sides[CLIENT].seen = lately();
+		flow->sides[CLIENT].seen = lately().time;
 		flow->sides[CLIENT].bytes += size;
 	} else {
-		flow->sides[ENDPOINT].seen = lately();
+		flow->sides[ENDPOINT].seen = lately().time;
 		flow->sides[ENDPOINT].bytes += size;
 		ENSURE(flow->answered, true);
 		ENSURE(flow->waiting_since, 0);
 		ENSURE(flow->probes, 0);
 	}
-	if (p->tuple.protocol == PROTO_SCTP && (p->flags == SCTP_ABORT || p->flags == SCTP_SHUTDOWN_COMPLETE))
-		flow->ended = true;
+	if (p->tuple.protocol == PROTO_SCTP)
+		note_chunk(p, flow);
 }

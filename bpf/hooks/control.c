@@ -2,11 +2,12 @@
 // daemon runs it on a message of its own. So one piece of code makes and ends
 // flows for both lanes, and each call is one system call.
 
+#include "../bypass/loosen.h"
 #include "../choice/decide.h"
 #include "../flow/sweep.h"
 #include "../relay/handoff.h"
-#include "../relay/handshake.h"
 #include "../relay/ports.h"
+#include "../relay/rescue.h"
 
 enum operation {
 	OP_FIND,
@@ -22,6 +23,8 @@ enum operation {
 	OP_SWEEP,
 	OP_EXPLAIN,
 	OP_DESCRIBE,
+	OP_AVOID,
+	OP_RESCUE,
 };
 
 enum status {
@@ -43,7 +46,7 @@ struct call {
 	struct tuple tuple;
 	struct decision decision;
 	struct sweep sweep;
-	// How long Go will wait for the endpoint that it dials.
+	// How long Go will wait for the endpoint that it dials, or how long one is to be avoided.
 	__u32 milliseconds;
 	bool last_attempt;
 	bool drain[2], endpoint_first;
@@ -52,7 +55,11 @@ struct call {
 	__u8 outcome, state;
 	// A SYN of the flow has passed the node's firewall, or its localhost client still has a socket.
 	bool under_way;
-	__u8 unused[7];
+	// The flow's endpoint has accepted other connections while this one waited.
+	bool answers_others;
+	// An endpoint is to be avoided by all clients, and not just by the tuple's.
+	bool everyone;
+	__u8 unused[5];
 };
 
 struct message {
@@ -106,8 +113,10 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 	bpf_spin_unlock(&entry->lock);
 	if (answered)
 		return STATUS_ANSWERED;
-	flow->waiting_since = now();
-	flow->deadline = flow->waiting_since + call->milliseconds * MILLISECOND + SHORTEST_TIMEOUT;
+	begin_waiting(flow);
+	flow->deadline = flow->waiting_since + call->milliseconds + SHORTEST_TIMEOUT_MS;
+	if (moves && flow->rescued)
+		COUNT(retries, 1);
 	if (flow->dials_from_node)
 		return protocol_of(flow) == PROTO_UDP ? dial_from_node(skb, flow, call) : STATUS_OK;
 	if (moves) {
@@ -121,7 +130,7 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 // flow from that pod, on a borrowed port, so the firewall judges it as the pod's.
 GLOBAL enum status branch(struct __sk_buff *skb, const struct flow *trunk, struct call *call)
 {
-	struct flow *flow = trunk && call ? new_flow(&trunk->legs[ORIGINAL]) : NULL;
+	struct flow *flow = trunk && call ? new_flow(&trunk->legs[ORIGINAL], NO_SLOT) : NULL;
 	enum status status = STATUS_NO_ENDPOINT;
 
 	if (!flow)
@@ -239,6 +248,7 @@ GLOBAL enum status describe(struct __sk_buff *skb, const struct flow *flow, stru
 	if (!flow || !call || has_expired(flow))
 		return STATUS_NO_FLOW;
 	call->state = state_of(flow);
+	call->answers_others = flow->waiting_since && answers_others(&flow->target, flow->waiting_since);
 	call->tuple = flow->legs[TRANSLATED];
 	if (flow->dials_from_node) {
 		call->under_way = find_receiver(skb, &flow->legs[ORIGINAL], true) == RECEIVER_CONNECTED;
@@ -254,7 +264,7 @@ INLINE enum status act_on_flow(struct __sk_buff *skb, struct call *call)
 	struct flow_entry *entry = entry_at(call->slot);
 	struct flow *flow;
 
-	if (!entry || !call->generation || entry->flow.generation != call->generation)
+	if (!entry || !(call->generation & 1) || entry->flow.generation != call->generation)
 		return STATUS_NO_FLOW;
 	flow = &entry->flow;
 	switch (call->operation) {
@@ -269,8 +279,7 @@ INLINE enum status act_on_flow(struct __sk_buff *skb, struct call *call)
 	case OP_OFFER:
 		return offer(call);
 	case OP_LOOSENED:
-		flow->loosened_at = flow->sides[CLIENT].bytes + flow->sides[ENDPOINT].bytes;
-		flow->loosened = true;
+		flow->loosened = lap_of(flow);
 		return STATUS_OK;
 	case OP_CLOSE:
 		flow->ended = true;
@@ -293,6 +302,7 @@ GLOBAL enum status explain(struct __sk_buff *skb, struct call *call)
 	p.ipv6 = is_ipv6(&p.tuple.dst);
 	p.egress = !call->ifindex;
 	p.link_flags = flags_of_link(call->ifindex);
+	call->decision.hypothetical = true;
 	decide(skb, &p, &call->decision);
 	return STATUS_OK;
 }
@@ -318,6 +328,12 @@ INLINE enum status perform(struct __sk_buff *skb, struct call *call)
 		return find_pin(target->port_id, &call->tuple.src, &target->endpoint) ? STATUS_OK : STATUS_NO_FLOW;
 	case OP_PIN:
 		return set_pin(target->port_id, &call->tuple.src, &target->endpoint) ? STATUS_OK : STATUS_FULL;
+	case OP_AVOID:
+		avoid_endpoint(target, call->everyone ? NULL : &call->tuple.src, call->milliseconds * MILLISECOND);
+		return STATUS_OK;
+	case OP_RESCUE:
+		rescue_overdue();
+		return STATUS_OK;
 	case OP_SWEEP:
 		sweep_slots(&call->sweep);
 		call->slot = call->sweep.next - 1;

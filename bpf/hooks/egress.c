@@ -21,6 +21,8 @@ int sluice_egress(struct __sk_buff *skb)
 	if (has_note(skb, NOTE_LEAVES))
 		return NEXT;
 	translated = take_tag(skb);
+	if (take_note(skb, NOTE_KNOWN))
+		return NEXT;
 	is_probe = take_note(skb, NOTE_PROBE);
 	p.link_flags = flags_of_link(skb->ifindex);
 	if (!p.link_flags || !parse(skb, &p))
@@ -32,6 +34,8 @@ int sluice_egress(struct __sk_buff *skb)
 		leave_to_format1(skb, &p, FORMAT1_EGRESS);
 	if (flow && is_probe)
 		end_probe(skb, &p, flow);
+	if (flow && flow->loosened && is_segment(&p) && !(p.flags & (TCP_SYN | TCP_FIN | TCP_RST)))
+		prolong_entry(skb, flow);
 	if (flow && p.place.from == ENDPOINT)
 		return p.place.leg == ORIGINAL ? carry(skb, &p, flow) : NEXT;
 	if (flow && (!flow->from_node || (flow->dials_from_node && p.place.leg == TRANSLATED)))

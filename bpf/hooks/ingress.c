@@ -68,6 +68,15 @@ INLINE enum action from_endpoint(struct __sk_buff *skb, struct packet *p, struct
 	return p->link_flags & LINK_BRIDGED && !is_addressed_to_node(skb) ? switched(skb, p, true) : NEXT;
 }
 
+// from_relay_as_client handles a packet at the end of its detour. It may be a probe for those that follow it out of the
+// relay.
+INLINE enum action from_relay_as_client(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	if (!flow->from_node && is_spliced(flow))
+		try_bypass(skb, p, flow);
+	return send_to_netfilter(skb, p, flow);
+}
+
 SEC("tc")
 int sluice_ingress(struct __sk_buff *skb)
 {
@@ -78,16 +87,14 @@ int sluice_ingress(struct __sk_buff *skb)
 
 	take_tag(skb);
 	take_note(skb, NOTE_PROBE);
+	take_note(skb, NOTE_KNOWN);
 	if (!p.link_flags)
 		return NEXT;
 	if ((skb->pkt_type != PACKET_HOST && !(p.link_flags & LINK_BRIDGED)) || !parse(skb, &p))
 		return NEXT;
 	flow = find_flow(&p.tuple, &p.place);
-	if (from_relay) {
-		if (flow && p.place.from == CLIENT)
-			tag_endpoint(skb, flow->target.number);
-		return NEXT;
-	}
+	if (from_relay)
+		return flow && p.place.from == CLIENT ? from_relay_as_client(skb, &p, flow) : NEXT;
 	if (flow && p.place.from == ENDPOINT)
 		return from_endpoint(skb, &p, flow);
 	// Egress has just dealt with whatever else comes in on loopback.

@@ -1,6 +1,7 @@
 // tc ingress of the link from the relay's namespace: packets at the end of their detour.
 // Nothing else enters the node by this link.
 
+#include "../bypass/bypass.h"
 #include "../relay/detour.h"
 #include "../relay/handoff.h"
 
@@ -15,6 +16,20 @@ struct label {
 	__u8 unused[2];
 	__u32 slot, generation;
 };
+
+// skips_netfilter reports whether a segment in the client's name would follow the last probe, once it had resumed.
+INLINE bool skips_netfilter(struct __sk_buff *skb, struct packet *p, const struct flow *flow)
+{
+	const struct capture *way = &flow->captures[CLIENT];
+
+	if (!flow->loosened || flow->from_node || p->place.from != CLIENT)
+		return false;
+	p->link_flags = flags_of_link(way->ifindex);
+	p->tos = way->tos;
+	p->ttl = way->ttl;
+	skb->mark = way->mark;
+	return may_bypass(p, flow) && follows_probe(skb, p, &flow->hops[CLIENT], way->ifindex);
+}
 
 SEC("tc")
 int sluice_return(struct __sk_buff *skb)
@@ -37,5 +52,9 @@ int sluice_return(struct __sk_buff *skb)
 	flow = find_flow(&p.tuple, &p.place);
 	if (!flow || (!flow->branch && !relay_speaks(skb, &p)))
 		return DROP;
-	return resume(skb, flow, p.place.from);
+	if (!skips_netfilter(skb, &p, flow))
+		return resume(skb, flow, p.place.from);
+	if (!set_tos_and_ttl(skb, p.tos, p.ttl) || !translate(skb, &p, flow))
+		return drop_unedited();
+	return forward(skb, &flow->hops[CLIENT]);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../packet/address.h"
-#include "define.h"
+#include "clock.h"
 
 // Arrays of two are indexed by family: IPv4, then IPv6.
 struct settings {
@@ -10,6 +10,8 @@ struct settings {
 	__u32 epoch;
 	// The node's end of the link to the relay's namespace.
 	__u32 relay_ifindex;
+	// How long conntrack remembers a silent TCP connection.
+	__u32 established_ms;
 	// Whether pod traffic can be told from other traffic.
 	bool detects_pods[2];
 	// Whether br_netfilter shows conntrack the frames that a bridge switches.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../packet/address.h"
-#include "define.h"
+#include "clock.h"
 
 // Who moves a flow's packets. The last is only format 1's, whose counters carry on.
 enum carrier { CARRIER_RELAY, CARRIER_HANDOFF, CARRIER_DIRECT, CARRIER_REMAPPED, CARRIERS };
@@ -40,6 +40,9 @@ enum reason {
 	REASON_TOO_MANY_HELD,
 	// Dropped, because the kernel could not edit the packet.
 	REASON_NO_MEMORY,
+	// Sent direct although the lane is the relay.
+	REASON_BUSY,
+	REASON_RELAY_BEHIND,
 	MOST_REASONS = 32,
 };
 

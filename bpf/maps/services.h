@@ -30,13 +30,17 @@ struct service {
 	__u32 affinity_seconds;
 	// The number of the endpoint that the node's own clients stay with, in each set, under affinity.
 	__u32 node_pin[2];
+	// How busy the port is, which eBPF alone writes. The times are from now_ms.
+	__u32 busy_until, counting_since;
+	__u16 new_flows;
 	bool internal_local, external_local, has_source_ranges, direct;
+	// New flows go direct while the port is busy.
+	bool adaptive;
 	// The relay reads the port's traffic as DNS.
 	bool dns;
-	__u8 unused;
-	// The rest is for operators. A longer name is cut.
+	// The rest is for operators. A longer name is cut, which keeps an entry within 256 bytes of kernel memory.
 	__u8 lane_reason, protocol, family;
-	__u8 name[171];
+	__u8 name[145];
 };
 
 GROWING_MAP(services, __u64, struct service);
@@ -65,8 +69,11 @@ struct member_key {
 struct member {
 	// When it last became usable. Older pins are void.
 	__u64 since;
-	// What the direct lane has learned. eBPF writes these two.
+	// eBPF writes these three: when the endpoint last accepted a connection, until when all
+	// clients avoid it, and whether single clients may be avoiding it.
 	__u64 answered_at, shunned_until;
+	bool doubted;
+	__u8 unused[7];
 	// The nftables table knows the endpoint by this number.
 	__u32 number;
 	bool in_set[2];

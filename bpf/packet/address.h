@@ -53,10 +53,25 @@ INLINE bool same_endpoint(const struct endpoint *a, const struct endpoint *b)
 	return a->port == b->port && same_address(&a->address, &b->address);
 }
 
+// ends_match compares two tuples' ends crosswise or straight, eight bytes at a time.
+INLINE bool ends_match(const struct tuple *a, const struct tuple *b, const bool crosswise)
+{
+	const __u64 *x = (const __u64 *)a, *y = (const __u64 *)b;
+	const int src = crosswise ? 2 : 0, dst = 2 - src;
+
+	if (a->sport != (crosswise ? b->dport : b->sport) || a->dport != (crosswise ? b->sport : b->dport))
+		return false;
+	return ((x[0] ^ y[src]) | (x[1] ^ y[src + 1]) | (x[2] ^ y[dst]) | (x[3] ^ y[dst + 1])) == 0;
+}
+
 INLINE bool same_tuple(const struct tuple *a, const struct tuple *b)
 {
-	return a->sport == b->sport && a->dport == b->dport && same_address(&a->src, &b->src) &&
-	       same_address(&a->dst, &b->dst);
+	return ends_match(a, b, false);
+}
+
+INLINE bool is_reverse_of(const struct tuple *a, const struct tuple *b)
+{
+	return ends_match(a, b, true);
 }
 
 // orient copies a tuple, turned round if reversed is set. The two may not overlap.

@@ -92,6 +92,28 @@ GLOBAL bool read_option(struct __sk_buff *skb, const struct packet *p, struct op
 	return o->next < p->tcp_length;
 }
 
+// read_linux_syn takes the options in the order that Linux gives them in a SYN or a SYN-ACK:
+// MSS, SACK permitted, timestamps, padding and scale. It reports whether they were those.
+GLOBAL bool read_linux_syn(struct __sk_buff *skb, const struct packet *p, struct options *o)
+{
+	__u8 b[20];
+
+	if (!p || !o || p->tcp_length != sizeof(struct tcp_header) + sizeof(b) ||
+	    bpf_skb_load_bytes(skb, p->l4 + sizeof(struct tcp_header), b, sizeof(b)))
+		return false;
+	if (b[0] != OPTION_MSS || b[1] != 4 || b[4] != OPTION_SACK_PERMITTED || b[5] != 2 ||
+	    b[6] != OPTION_TIMESTAMPS || b[7] != TIMESTAMPS_SIZE || b[16] != OPTION_NOP || b[17] != OPTION_SCALE ||
+	    b[18] != 3)
+		return false;
+	o->mss = b[2] << 8 | b[3];
+	o->timestamp_at = sizeof(struct tcp_header) + 8;
+	o->timestamp = b[8] << 24 | b[9] << 16 | b[10] << 8 | b[11];
+	o->echo = b[12] << 24 | b[13] << 16 | b[14] << 8 | b[15];
+	o->scale = MIN(b[19], LARGEST_SCALE);
+	o->scales = o->sack_permitted = true;
+	return true;
+}
+
 INLINE void read_options(struct __sk_buff *skb, const struct packet *p, struct options *o)
 {
 	const __u32 first = p->l4 + sizeof(struct tcp_header);
@@ -103,6 +125,8 @@ INLINE void read_options(struct __sk_buff *skb, const struct packet *p, struct o
 		o->echo = load_number(skb, first + 8);
 		return;
 	}
+	if (p->flags & TCP_SYN && read_linux_syn(skb, p, o))
+		return;
 	for (int i = 0; i < MOST_OPTION_BYTES && read_option(skb, p, o); i++)
 		;
 }

@@ -67,6 +67,7 @@ struct place {
 struct packet {
 	struct tuple tuple;
 	struct place place;
+	// For SCTP, seq is the verification tag.
 	__u32 seq, ack;
 	// The bytes from l4 on.
 	__u32 length;

@@ -125,6 +125,7 @@ INLINE bool parse_transport(struct __sk_buff *skb, struct packet *p)
 	case PROTO_SCTP:
 		if (bpf_skb_load_bytes(skb, p->l4, &header, SCTP_HEADER_SIZE + 1))
 			return false;
+		p->seq = header.seq;
 		p->flags = ((__u8 *)&header)[SCTP_HEADER_SIZE];
 		return read_ports(p, &header, SCTP_HEADER_SIZE + 1);
 	}

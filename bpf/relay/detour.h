@@ -53,13 +53,12 @@ GLOBAL int note_capture(struct __sk_buff *skb, const struct packet *p, struct fl
 }
 
 // enter_relay sends the packet into the relay's namespace, where every address is local.
-GLOBAL enum action enter_relay(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+GLOBAL enum action enter_relay(struct __sk_buff *skb, const struct packet *p)
 {
 	struct settings *node = only_entry(&settings);
 
-	if (!p || !flow || !node)
+	if (!p || !node)
 		return DROP;
-	note_capture(skb, p, flow);
 	if (!ensure_ethernet(skb, p) || bpf_skb_store_bytes(skb, 0, relay_mac, sizeof(relay_mac), 0))
 		return drop_unedited();
 	// Only a frame that came in as one can skip the veth's queue.

@@ -11,14 +11,6 @@
 
 enum outcome { OUTCOME_WAITING, OUTCOME_TAKEN, OUTCOME_LOCALHOST, OUTCOME_FRAGMENTED, OUTCOME_CLOSING };
 
-// scale_of returns the shift of the windows that a peer sends, and that the relay sends in its name.
-INLINE __u8 scale_of(const struct flow *flow, bool side)
-{
-	bool agreed = flow->sides[CLIENT].peer.flags & flow->sides[ENDPOINT].peer.flags & STREAM_SCALES;
-
-	return agreed ? flow->sides[side].peer.scale & 0xf : 0;
-}
-
 // splice_side starts the record of a peer, and of the socket that speaks in its name.
 INLINE void splice_side(struct flow *flow, bool side)
 {
@@ -26,6 +18,7 @@ INLINE void splice_side(struct flow *flow, bool side)
 
 	// The window of a SYN is not scaled, and all later ones are.
 	peer->window = peer->window >> scale_of(flow, side) ?: 1;
+	peer->past_syn = true;
 	// The client has yet to acknowledge the SYN-ACK. If it never does, the hand-off frees the sockets.
 	peer->acked = flow->sides[!side].peer.end;
 	flow->sides[!side].relay = *peer;
@@ -88,7 +81,8 @@ INLINE bool is_for_socket(const struct packet *p, struct flow *flow, bool side)
 	// The socket is gone. The other peer can repeat the reset or the last acknowledgement.
 	if (flow->sides[side].relay.flags & STREAM_RESET || has_closed_in_order(flow))
 		return false;
-	if (flow->offered && (p->flags & (TCP_ACK | TCP_RST | TCP_FIN)) == TCP_ACK) {
+	if (flow->offered && (p->flags & (TCP_ACK | TCP_RST | TCP_FIN)) == TCP_ACK &&
+	    could_be_accepted(flow, p, side)) {
 		// The acknowledgement in hand counts, and its data can be the first to cross.
 		note_ack(&flow->sides[side].peer, p);
 		if (try_switch(flow))

@@ -21,6 +21,8 @@ enum event_kind {
 	EVENT_REFUSED,
 	// The endpoint has answered, and the kernel carries the connection already.
 	EVENT_TAKEN,
+	// The SYN of a direct flow has had no SYN-ACK, and Go is to see the handshake through.
+	EVENT_RESCUE,
 };
 
 #define LARGEST_TCP_HEADER 60
@@ -58,7 +60,7 @@ GLOBAL bool tell_relay(struct __sk_buff *skb, const struct packet *p, const stru
 }
 
 // A SYN that comes again sooner than this is a duplicate, not a sign of silence.
-#define SHORTEST_TIMEOUT (500 * MILLISECOND)
+#define SHORTEST_TIMEOUT_MS 500
 
 // go_direct takes a flow that Go has not spliced out of the relay lane. It reports
 // whether the flow has an endpoint.
@@ -67,17 +69,22 @@ GLOBAL bool go_direct(struct flow *flow, enum reason reason)
 	if (!flow)
 		return false;
 	flow->carrier = CARRIER_DIRECT;
-	if (reason) {
+	if (reason && !flow->rescued) {
 		COUNT(flows[CARRIER_DIRECT], 1);
 		COUNT(reasons[reason % MOST_REASONS], 1);
 	}
 	return flow->target.number || pick(&flow->target, &flow->legs[ORIGINAL].src);
 }
 
-// can_relay_segment reports whether Go can pass a SYN or SYN-ACK on from its TCP header alone.
+// is_bare_segment reports whether Go can pass a SYN or SYN-ACK on from its TCP header alone.
+INLINE bool is_bare_segment(const struct packet *p)
+{
+	return is_plain(p) && p->length == p->tcp_length;
+}
+
 INLINE bool can_relay_segment(const struct packet *p, const struct options *o)
 {
-	return is_plain(p) && p->length == p->tcp_length && !o->end_to_end;
+	return is_bare_segment(p) && !o->end_to_end;
 }
 
 // What becomes of a segment in a handshake.
@@ -105,6 +112,8 @@ INLINE enum step client_sends_syn(struct __sk_buff *skb, const struct packet *p,
 		tell_relay(skb, p, flow, EVENT_SYN);
 		return STEP_HOLD;
 	}
+	if (flow->rescued)
+		return STEP_PASS;
 	decline_ecn(skb, p);
 	if (first && !tell_relay(skb, p, flow, EVENT_SYN))
 		go_direct(flow, REASON_TOO_MANY_HELD);
@@ -156,7 +165,13 @@ GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 	if (!first)
 		return STEP_HOLD;
 	note_capture(skb, p, flow);
-	flow->deadline = now() + SHORTEST_TIMEOUT;
+	trust_endpoint(&flow->target);
+	if (flow->rescued) {
+		flow->carrier = CARRIER_DIRECT;
+		tell_relay(skb, p, flow, EVENT_TAKEN);
+		return STEP_PASS;
+	}
+	flow->deadline = now_ms() + SHORTEST_TIMEOUT_MS;
 	// A packet on loopback has a conntrack entry attached, which it could not take round the detour.
 	if (!(p->link_flags & LINK_LOOPBACK) && can_relay_segment(p, &o) && !has_tunnel_key(skb) &&
 	    tell_relay(skb, p, flow, EVENT_SYN_ACK))
@@ -176,7 +191,7 @@ GLOBAL enum step shake_hands(struct __sk_buff *skb, const struct packet *p, stru
 		return is_syn(p) ? client_sends_syn(skb, p, flow) : STEP_PASS;
 	if (is_localhost(flow) || flow->stage == STAGE_HELD)
 		return STEP_PASS;
-	if (!relay_is_open(p->ipv6) || (flow->stage == STAGE_ANSWERED && now() > flow->deadline)) {
+	if (!relay_is_running(p->ipv6) || (flow->stage == STAGE_ANSWERED && after(now_ms(), flow->deadline))) {
 		go_direct(flow, REASON_RELAY_CLOSED);
 		return STEP_PASS;
 	}

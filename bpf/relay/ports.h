@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../flow/conntrack.h"
-#include "../flow/table.h"
+#include "../flow/slots.h"
 #include "sockets.h"
 
 // Both ranges avoid the NodePorts, and the ports that Linux gives its sockets by default.
@@ -18,7 +18,7 @@ GLOBAL bool is_free(struct __sk_buff *skb, const struct tuple *tuple, bool on_no
 	struct tracking tracking = {};
 	struct place place;
 
-	return tuple && !locate(tuple, &place) && !find_conntrack(skb, tuple, false, &tracking) &&
+	return tuple && !find_flow(tuple, &place) && !find_conntrack(skb, tuple, false, &tracking) &&
 	       !(on_node && find_receiver(skb, tuple, true));
 }
 

@@ -1,7 +1,7 @@
 // The relay's sockets, and whether it takes new flows.
 #pragma once
 
-#include "../maps/define.h"
+#include "../maps/clock.h"
 #include "../packet/address.h"
 
 enum relay_socket {
@@ -27,22 +27,34 @@ INLINE struct bpf_sock *relay_socket(bool ipv6, enum relay_socket role)
 // The time until which new flows may go to the relay, or zero if it has closed the lane.
 MAP(relay_heartbeat, BPF_MAP_TYPE_ARRAY, __u32, __u64, 1);
 
+// Whether work waits too long for the relay.
+MAP(relay_behind, BPF_MAP_TYPE_ARRAY, __u32, __u32, 1);
+
 // A relay is closed at once when the daemon dies, since its sockets go with it. It is
 // late within a second when the daemon freezes, or stands still for a long takeover.
-enum relay_state { RELAY_CLOSED, RELAY_LATE, RELAY_OPEN };
+// One that is behind finishes what it has begun, and takes nothing new.
+enum relay_state { RELAY_CLOSED, RELAY_LATE, RELAY_BEHIND, RELAY_OPEN };
 
 GLOBAL enum relay_state state_of_relay(bool ipv6)
 {
 	__u64 *until = only_entry(&relay_heartbeat);
+	__u32 *behind = only_entry(&relay_behind);
 	struct bpf_sock *listener;
 
-	if (!until || !*until)
+	if (!until || !behind || !*until)
 		return RELAY_CLOSED;
 	listener = relay_socket(ipv6, SOCKET_LISTENER);
 	if (!listener)
 		return RELAY_CLOSED;
 	bpf_sk_release(listener);
-	return now() < *until ? RELAY_OPEN : RELAY_LATE;
+	if (now() >= *until)
+		return RELAY_LATE;
+	return *behind ? RELAY_BEHIND : RELAY_OPEN;
+}
+
+INLINE bool relay_is_running(bool ipv6)
+{
+	return state_of_relay(ipv6) >= RELAY_BEHIND;
 }
 
 INLINE bool relay_is_open(bool ipv6)

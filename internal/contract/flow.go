@@ -36,6 +36,8 @@ type Flow struct {
 	// FromNode is true if the client is a socket of the node. Unless the frontend is a
 	// localhost NodePort, netfilter has then chosen the flow's first endpoint.
 	FromNode bool
+	// Rescued is true of a direct flow whose handshake alone the relay sees through.
+	Rescued bool
 	// InKernel is true once eBPF carries the flow.
 	InKernel bool
 	// ToClient and ToEndpoint say how the relay sends to each peer. That peer's own

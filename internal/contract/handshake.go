@@ -25,10 +25,27 @@ type Handshakes interface {
 	Admit(id FlowID, syn *Header, source, endpoint netip.AddrPort) error
 	// Refuse has the node reset the SYN of a localhost NodePort.
 	Refuse(id FlowID, syn *Header) error
-	// UnderWay reports whether the flow's SYN has got past the node's firewall. For a
-	// localhost NodePort it reports whether the client still waits.
-	UnderWay(id FlowID) bool
+	// Progress says what has become of the flow's latest SYN.
+	Progress(id FlowID) Progress
+	// ClientWaits reports whether the client of a localhost NodePort still has its socket.
+	ClientWaits(id FlowID) bool
+	// RescueOverdue makes a Rescued event of each direct flow whose SYN has waited for a tenth of a second.
+	RescueOverdue()
 }
+
+// Progress is what has become of a SYN.
+type Progress uint8
+
+const (
+	// Settled: an endpoint has answered, or the flow is no longer the relay's to dial.
+	Settled Progress = iota
+	// Blocked: the node's own firewall has dropped it.
+	Blocked
+	// Lost: the endpoint has not answered it, but has accepted other connections since.
+	Lost
+	// Unanswered: the endpoint has answered no one since.
+	Unanswered
+)
 
 // HandshakeKind says what has happened in a handshake.
 type HandshakeKind uint8
@@ -43,12 +60,16 @@ const (
 	Refused
 	// AcceptedInKernel reports a SYN-ACK that the relay could not stand behind. The kernel carries the connection.
 	AcceptedInKernel
+	// Rescued reports the SYN of a direct flow, which is overdue or has been refused. It has been sent already.
+	Rescued
 )
 
 // Handshake is an event in the handshake of a flow.
 type Handshake struct {
 	Kind HandshakeKind
 	Flow Flow
+	// Waited is how long ago the client's SYN came, for Opened and Rescued.
+	Waited time.Duration
 	// Header is that of the SYN or the SYN-ACK.
 	Header Header
 	// Client and Endpoint are what each peer announced in its SYN, as far as it has sent one.

@@ -69,11 +69,12 @@ const (
 	DefaultUDPIdle      = 60 * time.Second
 	DefaultUDPFlows     = 65536
 	DefaultHandoffDelay = 20 * time.Millisecond
+	DefaultMaxDelay     = 25 * time.Millisecond
 )
 
 // DefaultDialTimeouts returns the default of Config.DialTimeouts.
 func DefaultDialTimeouts() []time.Duration {
-	return []time.Duration{250 * time.Millisecond, 500 * time.Millisecond, time.Second, 5 * time.Second}
+	return []time.Duration{250 * time.Millisecond, 250 * time.Millisecond, 250 * time.Millisecond, 5 * time.Second}
 }
 
 // Config sets up a Relay. A zero duration, count or list means the default.
@@ -91,7 +92,9 @@ type Config struct {
 	// Handoff moves flows that are older than HandoffDelay to the kernel.
 	Handoff      bool
 	HandoffDelay time.Duration
-	DNS          DNSConfig
+	// MaxDelay is how long work may wait for the relay, on average, before new flows go direct.
+	MaxDelay time.Duration
+	DNS      DNSConfig
 	// Loops is the number of TCP event loops. The default follows GOMAXPROCS.
 	Loops int
 	// PerService fills Stats.Services.

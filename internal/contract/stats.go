@@ -1,6 +1,10 @@
 package contract
 
-import "github.com/sluice-proxy/sluice/internal/model"
+import (
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+)
 
 // Stats are the relay's figures since the process started. Fields of type
 // uint64 only grow, and fields of type int are gauges. Every map but Services
@@ -8,6 +12,10 @@ import "github.com/sluice-proxy/sluice/internal/model"
 type Stats struct {
 	// LaneOpen is false while the relay is stopped or can take no more.
 	LaneOpen bool
+	// Delay is how long work has lately waited for the slowest event loop. Behind is
+	// true while that keeps the lane closed.
+	Delay    time.Duration
+	Behind   bool
 	TCP, UDP Traffic
 	// DialRetries counts dials that moved on to another endpoint.
 	DialRetries uint64

@@ -73,6 +73,13 @@ type Pins interface {
 	Pin(port model.PortID, client netip.Addr, endpoint netip.AddrPort) error
 }
 
+// Avoidance passes what the relay has learnt of failing endpoints to the direct lane.
+type Avoidance interface {
+	// Avoid keeps the client's new direct flows from the endpoint for a while, or until it accepts
+	// a connection. The zero address stands for all clients. It is safe for concurrent use.
+	Avoid(port model.PortID, endpoint netip.AddrPort, client netip.Addr, duration time.Duration)
+}
+
 // Sockets are the descriptors that eBPF delivers one family's traffic to.
 type Sockets struct {
 	// Listener accepts the TCP clients of localhost NodePorts.
@@ -97,6 +104,8 @@ type Steering interface {
 	// flows go direct and the kernel carries the UDP flows that Go had. Zero
 	// closes the lane now.
 	Beat(valid time.Duration)
+	// SetBehind sends new flows and new datagrams direct, and lets the relay finish what it has begun.
+	SetBehind(behind bool)
 }
 
 // Kernel is all that the relay needs from eBPF.
@@ -104,5 +113,6 @@ type Kernel interface {
 	Table
 	Handshakes
 	Pins
+	Avoidance
 	Steering
 }

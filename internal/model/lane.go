@@ -6,7 +6,7 @@ type Lane uint8
 const (
 	// Relay steers the flow to a Go socket.
 	Relay Lane = iota
-	// Direct lets eBPF pick the endpoint and translate every packet.
+	// Direct lets eBPF pick the endpoint, and keeps the flow's data in the kernel.
 	Direct
 )
 
@@ -22,6 +22,9 @@ const (
 	ReasonAnnotation LaneReason = "annotation"      // the Service asks for it
 	ReasonDefault    LaneReason = "default"
 )
+
+// ReasonBusy is the reason that the kernel gives while an adaptive port's new flows go direct.
+const ReasonBusy LaneReason = "busy"
 
 // No port is given these reasons. Earlier releases stored them in the kernel's maps, which a later one may read.
 const (

@@ -74,6 +74,8 @@ type Port struct {
 	// Lane is where new flows start, and LaneReason says why.
 	Lane       Lane
 	LaneReason LaneReason
+	// Adaptive lets the new flows of a relayed port go direct while it is busy.
+	Adaptive bool
 	// DNS is true when the relay should understand the port's traffic as DNS.
 	DNS bool
 }

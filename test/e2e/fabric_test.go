@@ -140,7 +140,10 @@ func (f *fabric) expectEveryPathWorks(t *testing.T) {
 		expectOutcome(t, f.remote.Host, protocol, empty.NodePort(f.Node1.Pods.Nth(1).IP(family)), lab.Refused)
 	})
 	if !t.Failed() {
+		expectMetric(t, f.Node1, 0, "sluice_diverted_flows_total")
 		expectMetric(t, f.Node1, float64(len(paths)/2), "sluice_flows_total", "lane=direct")
+	}
+	if !t.Failed() {
 		f.Node1.AwaitMetric(t, float64(len(paths)/2), "sluice_handoffs_total")
 	}
 }

@@ -45,12 +45,13 @@ func (n *Node) StartSluice(t TB, flags ...string) *Sluice {
 // or a second one that takes the node over.
 func (n *Node) LaunchSluice(t TB, flags ...string) *Sluice {
 	t.Helper()
-	p := n.Spawn(t, Binary(t), n.SluiceArgs(flags...)...)
+	// Tests that share a few CPUs keep a daemon waiting, and it would send their flows direct.
+	p := n.Spawn(t, Binary(t), n.SluiceArgs(override([]string{"--relay-max-delay=1m"}, flags)...)...)
 	n.addProxy(p)
 	return &Sluice{Process: p, Node: n, flags: flags}
 }
 
-// SluiceArgs returns the arguments that LaunchSluice passes, from "run" on.
+// SluiceArgs returns the arguments that any release needs in the lab, from "run" on.
 func (n *Node) SluiceArgs(flags ...string) []string {
 	source := "--manifests=" + n.lab.Manifests
 	if n.lab.API != nil {

@@ -5,13 +5,14 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/sluice-proxy/sluice/internal/released"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
 // Main is lab.Main for a package that uses the release. It builds the release first, because that may need
 // modules that the checkout no longer does, and the tests' namespaces have no network to fetch them from.
 func Main(m interface{ Run() int }) {
-	if _, err := binary(); err != nil {
+	if _, err := released.Binary(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
@@ -21,7 +22,7 @@ func Main(m interface{ Run() int }) {
 // Binary returns the path of the released sluice.
 func Binary(t lab.TB) string {
 	t.Helper()
-	path, err := binary()
+	path, err := released.Binary()
 	lab.Must(t, err)
 	return path
 }

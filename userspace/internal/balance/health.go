@@ -2,8 +2,12 @@ package balance
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 )
+
+// A policy may keep out just one client, so an endpoint's failures count only for the clients that met
+// them. All clients skip it once two have failed there that other endpoints do serve.
 
 const (
 	// One failure can be a lost SYN. Three in a row are a pattern.
@@ -15,53 +19,158 @@ const (
 	// When a skip ends, one flow tries the endpoint, and has this long to report
 	// before another does.
 	trialTime = time.Second
+	// The relay does not hear of a direct flow's success, so old failures must lapse by themselves.
+	memory = 2 * time.Minute
+
+	witnessesToCondemn = 2
+	mostWitnesses      = 16
+)
+
+// Fault is how an endpoint failed a flow.
+type Fault uint8
+
+// The faults.
+const (
+	Refusal Fault = iota
+	// Silence may also mean that the endpoint, or the network, is overloaded. To skip many
+	// endpoints for that would overload the rest, so at most half of them are.
+	Silence
 )
 
 // health is the record of an endpoint whose last attempt failed.
 type health struct {
-	strikes int
-	skip    time.Duration // the length of the latest skip
-	until   time.Time
-	onTrial bool
+	strikes   int
+	fault     Fault
+	failedAt  time.Time
+	witnesses []witness
+	// condemned is true once all clients skip the endpoint, and not just its witnesses.
+	condemned bool
+	skip      time.Duration // the length of the latest skip
+	until     time.Time
+	onTrial   bool
 }
 
-func (h health) skipped(now time.Time) bool { return now.Before(h.until) }
+// witness is a client that an endpoint has failed.
+type witness struct {
+	client netip.Addr
+	// served is true once another endpoint has answered it.
+	served bool
+}
 
-// Failed records that the endpoint refused a flow or left it unanswered.
-func (p *Port) Failed(endpoint netip.AddrPort, now time.Time) {
-	if _, listed := p.Spec().Endpoint(endpoint); !listed {
+func (h *health) active(now time.Time) bool { return h != nil && now.Before(h.until) }
+
+func (h *health) witness(client netip.Addr) int {
+	return slices.IndexFunc(h.witnesses, func(w witness) bool { return w.client == client })
+}
+
+// concerns is true for the zero address only if it is for all clients.
+func (h *health) concerns(client netip.Addr) bool {
+	return h != nil && (h.condemned || h.witness(client) >= 0)
+}
+
+func (h *health) skipped(client netip.Addr, now time.Time) bool {
+	return h.active(now) && h.concerns(client)
+}
+
+// Failed records that the endpoint refused a client's flow or left it unanswered. A relay that is
+// behind records nothing, since the answer may be waiting in its own queues.
+func (p *Port) Failed(endpoint netip.AddrPort, client netip.Addr, fault Fault, now time.Time) {
+	if _, listed := p.Spec().Endpoint(endpoint); !listed || p.registry.behind() {
 		return
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	h := p.failing[endpoint]
-	h.strikes++
+	h := p.addStrike(endpoint, client, fault, now)
 	// Attempts that were under way when a skip began do not lengthen it.
-	if h.strikes >= strikesToSkip && (h.onTrial || !h.skipped(now)) {
-		if h.skip == 0 {
-			p.logChange("skipping an endpoint that keeps failing", endpoint)
-		}
-		h.skip = min(max(2*h.skip, firstSkip), longestSkip)
-		h.until, h.onTrial = now.Add(h.skip), false
-		p.registry.skips.Add(1)
+	if h.strikes >= strikesToSkip && (h.onTrial || !h.active(now)) {
+		p.beginSkip(endpoint, client, now)
+	} else if h.active(now) {
+		p.registry.kernel.Avoid(p.id, endpoint, client, h.until.Sub(now))
 	}
-	if p.failing == nil {
-		p.failing = map[netip.AddrPort]health{}
-	}
-	p.failing[endpoint] = h
 }
 
-// Answered clears the endpoint's record.
-func (p *Port) Answered(endpoint netip.AddrPort) {
+func (p *Port) addStrike(endpoint netip.AddrPort, client netip.Addr, fault Fault, now time.Time) *health {
+	h := p.failing[endpoint]
+	if h == nil || now.Sub(h.failedAt) > memory {
+		if p.failing == nil {
+			p.failing = map[netip.AddrPort]*health{}
+		}
+		h = new(health)
+		p.failing[endpoint] = h
+	}
+	h.strikes, h.fault, h.failedAt = h.strikes+1, fault, now
+	if h.witness(client) < 0 {
+		if len(h.witnesses) == mostWitnesses {
+			h.witnesses = slices.Delete(h.witnesses, 0, 1)
+		}
+		h.witnesses = append(h.witnesses, witness{client: client})
+	}
+	return h
+}
+
+func (p *Port) beginSkip(endpoint netip.AddrPort, client netip.Addr, now time.Time) {
+	h := p.failing[endpoint]
+	h.until, h.onTrial, h.condemned = now, false, false
+	if !p.maySkip(h, client, now) {
+		return
+	}
+	if h.skip == 0 {
+		p.logChange("skipping an endpoint that keeps failing", endpoint)
+	}
+	h.skip = min(max(2*h.skip, firstSkip), longestSkip)
+	h.until = now.Add(h.skip)
+	p.registry.skips.Add(1)
+	for _, w := range h.witnesses {
+		p.registry.kernel.Avoid(p.id, endpoint, w.client, h.skip)
+	}
+	p.weighWitnesses(endpoint, now)
+}
+
+// maySkip reports whether the client, or everyone for the zero address, can do without one more endpoint.
+func (p *Port) maySkip(h *health, client netip.Addr, now time.Time) bool {
+	if h.fault != Silence {
+		return true
+	}
+	skipped := 0
+	for _, other := range p.failing {
+		if other.fault == Silence && other.skipped(client, now) {
+			skipped++
+		}
+	}
+	return skipped < max(len(p.Spec().Endpoints)/2, 1)
+}
+
+// weighWitnesses extends a skip to all clients, if the witnesses bear that out.
+func (p *Port) weighWitnesses(endpoint netip.AddrPort, now time.Time) {
+	h, served := p.failing[endpoint], 0
+	for _, w := range h.witnesses {
+		if w.served {
+			served++
+		}
+	}
+	if served >= witnessesToCondemn && !h.condemned && h.active(now) && p.maySkip(h, netip.Addr{}, now) {
+		h.condemned = true
+		p.registry.kernel.Avoid(p.id, endpoint, netip.Addr{}, h.until.Sub(now))
+	}
+}
+
+// Answered clears the endpoint's record, and shows that the client can reach the Service.
+func (p *Port) Answered(endpoint netip.AddrPort, client netip.Addr, now time.Time) {
 	if p == nil {
 		return
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.failing[endpoint].skip > 0 {
+	if h := p.failing[endpoint]; h != nil && h.skip > 0 {
 		p.logChange("a skipped endpoint answers again", endpoint)
 	}
 	delete(p.failing, endpoint)
+	for other, h := range p.failing {
+		if at := h.witness(client); at >= 0 && !h.witnesses[at].served {
+			h.witnesses[at].served = true
+			p.weighWitnesses(other, now)
+		}
+	}
 }
 
 func (p *Port) logChange(message string, endpoint netip.AddrPort) {
@@ -70,30 +179,30 @@ func (p *Port) logChange(message string, endpoint netip.AddrPort) {
 	}
 }
 
-// IsSkipped reports whether new flows avoid the endpoint.
-func (p *Port) IsSkipped(endpoint netip.AddrPort, now time.Time) bool {
+// IsSkipped reports whether the client's new flows avoid the endpoint.
+func (p *Port) IsSkipped(endpoint netip.AddrPort, client netip.Addr, now time.Time) bool {
 	if p == nil {
 		return false
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.failing[endpoint].skipped(now)
+	return p.failing[endpoint].skipped(client, now)
 }
 
 // beginTrial keeps other flows off an endpoint whose skip has just run out.
-func (p *Port) beginTrial(endpoint netip.AddrPort, now time.Time) {
-	if h := p.failing[endpoint]; h.skip > 0 && !h.skipped(now) {
+func (p *Port) beginTrial(endpoint netip.AddrPort, client netip.Addr, now time.Time) {
+	if h := p.failing[endpoint]; h.concerns(client) && h.skip > 0 && !h.active(now) && p.maySkip(h, client, now) {
 		h.until, h.onTrial = now.Add(trialTime), true
-		p.failing[endpoint] = h
 	}
 }
 
+// countSkipped counts the endpoints that any client skips.
 func (p *Port) countSkipped(now time.Time) int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	count := 0
 	for _, h := range p.failing {
-		if h.skipped(now) {
+		if h.active(now) {
 			count++
 		}
 	}

@@ -25,7 +25,7 @@ type Port struct {
 
 	mu      sync.Mutex
 	members [2][]netip.AddrPort // by set; built on first use, as most ports never see a flow
-	failing map[netip.AddrPort]health
+	failing map[netip.AddrPort]*health
 }
 
 var noSpec model.Port
@@ -70,7 +70,7 @@ func (p *Port) update(spec *model.Port) {
 	}
 	before := p.spec.Swap(spec)
 	p.members = [2][]netip.AddrPort{}
-	maps.DeleteFunc(p.failing, func(addr netip.AddrPort, _ health) bool { return left(addr) })
+	maps.DeleteFunc(p.failing, func(addr netip.AddrPort, _ *health) bool { return left(addr) })
 	if before != nil && slices.ContainsFunc(before.Endpoints, func(e model.Endpoint) bool { return left(e.Addr) }) {
 		p.registry.departures.Add(1)
 	}
@@ -98,7 +98,7 @@ func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, no
 	if p.members[set] == nil {
 		p.members[set] = spec.Members(set)
 	}
-	field := candidates{port: p, members: p.members[set], tried: tried, now: now}
+	field := candidates{port: p, members: p.members[set], tried: tried, client: client, now: now}
 	count := field.countUpToTwo()
 	if count == 0 {
 		field.admitSkipped = true
@@ -112,16 +112,16 @@ func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, no
 	} else {
 		choice.Endpoint = field.draw()
 	}
-	p.beginTrial(choice.Endpoint, now)
+	p.beginTrial(choice.Endpoint, client, now)
 	return choice, true
 }
 
 func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.AddrPort, pinned bool) {
-	endpoint, pinned = p.registry.pins.Pinned(p.id, client)
+	endpoint, pinned = p.registry.kernel.Pinned(p.id, client)
 	if !pinned || !field.has(endpoint) {
 		endpoint, pinned = field.draw(), false
 	}
-	if err := p.registry.pins.Pin(p.id, client, endpoint); err != nil {
+	if err := p.registry.kernel.Pin(p.id, client, endpoint); err != nil {
 		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", client, "error", err)
 	}
 	return endpoint, pinned
@@ -131,12 +131,13 @@ func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.
 type candidates struct {
 	port           *Port
 	members, tried []netip.AddrPort
+	client         netip.Addr
 	now            time.Time
 	admitSkipped   bool
 }
 
 func (c *candidates) admits(member netip.AddrPort) bool {
-	return !slices.Contains(c.tried, member) && (c.admitSkipped || !c.port.failing[member].skipped(c.now))
+	return !slices.Contains(c.tried, member) && (c.admitSkipped || !c.port.failing[member].skipped(c.client, c.now))
 }
 
 func (c *candidates) has(addr netip.AddrPort) bool {

@@ -17,16 +17,23 @@ var (
 	epoch  = time.Unix(1e9, 0)
 )
 
-// onePin stands for the kernel's pins, of which these tests need one.
-type onePin struct{ endpoint netip.AddrPort }
-
-func (p *onePin) Pinned(model.PortID, netip.Addr) (netip.AddrPort, bool) {
-	return p.endpoint, p.endpoint.IsValid()
+// fakeKernel has room for one pin, and writes down which clients are to avoid which endpoints.
+type fakeKernel struct {
+	pin     netip.AddrPort
+	avoided map[netip.AddrPort][]netip.Addr
 }
 
-func (p *onePin) Pin(_ model.PortID, _ netip.Addr, endpoint netip.AddrPort) error {
-	p.endpoint = endpoint
+func (k *fakeKernel) Pinned(model.PortID, netip.Addr) (netip.AddrPort, bool) {
+	return k.pin, k.pin.IsValid()
+}
+
+func (k *fakeKernel) Pin(_ model.PortID, _ netip.Addr, endpoint netip.AddrPort) error {
+	k.pin = endpoint
 	return nil
+}
+
+func (k *fakeKernel) Avoid(_ model.PortID, endpoint netip.AddrPort, client netip.Addr, _ time.Duration) {
+	k.avoided[endpoint] = append(k.avoided[endpoint], client)
 }
 
 func endpoint(i int) netip.AddrPort {
@@ -43,14 +50,18 @@ func service(affinity time.Duration, endpoints ...int) *model.Service {
 }
 
 func newPort(s *model.Service) *Port {
-	registry := NewRegistry(new(onePin), slog.New(slog.DiscardHandler), false)
+	return newPortOf(&fakeKernel{avoided: map[netip.AddrPort][]netip.Addr{}}, s)
+}
+
+func newPortOf(kernel *fakeKernel, s *model.Service) *Port {
+	registry := NewRegistry(kernel, func() bool { return false }, slog.New(slog.DiscardHandler), false)
 	registry.Apply(s)
 	return registry.Port(s.Ports[0].Key.ID())
 }
 
 func (p *Port) strikeOut(addr netip.AddrPort, now time.Time) {
 	for range strikesToSkip {
-		p.Failed(addr, now)
+		p.Failed(addr, client, Refusal, now)
 	}
 }
 
@@ -109,7 +120,7 @@ func TestASkipDoublesWithEachFailedTrial(t *testing.T) {
 	port, bad, now := newPort(service(0, 1, 2)), endpoint(1), epoch
 	port.strikeOut(bad, now)
 	for _, seconds := range []time.Duration{2, 4, 8, 16, 30, 30} {
-		port.Failed(bad, now) // a dial that was under way already
+		port.Failed(bad, client, Refusal, now) // a dial that was under way already
 		now = now.Add(seconds * time.Second)
 		if picks := port.tally(100, now.Add(-1))[bad]; picks != 0 {
 			t.Fatalf("it got %d flows within a skip of %d s", picks, seconds)
@@ -117,10 +128,10 @@ func TestASkipDoublesWithEachFailedTrial(t *testing.T) {
 		if picks := port.tally(100, now)[bad]; picks != 1 {
 			t.Fatalf("it got %d flows after a skip of %d s, want one trial", picks, seconds)
 		}
-		port.Failed(bad, now)
+		port.Failed(bad, client, Refusal, now)
 	}
-	port.Answered(bad)
-	port.Failed(bad, now)
+	port.Answered(bad, client, now)
+	port.Failed(bad, client, Refusal, now)
 	if picks := port.tally(100, now)[bad]; picks < 2 {
 		t.Errorf("after an answer and one failure it got %d flows of 100", picks)
 	}
@@ -163,12 +174,12 @@ func TestAPinHoldsOnlyWhileItsEndpointIsACandidate(t *testing.T) {
 		"skipped":            {endpoint(1), endpoint(1), model.ClusterSet, false},
 		"skipped, but alone": {endpoint(2), endpoint(2), model.LocalSet, true},
 	} {
-		port, pin := newPort(service(time.Hour, 1, 2, 3)), &onePin{c.pin}
-		port.registry.pins = pin
+		kernel := &fakeKernel{pin: c.pin, avoided: map[netip.AddrPort][]netip.Addr{}}
+		port := newPortOf(kernel, service(time.Hour, 1, 2, 3))
 		port.strikeOut(c.skipped, epoch)
 		choice, _ := port.Pick(c.set, client, nil, epoch)
-		if choice.Pinned != c.holds || (choice.Endpoint == c.pin) != c.holds || pin.endpoint != choice.Endpoint {
-			t.Errorf("%s: it picked %+v, and pinned %s", name, choice, pin.endpoint)
+		if choice.Pinned != c.holds || (choice.Endpoint == c.pin) != c.holds || kernel.pin != choice.Endpoint {
+			t.Errorf("%s: it picked %+v, and pinned %s", name, choice, kernel.pin)
 		}
 	}
 }

@@ -18,9 +18,16 @@ import (
 
 const changesLoggedAtOnce = 20
 
+// Kernel is what the choice of endpoints shares with the direct lane.
+type Kernel interface {
+	contract.Pins
+	contract.Avoidance
+}
+
 // Registry holds the Service ports. It is safe for concurrent use.
 type Registry struct {
-	pins       contract.Pins
+	kernel     Kernel
+	behind     func() bool
 	log        *slog.Logger
 	perService bool
 	skips      atomic.Uint64
@@ -34,10 +41,10 @@ type Registry struct {
 }
 
 // NewRegistry returns an empty registry. With perService, each Service's ports
-// share a set of counters.
-func NewRegistry(pins contract.Pins, log *slog.Logger, perService bool) *Registry {
+// share a set of counters. The function says whether the relay is behind.
+func NewRegistry(kernel Kernel, behind func() bool, log *slog.Logger, perService bool) *Registry {
 	return &Registry{
-		pins: pins, log: log, perService: perService, changeLog: rate.NewLimiter(1, changesLoggedAtOnce),
+		kernel: kernel, behind: behind, log: log, perService: perService, changeLog: rate.NewLimiter(1, changesLoggedAtOnce),
 		ports: map[model.PortID]*Port{}, services: map[model.ServiceName][]*Port{},
 	}
 }

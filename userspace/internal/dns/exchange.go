@@ -59,6 +59,9 @@ func (q *query) resend() {
 func (q *query) wake(now time.Time) {
 	x := &q.exchange
 	switch {
+	case now.Before(x.deadline) && q.resolver().behind():
+		// The answer may be waiting in the relay's own queue, and another query would only lengthen that.
+		q.session.loop.wakeAt(q, earlier(now.Add(hedgeDelay), x.deadline))
 	case now.Before(x.deadline) && q.hedge():
 		q.session.loop.wakeAt(q, earlier(now.Add(hedgeDelay), x.deadline))
 	case now.Before(x.deadline):

@@ -19,17 +19,20 @@ const maxSpareQueries = 256
 // NewLoop returns a Loop without sessions.
 func (r *Resolver) NewLoop() *Loop { return &Loop{resolver: r} }
 
-// Tick runs the timers that are due. It returns when the next one is, or the
-// zero time if there is none. Query and Reply may change that.
+// Tick runs the timers that are due, and returns Next.
 func (l *Loop) Tick(now time.Time) time.Time {
-	for len(l.timers) > 0 {
-		q := l.timers[0]
-		if q.wakeAt.After(now) {
-			return q.wakeAt
-		}
-		q.wake(now)
+	for len(l.timers) > 0 && !l.timers[0].wakeAt.After(now) {
+		l.timers[0].wake(now)
 	}
-	return time.Time{}
+	return l.Next()
+}
+
+// Next returns when Tick is next due, or the zero time. Query and Reply may change that.
+func (l *Loop) Next() time.Time {
+	if len(l.timers) == 0 {
+		return time.Time{}
+	}
+	return l.timers[0].wakeAt
 }
 
 func (l *Loop) newQuery() *query {

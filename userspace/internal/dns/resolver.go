@@ -11,6 +11,7 @@ import (
 // Resolver is what all sessions share. It is safe for concurrent use.
 type Resolver struct {
 	config contract.DNSConfig
+	behind func() bool
 	// shared holds the two suffixes that every namespace has. stranger is the
 	// search list of a client that is no known pod.
 	shared   []name
@@ -34,10 +35,11 @@ type walkCounts struct {
 	found, absent, failed atomic.Uint64
 }
 
-// NewResolver returns a Resolver that knows no pods yet.
-func NewResolver(config contract.DNSConfig) *Resolver {
+// NewResolver returns a Resolver that knows no pods yet. It hedges no query while behind reports true.
+func NewResolver(config contract.DNSConfig, behind func() bool) *Resolver {
 	r := &Resolver{
 		config:   config,
+		behind:   behind,
 		shared:   toNames(contract.DNSConfig{ClusterDomain: config.ClusterDomain}.Suffixes("")),
 		stranger: newSearchList(config, model.DNSClient{Namespace: config.DefaultNamespace}),
 		history:  newHistory(),

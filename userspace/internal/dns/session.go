@@ -127,6 +127,9 @@ func (s *Session) Reply(leg Leg, msg []byte, now time.Time) {
 	}
 }
 
+// Idle reports whether no query waits for an answer.
+func (s *Session) Idle() bool { return len(s.pending) == 0 }
+
 // Close forgets the pending queries.
 func (s *Session) Close() {
 	for len(s.pending) > 0 {

@@ -175,6 +175,16 @@ func TestAWalkStaysWithTheEndpointThatAnswers(t *testing.T) {
 	}
 }
 
+func TestARelayThatIsBehindDoesNotHedge(t *testing.T) {
+	w := newWorld(t, testConfig(contract.DNSRetry))
+	w.endpoints, w.resolver.behind = 2, func() bool { return true }
+	w.fault = func(_ Leg, _ dns.Question, r *response) { r.delay = 3 * hedgeDelay }
+	w.want(prodPod, "wiki.corp.example.", dns.TypeA, "NOERROR 192.0.2.1")
+	if stats := w.resolver.Stats(); stats.Hedges != 0 {
+		t.Errorf("stats are %+v", stats)
+	}
+}
+
 func TestLostMessagesAreSentAgain(t *testing.T) {
 	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.fault = func(_ Leg, _ dns.Question, r *response) {

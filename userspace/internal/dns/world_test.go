@@ -131,7 +131,7 @@ func testConfig(mode contract.DNSMode) contract.DNSConfig {
 
 func newWorld(t testing.TB, config contract.DNSConfig) *world {
 	t.Helper()
-	resolver := NewResolver(config)
+	resolver := NewResolver(config, func() bool { return false })
 	resolver.SetClients(map[netip.Addr]model.DNSClient{
 		prodPod:   {Namespace: "prod", ClusterSearch: true},
 		stagePod:  {Namespace: "stage", ClusterSearch: true, Searches: []string{"Own.Example."}},

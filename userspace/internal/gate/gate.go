@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
@@ -18,14 +19,16 @@ const (
 	pulseInterval = 300 * time.Millisecond
 )
 
-// Gate keeps the lane open while every event loop turns and the relay has room.
+// Gate keeps the lane open while every event loop turns promptly and the relay has room.
 // It is safe for concurrent use.
 type Gate struct {
 	steering contract.Steering
 	log      *slog.Logger
+	behind   atomic.Bool
 
 	mu        sync.Mutex
 	pulses    []time.Time // the latest of each loop
+	delays    delays
 	openUntil time.Time
 	enabled   bool
 	full      bool
@@ -33,8 +36,8 @@ type Gate struct {
 }
 
 // New returns a gate that leaves the lane alone until Enable.
-func New(steering contract.Steering, log *slog.Logger) *Gate {
-	return &Gate{steering: steering, log: log}
+func New(steering contract.Steering, maxDelay time.Duration, log *slog.Logger) *Gate {
+	return &Gate{steering: steering, log: log, delays: delays{limit: maxDelay}}
 }
 
 // Monitor makes the heartbeat depend on the loop, which must not be running. The
@@ -44,6 +47,8 @@ func (g *Gate) Monitor(loop *poll.Loop, chores func()) {
 	defer g.mu.Unlock()
 	index := len(g.pulses)
 	g.pulses = append(g.pulses, time.Time{})
+	g.delays.averages = append(g.delays.averages, 0)
+	loop.Measure(func(delay time.Duration) bool { return g.sample(index, delay, loop.Now()) })
 	timer := new(poll.Timer)
 	timer.Alarm = poll.AlarmFunc(func() {
 		now := loop.Now()
@@ -59,6 +64,7 @@ func (g *Gate) pulse(index int, now time.Time) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.pulses[index] = now
+	g.reviewDelays(now)
 	g.beat()
 }
 
@@ -85,6 +91,7 @@ func (g *Gate) Enable() {
 		g.pulses[i] = time.Now()
 	}
 	g.enabled = true
+	g.steering.SetBehind(g.delays.behind)
 	g.beat()
 }
 
@@ -124,5 +131,6 @@ func (g *Gate) SetFull(full bool) {
 func (g *Gate) AddTo(stats *contract.Stats, now time.Time) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	stats.LaneOpen, stats.Overloads = now.Before(g.openUntil), g.overloads
+	stats.LaneOpen, stats.Overloads = now.Before(g.openUntil) && !g.delays.behind, g.overloads
+	stats.Delay, stats.Behind = g.delays.worst(), g.delays.behind
 }

@@ -31,6 +31,7 @@ type Loop struct {
 	epoll   sock.FD
 	watches []watch // by descriptor
 	timers  timerHeap
+	sampler sampler
 	now     time.Time
 	load    int
 	quit    bool
@@ -50,7 +51,8 @@ type watch struct {
 	serial  int32
 }
 
-const batchSize = 128
+// batchSize is large, so that a crowd of events shows as one long turn, which makes the timers late.
+const batchSize = 1024
 
 // New returns a loop that is not yet running.
 func New() (*Loop, error) {
@@ -185,5 +187,8 @@ func (l *Loop) run(done chan<- struct{}) {
 			}
 		}
 		l.fireTimers()
+		if l.load > 0 {
+			l.sampler.start()
+		}
 	}
 }

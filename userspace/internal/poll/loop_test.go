@@ -12,7 +12,7 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -95,4 +95,28 @@ func TestAReusedDescriptorGetsNoStaleEvent(t *testing.T) {
 	l.Start()
 	must(t, <-done)
 	l.Stop()
+}
+
+func TestALoopReportsHowLongWorkWaitsAndFallsSilentWhenIdle(t *testing.T) {
+	const stall, queued = 100 * time.Millisecond, time.Hour
+	l, delays := newLoop(t), make(chan time.Duration, 100)
+	l.Measure(func(delay time.Duration) bool {
+		delays <- delay
+		return false
+	})
+	l.sampler.start()
+	l.Post(func() { time.Sleep(sampleInterval + stall) })
+	l.Start()
+	if delay := <-delays; delay < stall {
+		t.Errorf("a stall of %s gave a delay of %s", stall, delay)
+	}
+	l.Post(func() { l.NoteDelay(queued) })
+	// A sample of the first call may come before.
+	if delay := <-delays; delay != queued && <-delays != queued {
+		t.Errorf("a handler's queue gave a delay of %s", delay)
+	}
+	time.Sleep(10 * sampleInterval)
+	if len(delays) > 1 {
+		t.Errorf("an idle loop took %d samples", len(delays))
+	}
 }

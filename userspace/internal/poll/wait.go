@@ -15,8 +15,9 @@ import (
 // loop that has just had events waits for the next without telling the scheduler,
 // and brings a processor of its own, which no other goroutine then misses.
 
-// briefWait bounds such a wait, in milliseconds.
-const briefWait = 2
+// briefWait bounds such a wait, in milliseconds. It is longer than the kernel's tick, or else each wait
+// would reprogram the hardware timer, which is slow in a virtual machine.
+const briefWait = 11
 
 var processors sync.Mutex
 

@@ -61,8 +61,8 @@ type Inbox struct {
 func NewInbox() *Inbox { return &Inbox{used: batchSize} }
 
 // Receive returns how many datagrams it has read from a socket that reports their
-// original destination. They replace those read before.
-func (in *Inbox) Receive(fd FD) int {
+// original destination, and whether more may wait. They replace those read before.
+func (in *Inbox) Receive(fd FD) (count int, more bool) {
 	for i := range in.used {
 		in.describe(i, in.buffers[i][:], len(in.control(i)))
 	}
@@ -71,7 +71,7 @@ func (in *Inbox) Receive(fd FD) int {
 		n = 0
 	}
 	in.used = n
-	return n
+	return n, n == batchSize
 }
 
 // Datagram returns one of the datagrams that were read.

@@ -22,6 +22,9 @@ const (
 	eventsPerTurn = 64
 	// pinnedTimeout is the least that a client's pinned endpoint gets: moving on would end the affinity.
 	pinnedTimeout = time.Second
+	// rescueInterval paces the look for direct flows that have had no answer. They are found at most
+	// this long after their first 100 ms, which is before an attempt's usual time is up.
+	rescueInterval = 100 * time.Millisecond
 )
 
 // dialer conducts every handshake, on the first worker's loop. It gives the client's SYN to
@@ -33,6 +36,7 @@ type dialer struct {
 	event    contract.Handshake
 	// acceptTimer is set while the dialer leaves localhost connections in the backlog.
 	acceptTimer poll.Timer
+	rescueTimer poll.Timer
 }
 
 // dial is a connection that no endpoint has accepted yet.
@@ -54,10 +58,19 @@ type dial struct {
 func newDialer(w *worker) *dialer {
 	r := &dialer{worker: w, dials: map[contract.FlowID]*dial{}, ofClient: map[netip.Addr]int{}}
 	r.acceptTimer.Alarm = poll.AlarmFunc(r.resumeAccepting)
+	r.rescueTimer.Alarm = poll.AlarmFunc(r.rescueOverdue)
 	return r
 }
 
+func (r *dialer) rescueOverdue() {
+	r.config.Kernel.RescueOverdue()
+	now := r.loop.Now()
+	// This shares its wake-ups with the gate's pulses.
+	r.loop.After(&r.rescueTimer, rescueInterval-now.Sub(now.Truncate(rescueInterval)))
+}
+
 func (r *dialer) watchHandshakes() error {
+	r.loop.After(&r.rescueTimer, rescueInterval)
 	return r.loop.Watch(sock.FD(r.config.Kernel.HandshakeEvents()), unix.EPOLLIN, poll.HandlerFunc(func(uint32) {
 		for range eventsPerTurn {
 			if !r.config.Kernel.NextHandshake(&r.event) {
@@ -71,7 +84,10 @@ func (r *dialer) watchHandshakes() error {
 func (r *dialer) handle(event *contract.Handshake) {
 	d := r.dials[event.Flow.ID]
 	switch event.Kind {
-	case contract.Opened:
+	case contract.Opened, contract.Rescued:
+		if event.Kind == contract.Opened {
+			r.loop.NoteDelay(event.Waited)
+		}
 		if d == nil {
 			r.open(event)
 		}
@@ -85,7 +101,9 @@ func (r *dialer) handle(event *contract.Handshake) {
 		r.splice(event)
 	case contract.AcceptedInKernel:
 		d.accepted()
-		r.meter.Handoffs.Add(1)
+		if !event.Flow.Rescued {
+			r.meter.Handoffs.Add(1)
+		}
 	}
 }
 
@@ -100,31 +118,41 @@ func (r *dialer) open(event *contract.Handshake) {
 		}
 		return
 	}
+	// Such a SYN has been sent on already, by netfilter's choice or by eBPF's.
+	sent := flow.FromNode || flow.Rescued
 	if crowded {
 		held := &event.Header
-		if flow.FromNode {
+		if sent {
 			held = nil
 		}
 		_ = r.config.Kernel.SendDirect(flow.ID, held, contract.TooManyHeld) // or the flow has gone
 		return
 	}
 	d := r.add(flow, &event.Header)
-	r.meter.Flow(d.port.Traffic(), flow.Frontend)
-	if !flow.FromNode {
-		d.next(nil)
-		return
+	if !flow.Rescued {
+		r.meter.Flow(d.port.Traffic(), flow.Frontend)
 	}
-	// netfilter has sent the SYN on already, perhaps to an endpoint that is known to fail.
-	d.last = flow.LastAttempt
-	if d.port.IsSkipped(flow.Endpoint, r.loop.Now()) {
-		d.tried = append(d.tried, flow.Endpoint)
+	if sent {
+		d.follow(event.Waited)
+	} else {
+		d.next(nil)
+	}
+}
+
+// follow takes up an attempt that began so long ago.
+func (d *dial) follow(waited time.Duration) {
+	r := d.dialer
+	d.last, d.dialed = d.flow.LastAttempt, r.loop.Now().Add(-waited)
+	// netfilter knows nothing of failing endpoints. eBPF does, and chooses one only to give it a trial.
+	if d.flow.FromNode && d.port.IsSkipped(d.flow.Endpoint, d.flow.Client.Addr(), r.loop.Now()) {
+		d.tried = append(d.tried, d.flow.Endpoint)
 		if choice, found := d.choose(); found {
 			d.send(choice)
 			return
 		}
 		d.tried = nil
 	}
-	r.loop.After(&d.timer, d.timeout(balance.Choice{Last: d.last, Pinned: d.port.Spec().Affinity > 0}))
+	r.loop.At(&d.timer, d.dialed.Add(d.timeout(balance.Choice{Last: d.last, Pinned: d.port.Spec().Affinity > 0})))
 }
 
 func (r *dialer) add(flow *contract.Flow, syn *contract.Header) *dial {
@@ -158,7 +186,8 @@ func (d *dial) choose() (balance.Choice, bool) {
 	}
 	choice, found := d.port.Pick(d.flow.Set, d.flow.Client.Addr(), d.tried, r.loop.Now())
 	choice.Last = choice.Last || len(d.tried) == attempts-1
-	if found && len(d.tried) > 0 {
+	// eBPF counts the retries of a direct flow.
+	if found && len(d.tried) > 0 && !d.flow.Rescued {
 		r.meter.DialRetry(d.port.Traffic())
 	}
 	return choice, found
@@ -204,8 +233,9 @@ func (d *dial) send(choice balance.Choice) {
 	flow, err := r.config.Kernel.Dial(d.flow.ID, &d.syn, attempt)
 	switch {
 	case err == nil:
-		d.flow, d.last, d.dialed = flow, choice.Last, r.loop.Now()
-		r.loop.After(&d.timer, attempt.Timeout)
+		// The loop's own time is that of the start of its turn, which may have been long ago.
+		d.flow, d.last, d.dialed = flow, choice.Last, time.Now()
+		r.loop.At(&d.timer, d.dialed.Add(attempt.Timeout))
 	case errors.Is(err, contract.ErrAnswered):
 		// The event is on its way. The timer ends the dial if it has been lost.
 		d.last = true
@@ -232,18 +262,29 @@ func (d *dial) leaveToKernel(cause error) {
 
 // Due handles the end of an attempt's time.
 func (d *dial) Due() {
-	r := d.dialer
 	switch {
 	case d.admitted:
 		d.end()
-	case d.flow.IsLocalhost():
-		d.fail(unix.ETIMEDOUT)
-	case !r.config.Kernel.UnderWay(d.flow.ID):
-		// The node's own firewall has dropped the SYN, and may let it reach another endpoint.
-		d.log("dial failed", unix.EPERM)
-		d.tried = append(d.tried, d.flow.Endpoint)
-		d.moveOn(unix.EPERM)
+	case !d.flow.IsLocalhost():
+		d.timeOut()
+	case d.socket.WasConnected():
+		d.Ready(0)
 	default:
+		d.fail(unix.ETIMEDOUT)
+	}
+}
+
+// timeOut asks the kernel first, since news of an answer may be waiting in the relay's own queue.
+func (d *dial) timeOut() {
+	switch d.dialer.config.Kernel.Progress(d.flow.ID) {
+	case contract.Settled:
+		d.end()
+	case contract.Blocked:
+		// The firewall may let the SYN reach another endpoint.
+		d.moveOn(unix.EPERM)
+	case contract.Lost:
+		d.moveOn(unix.ETIMEDOUT)
+	case contract.Unanswered:
 		d.fail(unix.ETIMEDOUT)
 	}
 }
@@ -251,7 +292,7 @@ func (d *dial) Due() {
 func (d *dial) refused(cause error) {
 	if d.last {
 		// The client has heard this one.
-		d.port.Failed(d.flow.Endpoint, d.dialer.loop.Now())
+		d.blame(cause)
 		d.log("dial failed", cause)
 		d.giveUp(contract.FailedDial)
 		return
@@ -259,15 +300,26 @@ func (d *dial) refused(cause error) {
 	d.fail(cause)
 }
 
+func (d *dial) blame(cause error) {
+	d.port.Failed(d.flow.Endpoint, d.flow.Client.Addr(), faultOf(cause), d.dialer.loop.Now())
+}
+
+func faultOf(cause error) balance.Fault {
+	if errors.Is(cause, unix.ECONNREFUSED) {
+		return balance.Refusal
+	}
+	return balance.Silence
+}
+
 // fail blames the endpoint, and moves on.
 func (d *dial) fail(cause error) {
-	d.log("dial failed", cause)
-	d.port.Failed(d.flow.Endpoint, d.dialer.loop.Now())
-	d.tried = append(d.tried, d.flow.Endpoint)
+	d.blame(cause)
 	d.moveOn(cause)
 }
 
 func (d *dial) moveOn(cause error) {
+	d.log("dial failed", cause)
+	d.tried = append(d.tried, d.flow.Endpoint)
 	if d.last && !d.flow.IsLocalhost() {
 		d.leaveToKernel(cause)
 		return
@@ -285,7 +337,7 @@ func (d *dial) accepted() {
 	if d == nil {
 		return
 	}
-	d.port.Answered(d.flow.Endpoint)
+	d.port.Answered(d.flow.Endpoint, d.flow.Client.Addr(), d.dialer.loop.Now())
 	// Past a second it may be a retransmission that was answered.
 	if took := d.dialer.loop.Now().Sub(d.dialed); took < time.Second {
 		d.port.NoteHandshake(took)

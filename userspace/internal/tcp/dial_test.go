@@ -38,9 +38,9 @@ type fakeKernel struct {
 	// named holds the endpoints in the order that they were first used. The calls name them A, B and so on,
 	// since the dialer picks at random.
 	named []netip.AddrPort
-	// dialErr fails each Dial, and firewalled drops each SYN on the node.
-	dialErr    error
-	firewalled bool
+	// dialErr fails each Dial, and progress is the fate of each SYN.
+	dialErr  error
+	progress contract.Progress
 }
 
 func (k *fakeKernel) nameOf(endpoint netip.AddrPort) rune {
@@ -79,7 +79,9 @@ func (k *fakeKernel) SendDirect(_ contract.FlowID, held *contract.Header, why co
 	return nil
 }
 
-func (k *fakeKernel) UnderWay(contract.FlowID) bool { return !k.firewalled }
+func (k *fakeKernel) Progress(contract.FlowID) contract.Progress { return k.progress }
+
+func (k *fakeKernel) Avoid(model.PortID, netip.AddrPort, netip.Addr, time.Duration) {}
 
 func (k *fakeKernel) Pinned(model.PortID, netip.Addr) (netip.AddrPort, bool) {
 	return endpoint(0), true
@@ -104,15 +106,20 @@ func newDialRig(t *testing.T, kernel *fakeKernel, endpoints int) *dialRig {
 	}
 	t.Cleanup(loop.Close)
 	log := slog.New(slog.DiscardHandler)
-	config := contract.Config{Kernel: kernel, Log: log, Loops: 1, DialTimeouts: contract.DefaultDialTimeouts()}
-	server := NewServer(config, balance.NewRegistry(kernel, log, false), gate.New(kernel, log), nil, 1024)
+	config := contract.Config{Kernel: kernel, Log: log, Loops: 1, DialTimeouts: []time.Duration{
+		250 * time.Millisecond, 500 * time.Millisecond, time.Second, 5 * time.Second,
+	}}
+	lane := gate.New(kernel, contract.DefaultMaxDelay, log)
+	server := NewServer(config, balance.NewRegistry(kernel, lane.Behind, log, false), lane, nil, 1024)
 	r := &dialRig{server, t, kernel}
 	r.Attach([]*poll.Loop{loop})
 	r.serve(endpoints, 0)
 	return r
 }
 
-func newFakeKernel() *fakeKernel { return &fakeKernel{flows: map[contract.FlowID]contract.Flow{}} }
+func newFakeKernel() *fakeKernel {
+	return &fakeKernel{flows: map[contract.FlowID]contract.Flow{}, progress: contract.Unanswered}
+}
 
 func (r *dialRig) serve(endpoints int, affinity time.Duration) {
 	port := model.Port{Key: web, Affinity: affinity}
@@ -148,7 +155,16 @@ var steps = map[string]func(*dialRig){
 		}
 		r.report(contract.Opened, theFlow)
 	},
-	"refusal": func(r *dialRig) { r.report(contract.Refused, theFlow) },
+	"direct SYN": func(r *dialRig) {
+		r.kernel.nameOf(endpoint(0))
+		r.kernel.flows[theFlow] = contract.Flow{
+			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend,
+			Endpoint: endpoint(0), Attempt: 1, Rescued: true,
+		}
+		r.report(contract.Rescued, theFlow)
+	},
+	"answer in the queue": func(r *dialRig) { r.kernel.progress = contract.Settled },
+	"refusal":             func(r *dialRig) { r.report(contract.Refused, theFlow) },
 	"late refusal": func(r *dialRig) {
 		earlier := r.kernel.flows[theFlow]
 		earlier.Attempt--
@@ -181,7 +197,7 @@ var steps = map[string]func(*dialRig){
 	"flow expires":      func(r *dialRig) { r.kernel.dialErr = contract.ErrNoFlow },
 	"first one skipped": func(r *dialRig) {
 		for range 3 {
-			r.port().Failed(endpoint(0), r.dialer.loop.Now())
+			r.port().Failed(endpoint(0), greedy, balance.Refusal, r.dialer.loop.Now())
 		}
 	},
 	"takeover": (*dialRig).takeOver,
@@ -248,6 +264,11 @@ func TestDialling(t *testing.T) {
 		{1, "node's SYN, refusal, refusal", "last A for 5s", 1},
 		{3, "first one skipped, node's SYN, answer", "B for 500ms", 0},
 
+		{3, "direct SYN, answer", "", 0},
+		{3, "direct SYN, refusal, silence, answer", "B for 500ms, last C for 5s", 0},
+		{3, "first one skipped, direct SYN, answer", "", 0},
+		{3, "SYN, answer in the queue, silence", "A for 250ms", 0},
+
 		{4, "SYN, takeover, refusal, takeover, late refusal, silence, refusal, takeover, refusal", four, 1},
 		{2, "node's SYN, takeover, refusal, takeover, silence", "last B for 5s, direct", 0},
 	} {
@@ -267,13 +288,13 @@ func TestDialling(t *testing.T) {
 	}
 }
 
-func TestAnEndpointIsNotBlamedForTheNodesFirewall(t *testing.T) {
-	for _, firewalled := range []bool{false, true} {
+func TestAnEndpointIsBlamedOnlyForItsOwnSilence(t *testing.T) {
+	for _, progress := range []contract.Progress{contract.Settled, contract.Blocked, contract.Lost, contract.Unanswered} {
 		r := newDialRig(t, newFakeKernel(), 1)
-		r.kernel.firewalled = firewalled
+		r.kernel.progress = progress
 		r.play("SYN, silence, SYN, silence, SYN, silence")
-		if skipped := r.port().IsSkipped(endpoint(0), r.dialer.loop.Now()); skipped == firewalled {
-			t.Errorf("firewalled is %t, and skipped is %t", firewalled, skipped)
+		if skipped := r.port().IsSkipped(endpoint(0), greedy, r.dialer.loop.Now()); skipped != (progress == contract.Unanswered) {
+			t.Errorf("the progress is %d, and skipped is %t", progress, skipped)
 		}
 	}
 }

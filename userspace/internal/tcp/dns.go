@@ -108,14 +108,20 @@ func (l *dnsLegs) Dial(ctx context.Context, leg dns.Leg) (net.Conn, error) {
 		}
 		conn, err := l.dial(ctx, choice.Endpoint, l.dialTimeout(attempt, choice.Last))
 		if err == nil {
-			l.port.Answered(choice.Endpoint)
+			l.port.Answered(choice.Endpoint, l.flow.Client.Addr(), time.Now())
 			return conn, nil
 		}
-		if cause = err; ctx.Err() == nil && !isShortage(err) && !errors.Is(err, contract.ErrFull) {
-			l.port.Failed(choice.Endpoint, time.Now())
+		if cause = err; ctx.Err() == nil && isEndpointsFault(err) {
+			l.port.Failed(choice.Endpoint, l.flow.Client.Addr(), faultOf(err), time.Now())
 		}
 	}
 	return nil, cause
+}
+
+// isEndpointsFault is false of all that the node itself may run out of: descriptors, memory, ports and flow records.
+func isEndpointsFault(err error) bool {
+	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, unix.ETIMEDOUT) ||
+		errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EHOSTUNREACH)
 }
 
 func (l *dnsLegs) pick(leg dns.Leg) (balance.Choice, bool) {
@@ -207,7 +213,7 @@ func awaitHandshake(ctx context.Context, conn *net.TCPConn) error {
 func (l *dnsLegs) Outrun(leg dns.Leg) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.port.Failed(l.endpoints[leg], time.Now())
+	l.port.Failed(l.endpoints[leg], l.flow.Client.Addr(), balance.Silence, time.Now())
 }
 
 // close lets the flows expire. Their byte counts differ between the legs, so the

@@ -74,7 +74,7 @@ func (d *dial) nextOnNode(cause error) {
 	r := d.dialer
 	d.closeSocket()
 	// No endpoint is to get a connection whose client has given up.
-	if cause != nil && !r.config.Kernel.UnderWay(d.flow.ID) {
+	if cause != nil && !r.config.Kernel.ClientWaits(d.flow.ID) {
 		d.end()
 		return
 	}
@@ -132,7 +132,7 @@ func (d *dial) Ready(uint32) {
 		return
 	}
 	r.loop.Unwatch(d.socket)
-	d.port.Answered(d.flow.Endpoint)
+	d.port.Answered(d.flow.Endpoint, d.flow.Client.Addr(), r.loop.Now())
 	source, err := d.socket.Local()
 	if err == nil {
 		d.flow.ToEndpoint.From = source

@@ -24,7 +24,7 @@ func newIdleQuota(t *testing.T, capacity int) *quota {
 		t.Fatal(err)
 	}
 	t.Cleanup(loop.Close)
-	gate := gate.New(nil, slog.New(slog.DiscardHandler))
+	gate := gate.New(nil, time.Second, slog.New(slog.DiscardHandler))
 	gate.Monitor(loop, func() {})
 	return newQuota(capacity, gate)
 }

@@ -45,6 +45,7 @@ type Dial struct {
 	Frontend netip.AddrPort   `json:"frontend"`
 	Endpoint netip.AddrPort   `json:"endpoint"`
 	FromNode bool             `json:"fromNode,omitempty"`
+	Rescued  bool             `json:"rescued,omitempty"`
 	SYN      []byte           `json:"syn"`
 	Attempt  uint8            `json:"attempt,omitempty"`
 	Tried    []netip.AddrPort `json:"tried,omitempty"`
@@ -98,7 +99,7 @@ func (d *dial) export(bundle *sock.Bundle) Dial {
 	saved := Dial{
 		Flow: d.flow.ID, Port: d.flow.Port, Set: d.flow.Set, Client: d.flow.Client, Frontend: d.flow.Frontend,
 		Endpoint: d.flow.Endpoint, FromNode: d.flow.FromNode, SYN: d.syn.Bytes[:d.syn.Size],
-		Attempt: d.flow.Attempt, Tried: d.tried, Last: d.last, Admitted: d.admitted,
+		Rescued: d.flow.Rescued, Attempt: d.flow.Attempt, Tried: d.tried, Last: d.last, Admitted: d.admitted,
 	}
 	if d.flow.IsLocalhost() {
 		saved.Socket = bundle.Add(d.socket)
@@ -171,7 +172,7 @@ func (r *dialer) restore(saved *Dial, bundle *sock.Bundle) (err error) {
 	syn.Size = uint8(copy(syn.Bytes[:], saved.SYN))
 	d := r.add(&contract.Flow{
 		ID: saved.Flow, Port: saved.Port, Set: saved.Set, Client: saved.Client, Frontend: saved.Frontend,
-		Endpoint: saved.Endpoint, FromNode: saved.FromNode, Attempt: saved.Attempt,
+		Endpoint: saved.Endpoint, FromNode: saved.FromNode, Rescued: saved.Rescued, Attempt: saved.Attempt,
 	}, &syn)
 	d.tried, d.last, d.admitted = saved.Tried, saved.Last, saved.Admitted
 	if d.flow.IsLocalhost() {

@@ -17,14 +17,16 @@ func back(route *contract.Route) path { return path{route.To, route.From} }
 // silent for longest.
 type cache struct {
 	byClient, byEndpoint map[path]*flow
-	// ring is the head of a circular list: its next is the most recently used.
-	ring flow
-	size atomic.Int64
+	// Each is the head of a circular list, whose next is the most recently used.
+	lasting, brief flow
+	size           atomic.Int64
 }
 
 func (c *cache) init() {
 	c.byClient, c.byEndpoint = map[path]*flow{}, map[path]*flow{}
-	c.ring.previous, c.ring.next = &c.ring, &c.ring
+	for _, head := range []*flow{&c.lasting, &c.brief} {
+		head.previous, head.next = head, head
+	}
 }
 
 func (c *cache) add(f *flow) {
@@ -58,16 +60,24 @@ func (c *cache) touch(f *flow) {
 	c.link(f)
 }
 
-// oldest returns nil if the cache is empty.
-func (c *cache) oldest() *flow {
-	if c.ring.previous == &c.ring {
-		return nil
+func (c *cache) list(brief bool) *flow {
+	if brief {
+		return &c.brief
 	}
-	return c.ring.previous
+	return &c.lasting
+}
+
+// oldest returns the flow of that kind which has been silent for longest, or nil.
+func (c *cache) oldest(brief bool) *flow {
+	if head := c.list(brief); head.previous != head {
+		return head.previous
+	}
+	return nil
 }
 
 func (c *cache) link(f *flow) {
-	f.previous, f.next = &c.ring, c.ring.next
+	head := c.list(f.brief)
+	f.previous, f.next = head, head.next
 	f.previous.next, f.next.previous = f, f
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
 )
 
@@ -29,7 +30,7 @@ func (f *flow) Outrun(leg dns.Leg) {
 	if leg > 0 && int(leg) <= len(f.branches) {
 		endpoint = f.branches[leg-1].Endpoint
 	}
-	f.port.Failed(endpoint, f.server.loop.Now())
+	f.port.Failed(endpoint, f.Client.Addr(), balance.Silence, f.server.loop.Now())
 }
 
 // legOf returns the leg that a reply came by, and its endpoint.

@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"cmp"
 	"errors"
 	"log/slog"
 	"net/netip"
@@ -17,6 +18,8 @@ const (
 	trust = 250 * time.Millisecond
 	// A flow has more datagrams than a query or two before it is worth handing off.
 	handoffDatagrams = 5
+	// Most DNS clients use a socket for one lookup, so their flows are dropped soon after it.
+	briefIdle = time.Second
 )
 
 // flow is a cached entry of the kernel's table.
@@ -31,6 +34,8 @@ type flow struct {
 	bytesOut, bytesIn      uint64
 	// offered is true once the flow has had its one chance of a hand-off.
 	offered bool
+	// brief is true of a DNS flow, until it is found to have state that is worth keeping.
+	brief bool
 	// session and branches are for DNS.
 	session        *dns.Session
 	branches       []contract.Flow
@@ -63,7 +68,7 @@ func (s *Server) fromEndpoint(from, to netip.AddrPort, payload []byte) {
 	s.count(f, false, payload)
 	if f.session != nil {
 		leg, endpoint := f.legOf(path{from, to})
-		f.port.Answered(endpoint)
+		f.port.Answered(endpoint, f.Client.Addr(), s.loop.Now())
 		f.session.Reply(leg, payload, s.loop.Now())
 		return
 	}
@@ -130,11 +135,11 @@ func (s *Server) admit(from, to netip.AddrPort) *flow {
 		}
 	}
 	if s.config.DNS.Mode.On() && f.spec.DNS && !f.InKernel {
-		f.session = s.dns.NewSession(f.Client.Addr(), f.Port, f)
+		f.session, f.brief = s.dns.NewSession(f.Client.Addr(), f.Port, f), true
 	}
 	if len(s.cache.byClient) >= s.config.UDPFlows {
 		s.meter.Evictions.Add(1)
-		s.drop(s.cache.oldest(), "evicted")
+		s.drop(cmp.Or(s.cache.oldest(false), s.cache.oldest(true)), "evicted")
 	}
 	s.cache.add(f)
 	return f
@@ -154,9 +159,9 @@ func (f *flow) needsConnecting() bool {
 
 func (s *Server) connect(f *flow) contract.Failure {
 	s.meter.Flow(f.port.Traffic(), f.Frontend)
-	// A flow that conntrack knew before the table did keeps its endpoint.
+	// A flow that conntrack knew before the table did keeps its endpoint. DNS needs no such loyalty to one that fails.
 	endpoint := f.Endpoint
-	if !f.isFixed() && !keepsFlows(f.spec, endpoint) {
+	if !f.isFixed() && (!keepsFlows(f.spec, endpoint) || f.spec.DNS && f.port.IsSkipped(endpoint, f.Client.Addr(), s.loop.Now())) {
 		choice, _ := f.port.Pick(f.Set, f.Client.Addr(), nil, s.loop.Now())
 		endpoint = choice.Endpoint
 	}
@@ -174,7 +179,7 @@ func (s *Server) connect(f *flow) contract.Failure {
 	case errors.Is(err, contract.ErrNoFlow):
 		return contract.FailedNoFlow
 	case err != nil:
-		f.port.Failed(endpoint, s.loop.Now())
+		f.port.Failed(endpoint, f.Client.Addr(), balance.Refusal, s.loop.Now())
 		return contract.FailedDial
 	}
 	if s.logs() {
@@ -203,7 +208,16 @@ func (s *Server) handOff(f *flow) {
 }
 
 func (s *Server) expire() {
-	for f := s.cache.oldest(); f != nil && s.loop.Now().Sub(f.used) >= s.config.UDPIdle; f = s.cache.oldest() {
+	now := s.loop.Now()
+	for f := s.cache.oldest(true); f != nil && now.Sub(f.used) >= briefIdle; f = s.cache.oldest(true) {
+		if f.session.Idle() && f.branches == nil {
+			s.drop(f, "idle")
+			continue
+		}
+		f.brief, f.used = false, now
+		s.cache.touch(f)
+	}
+	for f := s.cache.oldest(false); f != nil && now.Sub(f.used) >= s.config.UDPIdle; f = s.cache.oldest(false) {
 		s.drop(f, "idle")
 	}
 }

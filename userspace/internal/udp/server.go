@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -50,7 +51,11 @@ func NewServer(config contract.Config, registry *balance.Registry, resolver *dns
 		sockets: map[model.Family]*sockets{}, frames: sock.None, inbox: sock.NewInbox(), dns: resolver.NewLoop(),
 	}
 	s.cache.init()
-	s.dnsTimer.Alarm = poll.AlarmFunc(s.finishTurn)
+	// Timers ring after the turn's reads, so no query is hedged whose answer has come.
+	s.dnsTimer.Alarm = poll.AlarmFunc(func() {
+		s.dns.Tick(s.loop.Now())
+		s.finishTurn()
+	})
 	return s
 }
 
@@ -84,18 +89,33 @@ func (s *Server) Listen(family model.Family) (node, relay contract.Receivers, er
 	return set.node.descriptors(), set.relay.descriptors(), err
 }
 
-// watch reads one batch at a time, so that a flood from one side cannot starve the other.
+// batchesPerTurn keeps a flood from one side from starving the other.
+const batchesPerTurn = 8
+
 func (s *Server) watch(fd sock.FD, handle func(from, to netip.AddrPort, payload []byte)) error {
+	// A datagram has no time of arrival, but cannot have waited longer than its socket has had a backlog.
+	var backlogSince time.Time
 	return s.loop.Watch(fd, unix.EPOLLIN, poll.HandlerFunc(func(uint32) {
-		for i := range s.inbox.Receive(fd) {
-			handle(s.inbox.Datagram(i))
+		for range batchesPerTurn {
+			count, more := s.inbox.Receive(fd)
+			for i := range count {
+				handle(s.inbox.Datagram(i))
+			}
+			s.finishTurn()
+			if !more {
+				backlogSince = time.Time{}
+				return
+			}
 		}
-		s.finishTurn()
+		if backlogSince.IsZero() {
+			backlogSince = s.loop.Now()
+		}
+		s.loop.NoteDelay(s.loop.Now().Sub(backlogSince))
 	}))
 }
 
 func (s *Server) finishTurn() {
-	if next := s.dns.Tick(s.loop.Now()); next.IsZero() {
+	if next := s.dns.Next(); next.IsZero() {
 		s.loop.Cancel(&s.dnsTimer)
 	} else {
 		s.loop.At(&s.dnsTimer, next)

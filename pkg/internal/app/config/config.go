@@ -45,6 +45,7 @@ type Own struct {
 	HandoffAfter  time.Duration
 	Bypass        bool
 	DialTimeouts  []time.Duration
+	RelayMaxDelay time.Duration
 	UDPIdle       time.Duration
 	MaxFlows      int
 	ShutdownGrace time.Duration

@@ -43,11 +43,12 @@ func (o *Own) addUpgradeFlags(set *pflag.FlagSet) {
 
 func (f *Flags) addFlowFlags(set *pflag.FlagSet) {
 	o := &f.own
-	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation", translate.AutoLane, translate.RelayLane, translate.DirectLane)
+	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation; auto is the relay, except while the Service is busy", translate.AutoLane, translate.RelayLane, translate.DirectLane)
 	set.BoolVar(&o.Handoff, "handoff", true, "move relayed flows that live on into the kernel")
 	set.DurationVar(&o.HandoffAfter, "handoff-after", contract.DefaultHandoffDelay, "age at which a relayed flow is handed off")
 	set.BoolVar(&o.Bypass, "bypass", true, "let the packets of lasting flows skip netfilter and routing")
 	set.DurationSliceVar(&o.DialTimeouts, "dial-timeouts", contract.DefaultDialTimeouts(), "`durations` to wait for an endpoint, one for each attempt; the last candidate always gets the longest")
+	set.DurationVar(&o.RelayMaxDelay, "relay-max-delay", contract.DefaultMaxDelay, "how long work may wait for the relay, on average, before new flows go direct")
 	set.DurationVar(&o.UDPIdle, "udp-idle-timeout", contract.DefaultUDPIdle, "how long a silent UDP flow keeps its endpoint")
 	set.IntVar(&o.MaxFlows, "max-flows", 0, "capacity of the kernel's flow table; 0 means 32768 for each CPU, from 131072 to 1048576")
 }
@@ -77,6 +78,7 @@ func (r *resolver) checkOwn(o *Own) {
 
 func (r *resolver) checkFlows(o *Own) {
 	within(r, "handoff-after", o.HandoffAfter, time.Microsecond, 24*time.Hour)
+	within(r, "relay-max-delay", o.RelayMaxDelay, 10*time.Millisecond, time.Minute)
 	within(r, "udp-idle-timeout", o.UDPIdle, 100*time.Millisecond, 24*time.Hour)
 	if o.MaxFlows != 0 {
 		within(r, "max-flows", o.MaxFlows, minFlows, maxFlows)

@@ -23,12 +23,20 @@ func (r *resolver) settings() translate.Settings {
 		LocalhostNodePorts: *r.document.IPTables.LocalhostNodePorts,
 		MasqueradeAll:      r.masqueradeAll(),
 		DropUnallocated:    r.document.Mode == modeNFTables,
-		DefaultLane:        r.flags.lane,
+		DefaultLane:        r.defaultLane(),
 		DNS:                r.flags.own.DNS.Mode.On(),
 		DNSServices:        dnsServices,
 	}
 	r.setPodDetection(&settings)
 	return settings
+}
+
+// defaultLane keeps busy Services in Go where a flag asks for something that only Go does.
+func (r *resolver) defaultLane() translate.LaneChoice {
+	if own := &r.flags.own; r.flags.lane == translate.AutoLane && (!own.Handoff || own.MetricsPerService) {
+		return translate.RelayLane
+	}
+	return r.flags.lane
 }
 
 func (r *resolver) nodeName() string {

@@ -35,11 +35,8 @@ func (c *chores) stop() {
 func (d *daemon) startChores() {
 	ctx, cancel := context.WithCancel(context.Background())
 	d.chores.cancel = cancel
-	d.chores.running.Go(func() {
-		if err := d.host.Run(ctx); err != nil {
-			d.warn("LinkWatchFailed", "new links will not be served: "+err.Error())
-		}
-	})
+	d.chores.running.Go(func() { d.keepNetwork(ctx) })
+	d.chores.running.Go(func() { d.watchTables(ctx) })
 	d.chores.running.Go(func() { d.data.Load().kernel.Run(ctx) })
 	d.chores.running.Go(func() { d.guardTable(ctx) })
 	d.chores.running.Go(func() { d.watchFirewall(ctx) })
@@ -59,6 +56,45 @@ func every(ctx context.Context, interval time.Duration, step func() (done bool))
 		case <-ticker.C:
 		}
 	}
+}
+
+// keepNetwork serves new links and repairs damage. The node is unhealthy for as long as that cannot begin.
+func (d *daemon) keepNetwork(ctx context.Context) {
+	every(ctx, time.Second, func() bool {
+		err := d.reclaimNode()
+		if err == nil {
+			err = d.host.Run(ctx, func() { d.setOutage(nil) })
+		}
+		if err != nil {
+			d.setOutage(err)
+		}
+		return err == nil
+	})
+}
+
+func (d *daemon) setOutage(err error) {
+	if err != nil {
+		err = fmt.Errorf("new links are not served, and nothing is repaired: %w", err)
+	}
+	d.tracker.Outage(err != nil)
+	if before := d.state.swapOutage(err); before == nil && err != nil {
+		d.warn("LinkWatchFailed", err.Error()+"; trying again")
+	}
+}
+
+// watchTables logs each time that one of the kernel's tables becomes nearly full.
+func (d *daemon) watchTables(ctx context.Context) {
+	var full map[string]bool
+	every(ctx, time.Second, func() bool {
+		was := full
+		full = map[string]bool{}
+		for _, fill := range d.data.Load().kernel.Fill() {
+			if full[fill.Name] = fill.NearlyFull(); full[fill.Name] && !was[fill.Name] {
+				d.warn("TableNearlyFull", fill.Warning())
+			}
+		}
+		return false
+	})
 }
 
 func (d *daemon) guardTable(ctx context.Context) {
@@ -127,6 +163,12 @@ func (d *daemon) checkForKubeProxy() error {
 	if err := d.data.Load().kernel.StandBy(len(leftovers) > 0); err != nil {
 		return err
 	}
+	d.noteKubeProxy(leftovers)
+	return nil
+}
+
+// noteKubeProxy leaves kube-proxy its ports while it has rules on the node.
+func (d *daemon) noteKubeProxy(leftovers []hostcheck.Leftover) {
 	reason := describeLeftovers(leftovers)
 	was := d.state.standbyReason()
 	d.state.setStandbyReason(reason)
@@ -138,7 +180,6 @@ func (d *daemon) checkForKubeProxy() error {
 		d.log.Info("kube-proxy's rules are gone, so sluice takes new flows")
 		d.sites.standBy(false)
 	}
-	return nil
 }
 
 func describeLeftovers(leftovers []hostcheck.Leftover) string {

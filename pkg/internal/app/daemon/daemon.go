@@ -57,6 +57,11 @@ type daemon struct {
 	kernelPlane, relayPlane struct{ model.Plane }
 	data                    atomic.Pointer[dataPlane]
 
+	// hasStarted is false while the daemon awaits its first list. displaced is true from a failed
+	// takeover until the node has been reclaimed. One goroutine at a time uses them: a chore, or the
+	// one that starts and stops the chores.
+	hasStarted, displaced bool
+
 	state                     state
 	tookOver, failedTakeovers atomic.Uint64
 	handedOver                atomic.Bool

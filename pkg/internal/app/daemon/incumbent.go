@@ -17,9 +17,6 @@ const controlSocket = "control"
 // incumbent implements takeover.Incumbent.
 type incumbent struct{ *daemon }
 
-// hasStarted is false while the daemon still awaits its first list.
-func (d incumbent) hasStarted() bool { return d.host.Status().Attached }
-
 func (d incumbent) Yield() (takeover.Listeners, error) {
 	d.state.setPhase(admin.HandingOver)
 	d.chores.stop()
@@ -41,7 +38,7 @@ func (d incumbent) Yield() (takeover.Listeners, error) {
 const vacateTime = 500 * time.Millisecond
 
 func (d incumbent) Export(rollback bool) (*contract.Snapshot, error) {
-	if !d.hasStarted() {
+	if !d.hasStarted {
 		return nil, nil
 	}
 	relay := d.data.Load().relay
@@ -63,21 +60,33 @@ func (d incumbent) Resume(cause error) {
 	d.failedTakeovers.Add(1)
 	d.warn("TakeoverFailed", "a new daemon failed to take over, so this one carries on: "+cause.Error())
 	data := d.data.Load()
-	if !d.hasStarted() {
+	if !d.hasStarted {
 		d.state.setPhase(admin.Starting)
-		d.report(data.kernel.Reload())
+		if err := data.kernel.Reload(); err != nil {
+			d.warn("TakeoverFailed", "cannot read what the new daemon wrote: "+err.Error())
+		}
 		return
 	}
 	data.relay.Resume()
-	err := data.kernel.Reload()
-	d.controller.Resume()
-	d.report(errors.Join(err, d.checkForKubeProxy(), d.attach()))
+	d.displaced = true
+	if err := d.reclaimNode(); err != nil {
+		d.setOutage(err)
+	}
 	d.state.setPhase(admin.Serving)
 	d.startChores()
 }
 
-func (d incumbent) report(err error) {
-	if err != nil {
-		d.warn("TakeoverFailed", "cannot undo all that the new daemon did: "+err.Error())
+// reclaimNode undoes what a failed successor did to the maps and the hooks, unless that has been done.
+func (d *daemon) reclaimNode() error {
+	if !d.displaced {
+		return nil
 	}
+	d.controller.Hold()
+	err := d.data.Load().kernel.Reload()
+	d.controller.Resume()
+	if err := errors.Join(err, d.checkForKubeProxy(), d.attach()); err != nil {
+		return fmt.Errorf("cannot undo all that a failed successor did: %w", err)
+	}
+	d.displaced = false
+	return nil
 }

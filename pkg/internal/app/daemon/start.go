@@ -10,6 +10,7 @@ import (
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
@@ -47,6 +48,10 @@ func (d *daemon) serve(ctx context.Context) error {
 // awaitSourceAsOwner answers probes and successors while the first list is on
 // its way. A daemon that cannot reach its API server must not block its own fix.
 func (d *daemon) awaitSourceAsOwner(ctx context.Context, node *takeover.Node) error {
+	// A running kube-proxy holds the same ports, which is no reason to fail. takeNode reports any error.
+	if leftovers, err := hostcheck.KubeProxyRules(); err == nil {
+		d.noteKubeProxy(leftovers)
+	}
 	if err := errors.Join(d.listen(nil), d.load()); err != nil {
 		return err
 	}
@@ -72,6 +77,7 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 		inherited.Close()
 		return err
 	}
+	d.hasStarted = true
 	d.noteMigration(report)
 	tuneNode(d.config, d.log)
 	// Whoever waits in an inherited listener must not hear that the node is starting.
@@ -177,7 +183,7 @@ func (d *daemon) load() error {
 		return err
 	}
 	sockets, err := userspace.New(contract.Config{
-		Kernel: kernel.Kernel(), Log: d.log, DialTimeouts: c.DialTimeouts,
+		Kernel: kernel.Kernel(), Log: d.log, DialTimeouts: c.DialTimeouts, MaxDelay: c.RelayMaxDelay,
 		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS, PerService: c.MetricsPerService,
 	})
 	if err != nil {

@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
@@ -19,6 +21,7 @@ type state struct {
 	mu        sync.Mutex
 	phase     admin.Phase
 	standby   string
+	outage    error
 	migration datapath.Report
 }
 
@@ -32,6 +35,19 @@ func (s *state) setStandbyReason(reason string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.standby = reason
+}
+
+func (s *state) swapOutage(outage error) (before error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before, s.outage = s.outage, outage
+	return before
+}
+
+func (s *state) outageErr() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.outage
 }
 
 func (s *state) setMigration(report datapath.Report) {
@@ -73,7 +89,7 @@ func (d *daemon) ready() error {
 	case phase == admin.Starting, !d.controller.Status().Ready:
 		return errors.New("the first full state is not in the kernel yet")
 	case phase == admin.Serving, phase == admin.HandingOver:
-		return d.tableErr()
+		return cmp.Or(d.state.outageErr(), d.tableErr())
 	default:
 		return errors.New("the daemon is " + string(phase))
 	}
@@ -98,10 +114,10 @@ func (d *daemon) nodeReady() error {
 
 // live fails when a restart could help.
 func (d *daemon) live() error {
-	if phase, _, _ := d.state.read(); phase != replaced && !d.tracker.Report().Healthy {
-		return errors.New("a change has waited too long to reach the kernel")
+	if phase, _, _ := d.state.read(); phase == replaced || d.tracker.Report().Healthy {
+		return nil
 	}
-	return nil
+	return cmp.Or(d.state.outageErr(), errors.New("a change has waited too long to reach the kernel"))
 }
 
 func (d *daemon) status() admin.Status {
@@ -116,7 +132,7 @@ func (d *daemon) status() admin.Status {
 	}
 	status.Phase, _, status.Lost = d.state.read()
 	for _, problem := range append([]error{d.ready(), d.live(), host.Err}, d.sites.faults()...) {
-		if problem != nil {
+		if problem != nil && !slices.Contains(status.Problems, problem.Error()) {
 			status.Problems = append(status.Problems, problem.Error())
 		}
 	}
@@ -125,6 +141,7 @@ func (d *daemon) status() admin.Status {
 		status.Relay.TCP = admin.Fill{Active: stats.TCP.Active, Capacity: stats.TCP.Capacity}
 		status.Relay.UDP = admin.Fill{Active: stats.UDP.Active, Capacity: stats.UDP.Capacity}
 		status.Relay.SkippedEndpoints = stats.Skipped
+		status.Relay.Behind = stats.Behind
 	}
 	return status
 }

@@ -22,6 +22,8 @@ type Status struct {
 	// Flows counts the flows that each carrier has taken since the maps were made.
 	Flows map[datapath.Carrier]uint64 `json:"flows"`
 	Maps  []MapFill                   `json:"maps"`
+	// Warnings name the tables that are nearly full.
+	Warnings []string `json:"warnings"`
 }
 
 // MapFill says how full a map is.
@@ -33,7 +35,7 @@ type MapFill struct {
 
 // Status reports on the node as a whole.
 func (n *Node) Status() (*Status, error) {
-	s := &Status{Daemon: n.daemon, Problems: []string{}, Maps: []MapFill{}}
+	s := &Status{Daemon: n.daemon, Problems: []string{}, Maps: []MapFill{}, Warnings: []string{}}
 	if n.daemon == nil {
 		s.Problems = append(s.Problems, n.silence.Error()+": the kernel serves the last known state, on the direct lane")
 	} else {
@@ -48,6 +50,9 @@ func (n *Node) Status() (*Status, error) {
 	s.RelayOpen, s.Flows = n.kernel.RelayOpen(), stats.Flows
 	for _, fill := range stats.Maps {
 		s.Maps = append(s.Maps, MapFill(fill))
+		if fill.NearlyFull() {
+			s.Warnings = append(s.Warnings, fill.Warning())
+		}
 	}
 	return s, errors.Join(err, statsErr)
 }
@@ -63,15 +68,28 @@ func (s *Status) WriteText(t *Table) {
 	for _, problem := range s.Problems {
 		t.Row("Problem:", problem)
 	}
+	for _, warning := range s.Warnings {
+		t.Row("Warning:", warning)
+	}
 	if s.Daemon != nil {
 		writeDaemon(t, s.Daemon)
 	}
-	t.Row("Relay lane:", map[bool]string{true: "open", false: "closed"}[s.RelayOpen])
+	t.Row("Relay lane:", s.relayLane())
 	t.Row("Links:", abridge(s.Links, 12))
 	t.Row("Flows so far:", fmt.Sprintf("%d relayed, of which %d handed off; %d direct", s.Flows[datapath.InGo], s.Flows[datapath.HandedOff], s.Flows[datapath.Direct]))
 	for _, fill := range s.Maps {
 		t.Row("Table "+fill.Name+":", fmt.Sprintf("%d of %d", fill.Entries, fill.Capacity))
 	}
+}
+
+func (s *Status) relayLane() string {
+	switch {
+	case s.RelayOpen:
+		return "open"
+	case s.Daemon != nil && s.Daemon.Relay.Behind:
+		return "closed, because work waits too long for the relay"
+	}
+	return "closed"
 }
 
 func writeDaemon(t *Table, d *admin.Status) {

@@ -28,6 +28,12 @@ func (v *View) lane(protocol model.Protocol, wish LaneChoice) (model.Lane, model
 	}
 }
 
+// isAdaptive is true of a port that has the relay lane only by the default `auto`, and does not need Go.
+func (v *View) isAdaptive(port *model.Port) bool {
+	return port.Lane == model.Relay && port.LaneReason == model.ReasonDefault &&
+		v.settings.DefaultLane != RelayLane && !port.DNS
+}
+
 // laneWish reads an annotation. One that is absent or wrong wishes for nothing.
 func laneWish(annotation string) LaneChoice {
 	if wish := LaneChoice(annotation); wish == RelayLane || wish == DirectLane {

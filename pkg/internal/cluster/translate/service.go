@@ -38,6 +38,7 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 			}
 			port.Lane, port.LaneReason = v.lane(spec.Protocol, wish)
 			port.DNS = port.Lane == model.Relay && v.settings.carriesDNS(key, spec.Port)
+			port.Adaptive = v.isAdaptive(&port)
 			served.Ports = append(served.Ports, port)
 		}
 	}

@@ -47,7 +47,7 @@ const (
 // LaneChoice is a wish for a lane. Empty means AutoLane.
 type LaneChoice string
 
-// The values of --default-lane and of the lane annotation. As a default, AutoLane means RelayLane.
+// The values of --default-lane and of the lane annotation. AutoLane is the relay, except while a port is busy.
 const (
 	AutoLane   LaneChoice = "auto"
 	RelayLane  LaneChoice = "relay"

@@ -4,9 +4,14 @@ import (
 	"net"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
+
+	"github.com/cilium/ebpf/ringbuf"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
@@ -42,22 +47,49 @@ func (n *network) lasting(g generator, protocol model.Protocol) (path, packet) {
 	way := n.establish(g.route(n.rig, protocol, model.Direct))
 	id := n.find(way.route).ID
 	n.edit(id, func(flow *bpf.CFlow) { flow.Created -= uint64(time.Second) })
-	sweeper := sweeper{Datapath: n.Datapath, end: n.slots(), sweeps: 1}
-	must(n.t, sweeper.sweep(n.t.Context()))
 
 	probe := way.first.with(ack)
 	probe.seq, probe.ack, probe.payload = probe.seq+1, probe.seq+1, g.bytes(1000)
+	if protocol == model.TCP {
+		n.awaitLoosening(way, probe)
+	}
+	n.setProbeAge(way, time.Minute)
 	n.request("the client's probe", way, probe)
 	n.reply("the endpoint's probe", way, probe)
 	n.edit(id, func(flow *bpf.CFlow) {
-		for side := range flow.Hops {
-			if flow.Hops[side].Until == 0 {
-				n.t.Fatalf("the %s probe of side %d started no bypass", protocol, side)
-			}
-			flow.Hops[side].Until += uint64(time.Hour)
+		if !flow.Hops[clientSide].Open || !flow.Hops[endpointSide].Open {
+			n.t.Fatalf("the %s probes started no bypass: %+v", protocol, flow.Hops)
 		}
 	})
 	return way, probe
+}
+
+// awaitLoosening has the connection carry enough to ask for it, and plays the daemon's part.
+func (n *network) awaitLoosening(way path, p packet) {
+	n.t.Helper()
+	requests, err := ringbuf.NewReader(n.maps[bpf.CMapLoosenings])
+	must(n.t, err)
+	defer requests.Close()
+	for range 5 {
+		if n.bypasses(func() { n.request("a segment that conntrack must see", way, p) }) {
+			n.t.Fatal("a segment skipped a conntrack that was still strict")
+		}
+	}
+	requests.SetDeadline(time.Now())
+	record, err := requests.Read()
+	must(n.t, err)
+	must(n.t, n.kernel.loosen(record.RawSample))
+	if requests.AvailableBytes() > 0 {
+		n.t.Fatal("the connection asked twice")
+	}
+}
+
+func (n *network) setProbeAge(way path, age time.Duration) {
+	n.edit(n.find(way.route).ID, func(flow *bpf.CFlow) {
+		// eBPF's own reading of the clock may be a tick behind.
+		then := kernelMilliseconds() - uint32(age.Milliseconds()) - 10
+		flow.Hops[clientSide].Probed, flow.Hops[endpointSide].Probed = then, then
+	})
 }
 
 func TestAReplayMakesThePacketThatNetfilterWould(t *testing.T) {
@@ -66,6 +98,7 @@ func TestAReplayMakesThePacketThatNetfilterWould(t *testing.T) {
 		way, p := n.lasting(g, []model.Protocol{model.TCP, model.UDP}[g.IntN(2)])
 		bypassed := n.bypasses(func() {
 			for range 10 {
+				n.setProbeAge(way, 0)
 				p.payload, p.unsummed = g.bytes(g.IntN(1000)), p.protocol == model.UDP && g.IntN(4) == 0
 				n.request("the client's packet", way, p)
 				n.reply("the endpoint's packet", way, p)
@@ -104,11 +137,24 @@ func TestTheNextProbeFindsANewNeighbour(t *testing.T) {
 	way, p := n.lasting(g, model.UDP)
 	n.endpoints.far.HardwareAddr = net.HardwareAddr{2, 0, 0, 0, 0, 3}
 	n.route(endpointNet, n.endpoints)
-	id := n.find(way.route).ID
-	n.edit(id, func(flow *bpf.CFlow) { flow.Hops[clientSide].Until = 1 })
+	n.setProbeAge(way, time.Second)
 	n.request("the probe", way, p)
-	n.edit(id, func(flow *bpf.CFlow) { flow.Hops[clientSide].Until += uint64(time.Hour) })
+	n.setProbeAge(way, 0)
 	if !n.bypasses(func() { n.request("the packet after it", way, p) }) {
 		t.Error("the bypass did not resume")
+	}
+}
+
+func TestConntrackKeepsAConnectionWhoseAcknowledgementsItMissed(t *testing.T) {
+	n, g := newNetwork(t), newGenerator()
+	way, p := n.lasting(g, model.TCP)
+	n.setProbeAge(way, time.Second)
+	p.seq += uint32(len(p.payload))
+	n.request("new data, as a probe", way, p)
+	entries, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_UNSPEC)
+	must(t, err)
+	at := slices.IndexFunc(entries, func(e *netlink.ConntrackFlow) bool { return e.Forward.SrcPort == way.client.Port() })
+	if at < 0 || entries[at].TimeOut < 23*3600 {
+		t.Errorf("conntrack has %v, want an entry that lasts a day", entries)
 	}
 }

@@ -23,20 +23,30 @@ type Report struct {
 
 // Commit makes these maps the node's current ones. Call it once Programs are attached.
 func (d *Datapath) Commit() (report Report, err error) {
+	lost := 0
 	report.Report, err = d.store.Commit(func(name string, value []byte) {
 		var entry bpf.CFlowEntry
-		if name != bpf.CMapFlowRecords || len(report.LostFlows) == mostLostFlows {
+		if name != bpf.CMapFlowRecords && name != bpf.CMapFlowHomes {
 			return
 		}
-		if _, err := binary.Decode(value, binary.NativeEndian, &entry); err == nil {
+		if _, err := binary.Decode(value, binary.NativeEndian, &entry); err != nil || name == bpf.CMapFlowHomes && !isLive(&entry.Flow) {
+			return
+		}
+		if lost++; lost <= mostLostFlows {
 			report.LostFlows = append(report.LostFlows, identify(&entry.Flow, d.serviceName(entry.Flow.Target.PortId)))
 		}
 	})
+	// The store counts the entries of each map, and most homes are empty.
+	if _, migrated := report.Migrated[bpf.CMapFlowRecords]; migrated {
+		report.Migrated[FlowTable] = 0
+		err = errors.Join(err, eachFlow(d.collection.Maps, func(*bpf.CFlow) { report.Migrated[FlowTable]++ }))
+	}
+	if lost > 0 {
+		report.Lost[FlowTable] = lost
+	}
 	for _, counts := range []map[string]int{report.Migrated, report.Lost} {
-		if count, present := counts[bpf.CMapFlowRecords]; present {
-			counts[FlowTable] = count
-			delete(counts, bpf.CMapFlowRecords)
-		}
+		delete(counts, bpf.CMapFlowRecords)
+		delete(counts, bpf.CMapFlowHomes)
 	}
 	return report, errors.Join(err, d.divertInherited(), d.takeOverFormat1())
 }

@@ -59,8 +59,10 @@ func (c control) on(id contract.FlowID, operation bpf.COperation, message *bpf.C
 	return c.call(operation, message)
 }
 
-func idOf(flow *bpf.CFlow) contract.FlowID {
-	return contract.FlowID(flow.Generation)<<32 | contract.FlowID(flow.Slot)
+func idOf(flow *bpf.CFlow) contract.FlowID { return flowID(flow.Slot, flow.Generation) }
+
+func flowID(slot, generation uint32) contract.FlowID {
+	return contract.FlowID(generation)<<32 | contract.FlowID(slot)
 }
 
 func statusError(status bpf.CStatus) error {

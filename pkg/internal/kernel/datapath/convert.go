@@ -79,6 +79,9 @@ func kernelTime() uint64 {
 	return uint64(now.Nano())
 }
 
+// kernelMilliseconds is eBPF's short form of that clock, which wraps.
+func kernelMilliseconds() uint32 { return uint32(kernelTime() / uint64(time.Millisecond)) }
+
 func elapsed(since, now uint64) time.Duration { return max(time.Duration(now-since), 0) }
 
 // flagIf returns flag or nothing.

@@ -109,7 +109,13 @@ func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
 	spec.Maps[bpf.CMapFlowRecords].MaxEntries = slots
 	spec.Maps[bpf.CMapFlowIndex].MaxEntries = slots * uint32(bpf.CLegLEGS)
 	spec.Maps[bpf.CMapFlowSlotBits].MaxEntries = (slots + slotsPerWord - 1) / slotsPerWord
+	// On a larger machine, CPUs share the rings of recent connections.
+	const mostRings = 64
+	rings := uint32(min(runtime.NumCPU(), mostRings))
+	spec.Maps[bpf.CMapRings].MaxEntries = rings
+	spec.Maps[bpf.CMapRecents].MaxEntries *= rings
 	return spec, errors.Join(
+		spec.Variables[bpf.CVarRecentRings].Set(rings),
 		spec.Variables[bpf.CVarFlowSlots].Set(slots),
 		spec.Variables[bpf.CVarUdpIdle].Set(uint64(cmp.Or(options.UDPIdle, contract.DefaultUDPIdle))),
 		spec.Variables[bpf.CVarBypassEnabled].Set(options.Bypass),
@@ -156,9 +162,14 @@ func (d *Datapath) slots() uint32 { return d.collection.Maps[bpf.CMapFlowRecords
 // Stats returns the kernel's counters. It reads no large map.
 func (d *Datapath) Stats() (Stats, error) {
 	stats, err := readCounters(d.collection.Maps[bpf.CMapCounters])
-	flows := MapFill{Name: FlowTable, Entries: int(d.liveFlows.Load()), Capacity: int(d.slots())}
-	stats.Maps = append([]MapFill{flows}, d.fill()...)
+	stats.Maps = d.Fill()
 	return stats, err
+}
+
+// Fill says how full each table is, as of the last sweep or write.
+func (d *Datapath) Fill() []MapFill {
+	flows := MapFill{Name: FlowTable, Entries: int(d.liveFlows.Load()), Capacity: int(d.slots())}
+	return append([]MapFill{flows}, d.fill()...)
 }
 
 // Close releases this process's hold. The maps stay pinned, and the programs attached.

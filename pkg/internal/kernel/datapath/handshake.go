@@ -50,6 +50,7 @@ func (h *handshakeEvents) next() *bpf.CEvent {
 var handshakeKinds = [...]contract.HandshakeKind{
 	bpf.CEventKindEVENT_SYN: contract.Opened, bpf.CEventKindEVENT_SYN_ACK: contract.Accepted,
 	bpf.CEventKindEVENT_REFUSED: contract.Refused, bpf.CEventKindEVENT_TAKEN: contract.AcceptedInKernel,
+	bpf.CEventKindEVENT_RESCUE: contract.Rescued,
 }
 
 func (k *kernel) HandshakeEvents() int { return k.events.ring.FD() }
@@ -64,6 +65,9 @@ func (k *kernel) NextHandshake(into *contract.Handshake) bool {
 		Header:   contract.Header{Size: event.HeaderSize, Bytes: event.Header},
 		Client:   announcement(&event.Flow.Sides[clientSide].Peer),
 		Endpoint: announcement(&event.Flow.Sides[endpointSide].Peer),
+	}
+	if into.Kind == contract.Opened && !into.Flow.IsLocalhost() || into.Kind == contract.Rescued {
+		into.Waited = time.Duration(max(int32(kernelMilliseconds()-event.Flow.WaitingSince), 0)) * time.Millisecond
 	}
 	return true
 }
@@ -169,7 +173,29 @@ func (k *kernel) Refuse(id contract.FlowID, syn *contract.Header) error {
 	return k.resend(&message.Flow, syn, 0)
 }
 
-func (k *kernel) UnderWay(id contract.FlowID) bool {
+func (k *kernel) Progress(id contract.FlowID) contract.Progress {
+	var message bpf.CMessage
+	err := k.on(id, bpf.COperationOP_DESCRIBE, &message)
+	switch flow := &message.Flow; {
+	case err != nil, flow.Ended, bpf.CCarrier(flow.Carrier) != bpf.CCarrierCARRIER_RELAY,
+		bpf.CStage(flow.Stage) > bpf.CStageSTAGE_DIALING:
+		return contract.Settled
+	case !message.Call.UnderWay:
+		return contract.Blocked
+	case message.Call.AnswersOthers:
+		return contract.Lost
+	default:
+		return contract.Unanswered
+	}
+}
+
+func (k *kernel) ClientWaits(id contract.FlowID) bool {
 	var message bpf.CMessage
 	return k.on(id, bpf.COperationOP_DESCRIBE, &message) == nil && message.Call.UnderWay
+}
+
+func (k *kernel) RescueOverdue() {
+	if err := k.call(bpf.COperationOP_RESCUE, new(bpf.CMessage)); err != nil {
+		k.log.Warn("cannot look for direct connections that have had no answer", "error", err)
+	}
 }

@@ -58,7 +58,7 @@ func (h *handshake) expectAnnouncement(got contract.Announcement, of speaker) {
 }
 
 func (h *handshake) setDeadline(in time.Duration) {
-	h.edit(h.id, func(flow *bpf.CFlow) { flow.Deadline = kernelTime() + uint64(in) })
+	h.edit(h.id, func(flow *bpf.CFlow) { flow.Deadline = kernelMilliseconds() + uint32(in.Milliseconds()) })
 }
 
 func (h *handshake) dial(endpoint netip.AddrPort, last bool) {

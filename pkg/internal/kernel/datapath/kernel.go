@@ -21,11 +21,11 @@ import (
 // kernel implements contract.Kernel.
 type kernel struct {
 	control
-	sockets, heartbeat *ebpf.Map
-	conntrack          *conntrack.Table
-	events             handshakeEvents
-	sender             sender
-	log                *slog.Logger
+	sockets, heartbeat, behind *ebpf.Map
+	conntrack                  *conntrack.Table
+	events                     handshakeEvents
+	sender                     sender
+	log                        *slog.Logger
 	// nodeMoves tells the Writer of the endpoints that retries have moved the node's own clients to.
 	nodeMoves chan bpf.CTarget
 	// format1 is nil unless flows of that format remain.
@@ -37,6 +37,7 @@ func (k *kernel) open(loaded *ebpf.Collection, log *slog.Logger) error {
 	const pendingMoves = 64
 	k.control, k.log = control{loaded.Programs[bpf.CProgSluiceControl]}, log
 	k.sockets, k.heartbeat = loaded.Maps[bpf.CMapRelaySockets], loaded.Maps[bpf.CMapRelayHeartbeat]
+	k.behind = loaded.Maps[bpf.CMapRelayBehind]
 	k.nodeMoves = make(chan bpf.CTarget, pendingMoves)
 	return errors.Join(k.events.open(loaded.Maps[bpf.CMapHandshakes]), k.sender.open())
 }
@@ -194,6 +195,17 @@ func (k *kernel) Pin(port model.PortID, client netip.Addr, endpoint netip.AddrPo
 	return k.call(bpf.COperationOP_PIN, &message)
 }
 
+func (k *kernel) Avoid(port model.PortID, endpoint netip.AddrPort, client netip.Addr, duration time.Duration) {
+	message := aimedAt(endpoint)
+	message.Call.Decision.Target.PortId, message.Call.Milliseconds = uint64(port), uint32(duration.Milliseconds())
+	if message.Call.Everyone = !client.IsValid(); client.IsValid() {
+		message.Call.Tuple.Src = toAddress(client)
+	}
+	if err := k.call(bpf.COperationOP_AVOID, &message); err != nil {
+		k.log.Warn("cannot keep direct flows from a failing endpoint", "error", err)
+	}
+}
+
 func (k *kernel) UseFrames(fd int) { k.sender.useFrames(fd) }
 
 func (k *kernel) Steer(family model.Family, sockets contract.Sockets) error {
@@ -223,5 +235,11 @@ func (k *kernel) Beat(valid time.Duration) {
 	}
 	if err := k.heartbeat.Put(uint32(0), until); err != nil {
 		k.log.Error("cannot write the relay's heartbeat", "error", err)
+	}
+}
+
+func (k *kernel) SetBehind(behind bool) {
+	if err := k.behind.Put(uint32(0), uint32(count(behind))); err != nil {
+		k.log.Error("cannot tell eBPF whether the relay keeps up", "error", err)
 	}
 }

@@ -37,7 +37,7 @@ func mirrored(t *testing.T, typ btf.Type) btf.Type {
 func storeInAnotherLayout(t *testing.T, pinDir string) store.Report {
 	spec, err := loadSpec(Options{})
 	must(t, err)
-	for _, name := range []string{bpf.CMapFlowRecords, bpf.CMapFlowIndex} {
+	for _, name := range []string{bpf.CMapFlowRecords, bpf.CMapFlowHomes, bpf.CMapFlowIndex} {
 		table := spec.Maps[name]
 		table.Key, table.Value = mirrored(t, table.Key), mirrored(t, table.Value)
 	}
@@ -63,7 +63,7 @@ func TestLiveFlowsSurviveAnotherLayout(t *testing.T) {
 	must(t, err)
 
 	report := storeInAnotherLayout(t, pinDir)
-	if report.Migrated[bpf.CMapFlowRecords] != 2*each || len(report.Lost) > 0 {
+	if report.Migrated[bpf.CMapFlowRecords] < each || report.Migrated[bpf.CMapFlowHomes] == 0 || len(report.Lost) > 0 {
 		t.Fatalf("on the way there: %+v", report)
 	}
 	after := openRig(t, Options{PinDir: pinDir})

@@ -3,6 +3,7 @@ package datapath
 import (
 	"errors"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -55,10 +56,8 @@ func (w *Writer) writeNodeRanges() error {
 		}
 	}
 	w.nodeRanges = append(w.nodeRanges, keys...)
-	for _, key := range keys {
-		if err := w.ranges.set(key, 1); err != nil {
-			return err
-		}
+	if err := w.writeRanges(keys); err != nil {
+		return err
 	}
 	if err := w.retireRanges(w.nodeRanges, keys); err != nil {
 		return err
@@ -175,6 +174,7 @@ func (w *Writer) writeSettings() error {
 	if w.host != nil {
 		settings.RelayIfindex, settings.Ipsec = uint32(w.host.RelayIndex), w.host.IPsec
 		settings.BridgeNetfilter = w.host.BridgeNetfilter
+		settings.EstablishedMs = uint32(min(w.host.EstablishedTimeout.Milliseconds(), math.MaxInt32))
 	}
 	return w.settings.set(0, settings)
 }

@@ -41,7 +41,9 @@ func (r *Reader) Close() error { return r.current.Close() }
 // RelayOpen reports whether new flows may go to the relay.
 func (r *Reader) RelayOpen() bool {
 	var until, cookie uint64
+	var behind uint32
 	return r.maps[bpf.CMapRelayHeartbeat].Lookup(uint32(0), &until) == nil && kernelTime() < until &&
+		r.maps[bpf.CMapRelayBehind].Lookup(uint32(0), &behind) == nil && behind == 0 &&
 		r.maps[bpf.CMapRelaySockets].Lookup(uint32(bpf.CRelaySocketSOCKET_LISTENER), &cookie) == nil
 }
 
@@ -73,7 +75,7 @@ var (
 // Flows returns the flows that have not expired, oldest first.
 func (r *Reader) Flows() ([]Flow, error) {
 	var ids []contract.FlowID
-	if err := each(r.maps, bpf.CMapFlowRecords, func(_ uint32, e bpf.CFlowEntry) { ids = append(ids, idOf(&e.Flow)) }); err != nil {
+	if err := eachFlow(r.maps, func(flow *bpf.CFlow) { ids = append(ids, idOf(flow)) }); err != nil {
 		return nil, err
 	}
 	flows, err := r.format1Flows()
@@ -168,6 +170,11 @@ func (r *Reader) describePort(id uint64, service *bpf.CService) *Port {
 	if int(service.LaneReason) < len(laneReasons) {
 		port.LaneReason = laneReasons[service.LaneReason]
 	}
+	// A time that has passed is far ahead, once the subtraction has wrapped.
+	const longestBusy = 2000
+	if service.Adaptive && !service.Direct && service.BusyUntil-kernelMilliseconds()-1 < longestBusy {
+		port.Lane, port.LaneReason = model.Direct, model.ReasonBusy
+	}
 	var name string
 	name, port.Key.Name, _ = strings.Cut(nameOf(service), ":")
 	port.Key.Service.Namespace, port.Key.Service.Name, _ = strings.Cut(name, "/")
@@ -215,7 +222,10 @@ func (r *Reader) Stats() (Stats, error) {
 		entries, walkErr := walk(r.maps, name)
 		stats.Maps, err = append(stats.Maps, MapFill{name, entries, capacityOf(name, r.maps[name])}), errors.Join(err, walkErr)
 	}
-	tally(bpf.CMapFlowRecords, size[uint32, bpf.CFlowEntry])
+	tally(bpf.CMapFlowRecords, func(maps map[string]*ebpf.Map, _ string) (flows int, err error) {
+		err = eachFlow(maps, func(*bpf.CFlow) { flows++ })
+		return flows, err
+	})
 	stats.Maps[0].Name = FlowTable
 	tally(bpf.CMapFrontends, size[bpf.CFrontendKey, bpf.CFrontend])
 	tally(bpf.CMapMembers, size[bpf.CMemberKey, bpf.CMember])

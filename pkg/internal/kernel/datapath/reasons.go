@@ -35,6 +35,8 @@ var reasons = map[bpf.CReason]reasonInfo{
 	bpf.CReasonREASON_TABLE_FULL:         {"table-full", dropped, "the flow table has no room for this client (raise --max-flows)"},
 	bpf.CReasonREASON_NO_MEMORY:          {"no-memory", dropped, "the kernel had no memory to edit the packet"},
 	bpf.CReasonREASON_RELAY_CLOSED:       {"relay-closed", diverted, "the relay is stopped, frozen or full"},
+	bpf.CReasonREASON_RELAY_BEHIND:       {"relay-behind", diverted, "work waits too long for the relay, which is short of CPU time"},
+	bpf.CReasonREASON_BUSY:               {"busy", diverted, "the Service gets 100 or more new flows a second on this node"},
 	bpf.CReasonREASON_RELAY_SILENT:       {"relay-silent", diverted, "the relay did not take up the first packet"},
 	bpf.CReasonREASON_NO_RECORD:          {"table-full", diverted, "the flow table has no room for this client (raise --max-flows)"},
 	bpf.CReasonREASON_END_TO_END:         {"end-to-end", diverted, "the SYN has data or options that no relay can stand behind"},

@@ -71,7 +71,7 @@ func (r *rig) setLinks(relayIndex int, others ...hostnet.Link) {
 	must(r.t, r.SetHost(&hostnet.State{
 		Links:      append(others, hostnet.Link{Index: loopbackIndex, MAC: make(net.HardwareAddr, 6)}),
 		Addresses:  []hostnet.Address{{Addr: nodeAddrs[model.IPv4]}, {Addr: nodeAddrs[model.IPv6]}},
-		RelayIndex: relayIndex,
+		RelayIndex: relayIndex, EstablishedTimeout: 24 * time.Hour,
 	}))
 }
 
@@ -258,9 +258,17 @@ func (r *rig) find(way route) contract.Flow {
 func (r *rig) edit(id contract.FlowID, change func(*bpf.CFlow)) {
 	var entry bpf.CFlowEntry
 	records, slot := r.maps[bpf.CMapFlowRecords], uint32(id)
+	if slot >= firstHome {
+		records, slot = r.maps[bpf.CMapFlowHomes], slot-firstHome
+	}
 	must(r.t, records.Lookup(slot, &entry))
 	change(&entry.Flow)
 	must(r.t, records.Put(slot, &entry))
+}
+
+func (r *rig) countFlows() (flows int) {
+	must(r.t, eachFlow(r.maps, func(*bpf.CFlow) { flows++ }))
+	return flows
 }
 
 func (r *rig) makeIdle(id contract.FlowID, idle time.Duration) {

@@ -26,8 +26,9 @@ func (w *Writer) applyService(service *model.Service) error {
 	if !slices.Contains(earlier, service) {
 		w.applied[service.Name] = append(earlier, service)
 	}
+	noRanges := w.checkRanges(service)
 	for i := range service.Ports {
-		if err := w.writePort(&service.Ports[i]); err != nil {
+		if err := w.writePort(&service.Ports[i], noRanges == nil); err != nil {
 			return err
 		}
 	}
@@ -36,7 +37,7 @@ func (w *Writer) applyService(service *model.Service) error {
 		return err
 	}
 	for _, old := range earlier {
-		if err := w.retire(old, service); err != nil {
+		if err := w.retire(old, service, noRanges == nil); err != nil {
 			return err
 		}
 	}
@@ -44,7 +45,7 @@ func (w *Writer) applyService(service *model.Service) error {
 	if len(service.Ports) == 0 && len(service.Foreign) == 0 {
 		delete(w.applied, service.Name)
 	}
-	return conflicts
+	return errors.Join(conflicts, noRanges)
 }
 
 // checkRoom keeps a Service that cannot fit from taking the room that is left.
@@ -80,7 +81,7 @@ func memberKey(id model.PortID, endpoint model.Endpoint) bpf.CMemberKey {
 	return bpf.CMemberKey{PortId: uint64(id), Endpoint: toEndpoint(endpoint.Addr)}
 }
 
-func (w *Writer) writePort(port *model.Port) error {
+func (w *Writer) writePort(port *model.Port, withRanges bool) error {
 	id := port.Key.ID()
 	w.touchPort(id, port.Key.Protocol)
 	if port.Affinity > 0 {
@@ -88,8 +89,8 @@ func (w *Writer) writePort(port *model.Port) error {
 			return err
 		}
 	}
-	for _, prefix := range port.SourceRanges {
-		if err := w.ranges.set(toRange(bpf.CRangeKindRANGE_SOURCES, id, prefix), 1); err != nil {
+	if withRanges {
+		if err := w.writeRanges(sourceRanges(port)); err != nil {
 			return err
 		}
 	}
@@ -124,8 +125,9 @@ func (w *Writer) serviceEntry(id model.PortID, port *model.Port) bpf.CService {
 	entry := bpf.CService{
 		AffinitySince: old.AffinitySince, AffinitySeconds: uint32(port.Affinity / time.Second),
 		InternalLocal: port.InternalLocal, ExternalLocal: port.ExternalLocal, HasSourceRanges: len(port.SourceRanges) > 0,
-		Direct: port.Lane == model.Direct, LaneReason: uint8(max(slices.Index(laneReasons, port.LaneReason), 0)),
-		Protocol: uint8(port.Key.Protocol), Family: uint8(port.Key.Family), Dns: port.DNS,
+		Direct: port.Lane == model.Direct, Adaptive: port.Adaptive,
+		LaneReason: uint8(max(slices.Index(laneReasons, port.LaneReason), 0)),
+		Protocol:   uint8(port.Key.Protocol), Family: uint8(port.Key.Family), Dns: port.DNS,
 	}
 	copy(entry.Name[:], port.Key.String())
 	if entry.AffinitySeconds != old.AffinitySeconds {
@@ -167,12 +169,17 @@ func (w *Writer) removeMember(key bpf.CMemberKey) error {
 }
 
 // retire removes the entries that old has and current does not.
-func (w *Writer) retire(old, current *model.Service) error {
+func (w *Writer) retire(old, current *model.Service, withRanges bool) error {
 	if err := w.releaseFrontends(old, current); err != nil {
 		return err
 	}
 	for i := range old.Ports {
-		if err := w.retirePort(&old.Ports[i], findPort(current, old.Ports[i].Key)); err != nil {
+		port := findPort(current, old.Ports[i].Key)
+		var kept []bpf.CRangeKey
+		if withRanges {
+			kept = sourceRanges(port)
+		}
+		if err := errors.Join(w.retirePort(&old.Ports[i], port), w.retireRanges(sourceRanges(&old.Ports[i]), kept)); err != nil {
 			return err
 		}
 	}
@@ -200,25 +207,6 @@ func (w *Writer) retirePort(old, current *model.Port) error {
 	for _, endpoint := range old.Endpoints {
 		if _, stays := current.Endpoint(endpoint.Addr); !stays {
 			if err := w.removeMember(memberKey(id, endpoint)); err != nil {
-				return err
-			}
-		}
-	}
-	return w.retireRanges(sourceRanges(id, old), sourceRanges(id, current))
-}
-
-func sourceRanges(id model.PortID, port *model.Port) []bpf.CRangeKey {
-	var keys []bpf.CRangeKey
-	for _, prefix := range port.SourceRanges {
-		keys = append(keys, toRange(bpf.CRangeKindRANGE_SOURCES, id, prefix))
-	}
-	return keys
-}
-
-func (w *Writer) retireRanges(old, current []bpf.CRangeKey) error {
-	for _, key := range old {
-		if !slices.Contains(current, key) {
-			if err := w.ranges.remove(key); err != nil {
 				return err
 			}
 		}

@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 )
@@ -51,7 +50,7 @@ func TestOnlyWholeFirstPacketsStartFlows(t *testing.T) {
 
 func (r *rig) expectRecords(want int) {
 	r.t.Helper()
-	if got := r.countKeys(r.maps[bpf.CMapFlowRecords]); got != want {
+	if got := r.countFlows(); got != want {
 		r.t.Fatalf("the table has %d flows, want %d", got, want)
 	}
 }

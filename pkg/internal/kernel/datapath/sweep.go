@@ -21,6 +21,11 @@ func (d *Datapath) Run(ctx context.Context) {
 	var chores sync.WaitGroup
 	defer chores.Wait()
 	chores.Go(func() { d.followChanges(ctx) })
+	chores.Go(func() {
+		if err := d.loosenOnRequest(ctx); err != nil && ctx.Err() == nil {
+			d.log.Error("TCP connections will not get the bypass", "error", err)
+		}
+	})
 
 	s := sweeper{Datapath: d, end: d.slots()}
 	// Flows from a larger table keep their slots.
@@ -49,25 +54,22 @@ type sweeper struct {
 }
 
 func (s *sweeper) sweep(ctx context.Context) error {
-	if first, err := s.collection.Maps[bpf.CMapFlowRecords].NextKeyBytes(nil); first == nil {
-		s.liveFlows.Store(0)
-		return err
-	}
 	var message bpf.CMessage
 	progress := &message.Call.Sweep
 	if s.sweeps%thoroughEvery == 0 {
 		progress.Thorough = 1
 	}
 	s.sweeps++
-	for progress.End = s.end; progress.Next < progress.End && ctx.Err() == nil; {
+	for progress.End = s.end; progress.Done == 0; {
+		if ctx.Err() != nil {
+			return nil
+		}
 		progress.Chore = uint32(bpf.CChoreCHORE_NONE)
 		if err := s.kernel.call(bpf.COperationOP_SWEEP, &message); err != nil {
 			return err
 		}
 		switch flow := &message.Flow; bpf.CChore(progress.Chore) {
 		case bpf.CChoreCHORE_NONE:
-		case bpf.CChoreCHORE_LOOSEN:
-			s.kernel.loosen(flow)
 		case bpf.CChoreCHORE_PROBE:
 			s.kernel.send(flow, keepalive(flow))
 		case bpf.CChoreCHORE_ABORT:
@@ -76,13 +78,6 @@ func (s *sweeper) sweep(ctx context.Context) error {
 	}
 	s.liveFlows.Store(int64(progress.Live))
 	return nil
-}
-
-// loosen lets a connection be bypassed, once conntrack will not mind the segments that it misses.
-func (k *kernel) loosen(flow *bpf.CFlow) {
-	if k.conntrack.Loosen(legEnds(flow, originalLeg)) == nil {
-		_ = k.on(idOf(flow), bpf.COperationOP_LOOSENED, new(bpf.CMessage)) // or it has just gone
-	}
 }
 
 // abort resets both ends of a connection. The reset that passes conntrack also ends its entry there.

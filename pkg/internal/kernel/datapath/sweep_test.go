@@ -29,17 +29,20 @@ func TestExpiry(t *testing.T) {
 		segments []segment
 		limit    time.Duration
 	}{
-		"unanswered":              {nil, short},
-		"half-open":               {after()[:1], short},
-		"established":             {after(), long},
-		"half-closed":             {after(clientFIN), long},
-		"owed its last ACK":       {after(clientFIN, endpointFIN), 15 * time.Minute},
-		"closed":                  {after(clientFIN, endpointFIN, segment{client, ack, 102, 502}), short},
-		"reset by the endpoint":   {after(segment{endpoint, rst, 501, 0}), short},
-		"reset by the client":     {after(segment{client, rst, 101, 0}), short},
-		"sent a forged reset":     {after(segment{endpoint, rst, 9999, 0}, segment{client, rst, 9999, 0}), long},
-		"sent a forged SYN":       {after(segment{client, syn, 9999, 0}), long},
-		"talking on past a reset": {after(segment{client, rst, 101, 0}, clientFIN), long},
+		"unanswered":            {nil, short},
+		"half-open":             {after()[:1], short},
+		"established":           {after(), long},
+		"half-closed":           {after(clientFIN), long},
+		"owed its last ACK":     {after(clientFIN, endpointFIN), 15 * time.Minute},
+		"closed":                {after(clientFIN, endpointFIN, segment{client, ack, 102, 502}), short},
+		"reset by the endpoint": {after(segment{endpoint, rst, 501, 0}), short},
+		"reset by the client":   {after(segment{client, rst, 101, 0}), short},
+		"sent a forged reset":   {after(segment{endpoint, rst, 9999, 0}, segment{client, rst, 9999, 0}), long},
+		"sent a forged SYN":     {after(segment{client, syn, 9999, 0}), long},
+		"sent a segment beyond the window, and a reset after it":          {after(segment{client, fin | ack, 1 << 20, 501}, segment{client, rst, 1 << 20, 0}), long},
+		"sent a segment that acknowledges too much, and a reset after it": {after(segment{client, fin | ack, 60000, 1 << 20}, segment{client, rst, 60000, 0}), long},
+		"reset after packets that no hook saw":                            {after(segment{client, ack, 1 << 20, 501}, segment{endpoint, fin | ack, 501, 1 << 20}, segment{client, fin | ack, 1 << 20, 502}, segment{client, rst, 1<<20 + 1, 0}), short},
+		"talking on past a reset":                                         {after(segment{client, rst, 101, 0}, clientFIN), long},
 	} {
 		way := g.route(r, model.TCP, model.Direct)
 		way.first.seq = 100
@@ -57,6 +60,58 @@ func TestExpiry(t *testing.T) {
 				t.Errorf("a flow that is %s and idle for %s: alive is %t", name, idle, !want)
 			}
 		}
+	}
+}
+
+func TestOnlyAnSCTPAbortWithAVerificationTagEndsAFlow(t *testing.T) {
+	const clientTag, endpointTag, initAck, abort = 111, 222, 2, 6
+	r, g := newRig(t), newGenerator()
+	for tag, ends := range map[uint32]bool{clientTag: true, endpointTag: true, 333: false, 0: false} {
+		way := g.route(r, model.SCTP, model.Direct)
+		way.first.seq = 0
+		r.open(way)
+		p := way.first
+		p.flags, p.seq = initAck, clientTag
+		r.expectVerdict("the INIT ACK", forwarded, p.between(way.frontend, way.client).frame(), next)
+		p.flags, p.seq = sctpData, endpointTag
+		r.expectVerdict("data", arriving, p.frame(), next)
+		p.flags, p.seq = abort, tag
+		r.expectVerdict("the ABORT", arriving, p.frame(), next)
+		id := r.find(way).ID
+		if r.makeIdle(id, time.Minute); r.isAlive(id) == ends {
+			t.Errorf("after an ABORT with tag %d, alive is %t", tag, ends)
+		}
+	}
+}
+
+func TestADNSFlowExpiresSoon(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	for port, alive := range map[uint16]bool{53: false, 54: true} {
+		way := g.route(r, model.UDP, model.Direct)
+		way.frontend = netip.AddrPortFrom(way.frontend.Addr(), port)
+		way.first.to, way.port = way.frontend, r.serve(way, model.Direct, way.endpoint)
+		r.open(way)
+		id := r.find(way).ID
+		if r.makeIdle(id, 6*time.Second); r.isAlive(id) != alive {
+			t.Errorf("on port %d, alive is %t", port, !alive)
+		}
+	}
+}
+
+func TestShortConnectionsDoNotFillTheTable(t *testing.T) {
+	// A table this small has no homes.
+	r, g := openRig(t, Options{PinDir: newPinDir(t), MaxFlows: 60_000}), newGenerator()
+	way := g.route(r, model.TCP, model.Direct)
+	r.open(way)
+	lasting, ringsHold := r.find(way).ID, int(r.maps[bpf.CMapRecents].MaxEntries())
+	r.expectVerdict("the SYN-ACK", forwarded, way.answer(syn|ack).frame(), next)
+	for range 2*ringsHold + 100 {
+		way = way.fromAnother(g)
+		r.open(way)
+		r.expectVerdict("the reset", forwarded, way.answer(rst|ack).frame(), next)
+	}
+	if records := r.countKeys(r.maps[bpf.CMapFlowRecords]); records > ringsHold+1 || !r.isAlive(lasting) {
+		t.Errorf("%d records remain, want %d at most, and the open connection's among them", records, ringsHold+1)
 	}
 }
 
@@ -128,4 +183,50 @@ func TestTheSweepMeetsEveryFlow(t *testing.T) {
 	s.sweeps = thoroughEvery
 	addAndSweep()
 	addAndSweep()
+}
+
+// Flows come and go between sweeps, which clear the filter before the index. Some connections share a home.
+func TestEveryLiveFlowIsFoundFromBothEnds(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	s := sweeper{Datapath: r.Datapath, end: r.slots()}
+	services := []route{g.route(r, model.UDP, model.Direct), g.route(r, model.TCP, model.Direct), g.route(r, model.TCP, model.Direct)}
+	var ways []route
+	ids := map[netip.AddrPort]contract.FlowID{}
+	for range 5 {
+		for range 600 {
+			way := services[g.IntN(len(services))].fromAnother(g)
+			r.open(way)
+			ways, ids[way.client] = append(ways, way), r.find(way).ID
+		}
+		for _, way := range ways {
+			id, live := ids[way.client]
+			if live && g.IntN(4) == 0 {
+				r.makeIdle(id, pastUDPIdle)
+				delete(ids, way.client)
+			} else if live {
+				r.makeIdle(id, -time.Hour)
+			}
+		}
+		for range 1 + g.IntN(3) {
+			must(t, s.sweep(t.Context()))
+		}
+		for _, way := range ways {
+			out, _ := r.kernel.Find(way.first.protocol, way.client, way.frontend)
+			back, _ := r.kernel.Find(way.first.protocol, way.frontend, way.client)
+			if want := ids[way.client]; out.ID != want || back.ID != want {
+				t.Fatalf("flow %#x is found as %#x and %#x", want, out.ID, back.ID)
+			}
+		}
+	}
+	for _, id := range ids {
+		r.makeIdle(id, pastUDPIdle)
+	}
+	for range 3 {
+		must(t, s.sweep(t.Context()))
+	}
+	must(t, each(r.maps, bpf.CMapFlowFilter, func(index uint32, cell bpf.CCell) {
+		if cell.Bits != 0 {
+			t.Fatalf("with no flow left, cell %d of the filter is %#x", index, cell.Bits)
+		}
+	}))
 }

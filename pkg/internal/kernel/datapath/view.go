@@ -1,10 +1,12 @@
 package datapath
 
 import (
+	"fmt"
 	"net/netip"
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
 // Carrier says who moves a flow's packets.
@@ -97,4 +99,16 @@ const FlowTable = "flows"
 type MapFill struct {
 	Name              string
 	Entries, Capacity int
+}
+
+// NearlyFull has the same threshold as the alert. The table of pins makes room by itself.
+func (m MapFill) NearlyFull() bool { return m.Name != bpf.CMapPins && m.Entries*100 > m.Capacity*85 }
+
+// Warning is for a table that is nearly full.
+func (m MapFill) Warning() string {
+	effect := "a Service that does not fit is not served"
+	if m.Name == FlowTable {
+		effect = "a flow that does not fit gets no retries, DNS handling or bypass, so raise --max-flows"
+	}
+	return fmt.Sprintf("the table of %s is nearly full (%d of %d): %s", m.Name, m.Entries, m.Capacity, effect)
 }

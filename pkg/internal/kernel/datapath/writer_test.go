@@ -170,6 +170,49 @@ func TestAServiceThatDoesNotFitStopsNoOther(t *testing.T) {
 	}
 }
 
+func TestAServiceWithTooManySourceRangesAdmitsNoOneAndStopsNoOther(t *testing.T) {
+	guarded := func(name string, ports, ranges int) *model.Service {
+		service := &model.Service{Name: model.ServiceName{Namespace: "test", Name: name}}
+		for i := range ports {
+			port := model.Port{
+				Key:       model.PortKey{Service: service.Name, Name: fmt.Sprint(i), Protocol: model.TCP, Family: model.IPv4},
+				Frontends: []model.Frontend{{Kind: model.LoadBalancer, Addr: netip.AddrPortFrom(netip.AddrFrom4([4]byte{34, 0, 0, name[0]}), uint16(1+i))}},
+				Endpoints: []model.Endpoint{{Addr: netip.MustParseAddrPort("33.0.0.1:80"), Ready: true, InCluster: true}},
+			}
+			for j := range ranges {
+				port.SourceRanges = append(port.SourceRanges, netip.PrefixFrom(netip.AddrFrom4([4]byte{32, byte(j >> 8), byte(j)}), 24))
+			}
+			service.Ports = append(service.Ports, port)
+		}
+		return service
+	}
+	r := newRig(t)
+	expect := func(service *model.Service, verdict string) {
+		t.Helper()
+		got, err := r.read().Explain(model.TCP, netip.MustParseAddr("32.0.0.1"), loopbackIndex, service.Ports[0].Frontends[0].Addr)
+		if got.Verdict != verdict {
+			t.Errorf("%s: %+v, %v; want %s", service.Name, got, err, verdict)
+		}
+	}
+	modest, vast, other := guarded("vast", 100, 1), guarded("vast", 100, 2700), guarded("other", 1, 10)
+	for _, version := range []*model.Service{modest, vast, modest} {
+		failures := r.Apply([]*model.Service{version, other})
+		if expect(other, "direct"); version == modest {
+			if expect(modest, "direct"); len(failures) > 0 {
+				t.Errorf("the failures are %v", failures)
+			}
+			continue
+		}
+		expect(vast, "drop")
+		if len(failures) != 1 || failures[0].Service != vast.Name || !errors.Is(failures[0].Err, model.ErrUnservable) {
+			t.Errorf("the failures are %v", failures)
+		}
+		if ranges := r.countKeys(r.maps[bpf.CMapRanges]); ranges != 10 {
+			t.Errorf("the map holds %d ranges, want the other Service's 10", ranges)
+		}
+	}
+}
+
 func TestAFailedWriteIsMadeGoodByTheNextApply(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	services := map[string]*model.Service{}

@@ -9,7 +9,7 @@ import (
 
 // describe derives the State from the inventory and the node's primary addresses.
 func (v *inventory) describe(nodeIPs []netip.Addr) *State {
-	state := &State{IPsec: v.ipsec, BridgeNetfilter: v.bridgeNetfilter}
+	state := &State{IPsec: v.ipsec, BridgeNetfilter: v.bridgeNetfilter, EstablishedTimeout: v.establishedTimeout}
 	for _, a := range v.addresses {
 		if d := v.devices[a.link]; d != nil {
 			state.Addresses = append(state.Addresses, Address{Addr: a.addr, Link: d.Name})

@@ -137,13 +137,15 @@ func (h *Host) release() {
 }
 
 // Run serves new links and repairs damage while the Host is attached, until ctx
-// ends. It leaves everything in place, and may be called again.
-func (h *Host) Run(ctx context.Context) error {
+// ends. It leaves everything in place, and may be called again. It calls watching
+// once it is sure to hear of every change, and can fail only before that.
+func (h *Host) Run(ctx context.Context, watching func()) error {
 	stop, err := watch(&h.pending)
 	if err != nil {
 		return fmt.Errorf("watch the node's network: %w", err)
 	}
 	defer stop()
+	watching()
 	check, resync := time.NewTicker(checkPeriod), time.NewTicker(resyncPeriod)
 	defer check.Stop()
 	defer resync.Stop()

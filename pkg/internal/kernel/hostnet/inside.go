@@ -33,6 +33,9 @@ var insideSettings = []setting{
 	// What one connection learns about a peer's address need not hold for the next.
 	{"ipv4/tcp_no_metrics_save", "1"},
 	{"ipv4/tcp_ecn", "0"},
+	// A connection whose reader has stalled holds under half a MiB. What is in flight to a distant peer is not limited.
+	{"ipv4/tcp_rmem", "4096\t131072\t327680"},
+	{"ipv4/tcp_notsent_lowat", "65536"},
 }
 
 var insideSettings6 = []setting{
@@ -44,7 +47,7 @@ var insideSettings6 = []setting{
 }
 
 // copiedSettings are the node's, so that the relay's sockets are tuned as its owner chose.
-var copiedSettings = []string{"ipv4/tcp_rmem", "ipv4/tcp_wmem", "ipv4/tcp_congestion_control"}
+var copiedSettings = []string{"ipv4/tcp_wmem", "ipv4/tcp_congestion_control"}
 
 // gateways belong to no host, and are never resolved because ARP is off. A route with
 // no gateway would make a neighbour entry for each peer, in a table that has a small

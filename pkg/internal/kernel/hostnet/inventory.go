@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -24,6 +26,7 @@ type inventory struct {
 	qdiscs             map[int]queueing
 	ipsec, ipv6        bool
 	bridgeNetfilter    [2]bool
+	establishedTimeout time.Duration
 }
 
 type address struct {
@@ -209,6 +212,11 @@ func (v *inventory) readSettings() {
 	for i, name := range [...]string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
 		value, err := Sysctl(name) // the file exists only while br_netfilter is loaded
 		v.bridgeNetfilter[i] = err == nil && value != "0"
+	}
+	// If it cannot be read, the last value stands.
+	value, _ := Sysctl("netfilter/nf_conntrack_tcp_timeout_established")
+	if seconds, err := strconv.Atoi(value); err == nil {
+		v.establishedTimeout = time.Duration(seconds) * time.Second
 	}
 }
 

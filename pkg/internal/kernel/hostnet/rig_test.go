@@ -143,7 +143,7 @@ func (r *rig) pass(h *Host, c changes) {
 func (r *rig) run(h *Host) {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
-	go func() { done <- r.node.Do(func() error { return h.Run(ctx) }) }()
+	go func() { done <- r.node.Do(func() error { return h.Run(ctx, func() {}) }) }()
 	r.t.Cleanup(func() {
 		cancel()
 		must(r.t, <-done)

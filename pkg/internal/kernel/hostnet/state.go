@@ -3,6 +3,7 @@ package hostnet
 import (
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/cilium/ebpf"
 )
@@ -30,6 +31,8 @@ type State struct {
 	// BridgeNetfilter says whether br_netfilter shows conntrack the frames that
 	// a bridge switches: first for IPv4, then for IPv6.
 	BridgeNetfilter [2]bool
+	// EstablishedTimeout is how long conntrack remembers a silent TCP connection.
+	EstablishedTimeout time.Duration
 }
 
 // Link describes one interface.

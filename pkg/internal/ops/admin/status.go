@@ -51,6 +51,8 @@ type Relay struct {
 	UDP     Fill `json:"udp"`
 	// SkippedEndpoints are set aside for now, because they keep failing.
 	SkippedEndpoints int `json:"skippedEndpoints"`
+	// Behind is true while work waits too long for the relay, so that new flows go direct.
+	Behind bool `json:"behind"`
 }
 
 // Fill counts flows.

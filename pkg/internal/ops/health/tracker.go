@@ -15,6 +15,7 @@ type Tracker struct {
 
 	mu       sync.Mutex
 	eligible bool
+	outage   bool
 	families map[model.Family]progress
 }
 
@@ -52,6 +53,13 @@ func (t *Tracker) NodeEligible(eligible bool) {
 	t.eligible = eligible
 }
 
+// Outage says whether the node's network is out of the proxy's care, whatever its changes.
+func (t *Tracker) Outage(outage bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.outage = outage
+}
+
 // Report is the body of /healthz and /livez. The order of its fields is kube-proxy's.
 type Report struct {
 	// LastUpdated is the time of the last sync of any family.
@@ -74,7 +82,7 @@ type FamilyReport struct {
 func (t *Tracker) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	report := Report{CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: true, Status: map[string]FamilyReport{}}
+	report := Report{CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage, Status: map[string]FamilyReport{}}
 	for family, p := range t.families {
 		healthy := p.queued.IsZero() || report.CurrentTime.Sub(p.queued) < t.timeout
 		report.Status[family.String()] = FamilyReport{LastUpdated: p.synced, Healthy: healthy}

@@ -11,6 +11,8 @@ func relayMetrics() []metric[Traffic] {
 	return []metric[Traffic]{
 		single(gauge, "sluice_relay_open", "1 while the relay takes new flows.",
 			func(t Traffic) int { return oneIf(t.Relay.LaneOpen) }),
+		single(gauge, "sluice_relay_delay_seconds", "How long work has lately waited for the relay's slowest event loop.",
+			func(t Traffic) float64 { return t.Relay.Delay.Seconds() }),
 		byProtocol(counter, "sluice_relay_flows_total", "Flows that the relay took.",
 			func(t contract.Traffic) uint64 { return t.Flows }),
 		byProtocol(gauge, "sluice_relay_active_flows", "Connections in Go, and flows in the UDP client cache.",
@@ -26,7 +28,7 @@ func relayMetrics() []metric[Traffic] {
 			}),
 		keyed(counter, "sluice_relay_failures_total", "Connections that the relay reset and datagrams that it dropped.", "reason",
 			func(t Traffic) map[contract.Failure]uint64 { return t.Relay.Failures }),
-		single(counter, "sluice_relay_overloads_total", "Times that the relay was full and sent new flows direct.",
+		single(counter, "sluice_relay_overloads_total", "Times that the relay was full or behind, and sent new flows direct.",
 			func(t Traffic) uint64 { return t.Relay.Overloads }),
 		single(counter, "sluice_relay_evictions_total", "UDP flows that left a full client cache.",
 			func(t Traffic) uint64 { return t.Relay.Evictions }),

@@ -22,7 +22,7 @@ type metric[S any] struct {
 // emit adds a sample.
 type emit func(value float64, labels ...string)
 
-type number interface{ ~int | ~uint64 }
+type number interface{ ~int | ~uint64 | ~float64 }
 
 func (s scraped[S]) Describe(out chan<- *prometheus.Desc) {
 	for _, m := range s.metrics {

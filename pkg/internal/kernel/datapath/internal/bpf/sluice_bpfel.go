@@ -46,7 +46,10 @@ type CCall struct {
 	Outcome       uint8
 	State         uint8
 	UnderWay      bool
-	Unused        [7]uint8
+	AnswersOthers bool
+	Everyone      bool
+	Unused        [5]uint8
+	_             [4]byte
 }
 
 type CCapture struct {
@@ -70,6 +73,13 @@ const (
 	CCarrierCARRIERS         CCarrier = 4
 )
 
+type CCell struct {
+	_        structs.HostLayout
+	Bits     uint64
+	Resident uint32
+	Unused   uint32
+}
+
 type CChoiceKey struct {
 	_      structs.HostLayout
 	PortId uint64
@@ -80,10 +90,9 @@ type CChoiceKey struct {
 type CChore uint32
 
 const (
-	CChoreCHORE_NONE   CChore = 0
-	CChoreCHORE_LOOSEN CChore = 1
-	CChoreCHORE_PROBE  CChore = 2
-	CChoreCHORE_ABORT  CChore = 3
+	CChoreCHORE_NONE  CChore = 0
+	CChoreCHORE_PROBE CChore = 1
+	CChoreCHORE_ABORT CChore = 2
 )
 
 type CCounters struct {
@@ -95,14 +104,28 @@ type CCounters struct {
 }
 
 type CDecision struct {
+	_            structs.HostLayout
+	Target       CTarget
+	Verdict      uint8
+	Reason       uint8
+	Kind         uint8
+	Dns          bool
+	MayResend    bool
+	Hypothetical bool
+	Masquerade   bool
+	Unused       uint8
+}
+
+type CDoubt struct {
 	_          structs.HostLayout
-	Target     CTarget
-	Verdict    uint8
-	Reason     uint8
-	Kind       uint8
-	Masquerade bool
-	Dns        bool
-	Unused     [3]uint8
+	Until      uint64
+	AnsweredAt uint64
+}
+
+type CDoubtKey struct {
+	_      structs.HostLayout
+	Number uint32
+	Client CAddress
 }
 
 type CEndpoint struct {
@@ -128,6 +151,7 @@ const (
 	CEventKindEVENT_SYN_ACK CEventKind = 1
 	CEventKindEVENT_REFUSED CEventKind = 2
 	CEventKindEVENT_TAKEN   CEventKind = 3
+	CEventKindEVENT_RESCUE  CEventKind = 4
 )
 
 type CFailure struct {
@@ -154,8 +178,7 @@ type CFlow struct {
 	Captures [2]CCapture
 	Hops     [2]struct {
 		_          structs.HostLayout
-		Probed     uint64
-		Until      uint64
+		Probed     uint32
 		InIfindex  uint32
 		Mark       uint32
 		Size       uint16
@@ -166,17 +189,19 @@ type CFlow struct {
 		Macs       [12]uint8
 		WasRouted  bool
 		IntoPeer   bool
-		Unused     [6]uint8
+		Open       bool
+		Unused     uint8
 	}
-	WaitingSince  uint64
-	Deadline      uint64
-	LoosenedAt    uint64
+	WaitingSince  uint32
+	Deadline      uint32
 	Slot          uint32
 	Generation    uint32
 	Epoch         uint32
 	SocketMark    uint32
+	Recent        uint16
 	Carrier       uint8
 	Stage         uint8
+	Rescued       bool
 	Attempt       uint8
 	LastAttempt   bool
 	FromNode      bool
@@ -185,7 +210,7 @@ type CFlow struct {
 	Dns           bool
 	Answered      bool
 	Ended         bool
-	Loosened      bool
+	Loosened      uint8
 	Retries       uint8
 	Probes        uint8
 	Offered       bool
@@ -193,7 +218,6 @@ type CFlow struct {
 	EndpointFirst bool
 	Clamped       [2]bool
 	Crossed       [2]bool
-	Unused        [3]uint8
 }
 
 type CFlowEntry struct {
@@ -254,6 +278,13 @@ type CHalf struct {
 	Relay CStream
 }
 
+type CHomeSlots uint32
+
+const (
+	CHomeSlotsFIRST_HOME CHomeSlots = 4194304
+	CHomeSlotsHOMES      CHomeSlots = 8192
+)
+
 type CLabel struct {
 	_          structs.HostLayout
 	Magic      uint8
@@ -307,11 +338,20 @@ const (
 	CLinkFlagLINK_KNOWN         CLinkFlag = 256
 )
 
+type CLoosening struct {
+	_          structs.HostLayout
+	Tuple      CTuple
+	Slot       uint32
+	Generation uint32
+}
+
 type CMember struct {
 	_            structs.HostLayout
 	Since        uint64
 	AnsweredAt   uint64
 	ShunnedUntil uint64
+	Doubted      bool
+	Unused       [7]uint8
 	Number       uint32
 	InSet        [2]bool
 	KeepsFlows   bool
@@ -348,6 +388,8 @@ const (
 	COperationOP_SWEEP    COperation = 10
 	COperationOP_EXPLAIN  COperation = 11
 	COperationOP_DESCRIBE COperation = 12
+	COperationOP_AVOID    COperation = 13
+	COperationOP_RESCUE   COperation = 14
 )
 
 type COutcome uint32
@@ -391,9 +433,11 @@ const (
 )
 
 type CReading struct {
-	_    structs.HostLayout
-	Tick uint64
-	Time uint64
+	_      structs.HostLayout
+	Tick   uint64
+	Time   uint64
+	Ms     uint32
+	Unused uint32
 }
 
 type CReason uint32
@@ -423,8 +467,20 @@ const (
 	CReasonREASON_FRAGMENTED         CReason = 21
 	CReasonREASON_TOO_MANY_HELD      CReason = 22
 	CReasonREASON_NO_MEMORY          CReason = 23
+	CReasonREASON_BUSY               CReason = 24
+	CReasonREASON_RELAY_BEHIND       CReason = 25
 	CReasonMOST_REASONS              CReason = 32
 )
+
+type CRecent struct {
+	_          structs.HostLayout
+	Slot       uint32
+	Generation uint32
+	Time       uint32
+	HeaderSize uint32
+	Header     [60]uint8
+	Unused     uint32
+}
 
 type CRelaySocket uint32
 
@@ -437,28 +493,39 @@ const (
 	CRelaySocketSOCKETS_PER_FAMILY    CRelaySocket = 5
 )
 
+type CRing struct {
+	_       structs.HostLayout
+	Written uint32
+	Checked uint32
+	Unused  [56]uint8
+}
+
 type CService struct {
 	_               structs.HostLayout
 	SetSize         [2]uint32
 	AffinitySince   uint64
 	AffinitySeconds uint32
 	NodePin         [2]uint32
+	BusyUntil       uint32
+	CountingSince   uint32
+	NewFlows        uint16
 	InternalLocal   bool
 	ExternalLocal   bool
 	HasSourceRanges bool
 	Direct          bool
+	Adaptive        bool
 	Dns             bool
-	Unused          uint8
 	LaneReason      uint8
 	Protocol        uint8
 	Family          uint8
-	Name            [171]uint8
+	Name            [145]uint8
 }
 
 type CSettings struct {
 	_               structs.HostLayout
 	Epoch           uint32
 	RelayIfindex    uint32
+	EstablishedMs   uint32
 	DetectsPods     [2]bool
 	BridgeNetfilter [2]bool
 	MasqueradeAll   bool
@@ -474,6 +541,15 @@ type CSide uint32
 const (
 	CSideCLIENT   CSide = 0
 	CSideENDPOINT CSide = 1
+)
+
+type CStage uint32
+
+const (
+	CStageSTAGE_HELD     CStage = 0
+	CStageSTAGE_DIALING  CStage = 1
+	CStageSTAGE_ANSWERED CStage = 2
+	CStageSTAGE_SPLICED  CStage = 3
 )
 
 type CStatus uint32
@@ -498,7 +574,8 @@ type CStream struct {
 	Mss       uint16
 	Scale     uint8
 	Flags     uint8
-	Unused    uint16
+	PastSyn   bool
+	Astray    bool
 }
 
 type CStreamFlag uint32
@@ -521,6 +598,7 @@ type CSweep struct {
 	Live     uint32
 	Chore    uint32
 	Thorough uint32
+	Done     uint32
 }
 
 type CTag uint32
@@ -575,7 +653,10 @@ const (
 	CMapChoicesHolder      = "choices_holder"
 	CMapClock              = "clock"
 	CMapCounters           = "counters"
+	CMapDoubts             = "doubts"
 	CMapFailures           = "failures"
+	CMapFlowFilter         = "flow_filter"
+	CMapFlowHomes          = "flow_homes"
 	CMapFlowIndex          = "flow_index"
 	CMapFlowRecords        = "flow_records"
 	CMapFlowSlotBits       = "flow_slot_bits"
@@ -587,13 +668,17 @@ const (
 	CMapHandshakes         = "handshakes"
 	CMapLinkSummaries      = "link_summaries"
 	CMapLinks              = "links"
+	CMapLoosenings         = "loosenings"
 	CMapMembers            = "members"
 	CMapMembersHolder      = "members_holder"
 	CMapPins               = "pins"
 	CMapPinsHolder         = "pins_holder"
 	CMapRanges             = "ranges"
+	CMapRecents            = "recents"
+	CMapRelayBehind        = "relay_behind"
 	CMapRelayHeartbeat     = "relay_heartbeat"
 	CMapRelaySockets       = "relay_sockets"
+	CMapRings              = "rings"
 	CMapServices           = "services"
 	CMapServicesHolder     = "services_holder"
 	CMapSettings           = "settings"
@@ -607,6 +692,7 @@ const (
 	CVarBypassEnabled      = "bypass_enabled"
 	CVarFirstNote          = "first_note"
 	CVarFlowSlots          = "flow_slots"
+	CVarRecentRings        = "recent_rings"
 	CVarSharedTypes        = "shared_types"
 	CVarUdpIdle            = "udp_idle"
 )
@@ -671,7 +757,10 @@ type CMapSpecs struct {
 	ChoicesHolder   *ebpf.MapSpec `ebpf:"choices_holder"`
 	Clock           *ebpf.MapSpec `ebpf:"clock"`
 	Counters        *ebpf.MapSpec `ebpf:"counters"`
+	Doubts          *ebpf.MapSpec `ebpf:"doubts"`
 	Failures        *ebpf.MapSpec `ebpf:"failures"`
+	FlowFilter      *ebpf.MapSpec `ebpf:"flow_filter"`
+	FlowHomes       *ebpf.MapSpec `ebpf:"flow_homes"`
 	FlowIndex       *ebpf.MapSpec `ebpf:"flow_index"`
 	FlowRecords     *ebpf.MapSpec `ebpf:"flow_records"`
 	FlowSlotBits    *ebpf.MapSpec `ebpf:"flow_slot_bits"`
@@ -683,13 +772,17 @@ type CMapSpecs struct {
 	Handshakes      *ebpf.MapSpec `ebpf:"handshakes"`
 	LinkSummaries   *ebpf.MapSpec `ebpf:"link_summaries"`
 	Links           *ebpf.MapSpec `ebpf:"links"`
+	Loosenings      *ebpf.MapSpec `ebpf:"loosenings"`
 	Members         *ebpf.MapSpec `ebpf:"members"`
 	MembersHolder   *ebpf.MapSpec `ebpf:"members_holder"`
 	Pins            *ebpf.MapSpec `ebpf:"pins"`
 	PinsHolder      *ebpf.MapSpec `ebpf:"pins_holder"`
 	Ranges          *ebpf.MapSpec `ebpf:"ranges"`
+	Recents         *ebpf.MapSpec `ebpf:"recents"`
+	RelayBehind     *ebpf.MapSpec `ebpf:"relay_behind"`
 	RelayHeartbeat  *ebpf.MapSpec `ebpf:"relay_heartbeat"`
 	RelaySockets    *ebpf.MapSpec `ebpf:"relay_sockets"`
+	Rings           *ebpf.MapSpec `ebpf:"rings"`
 	Services        *ebpf.MapSpec `ebpf:"services"`
 	ServicesHolder  *ebpf.MapSpec `ebpf:"services_holder"`
 	Settings        *ebpf.MapSpec `ebpf:"settings"`
@@ -703,6 +796,7 @@ type CVariableSpecs struct {
 	BypassEnabled *ebpf.VariableSpec `ebpf:"bypass_enabled"`
 	FirstNote     *ebpf.VariableSpec `ebpf:"first_note"`
 	FlowSlots     *ebpf.VariableSpec `ebpf:"flow_slots"`
+	RecentRings   *ebpf.VariableSpec `ebpf:"recent_rings"`
 	SharedTypes   *ebpf.VariableSpec `ebpf:"shared_types"`
 	UdpIdle       *ebpf.VariableSpec `ebpf:"udp_idle"`
 }
@@ -733,7 +827,10 @@ type CMaps struct {
 	ChoicesHolder   *ebpf.Map `ebpf:"choices_holder"`
 	Clock           *ebpf.Map `ebpf:"clock"`
 	Counters        *ebpf.Map `ebpf:"counters"`
+	Doubts          *ebpf.Map `ebpf:"doubts"`
 	Failures        *ebpf.Map `ebpf:"failures"`
+	FlowFilter      *ebpf.Map `ebpf:"flow_filter"`
+	FlowHomes       *ebpf.Map `ebpf:"flow_homes"`
 	FlowIndex       *ebpf.Map `ebpf:"flow_index"`
 	FlowRecords     *ebpf.Map `ebpf:"flow_records"`
 	FlowSlotBits    *ebpf.Map `ebpf:"flow_slot_bits"`
@@ -745,13 +842,17 @@ type CMaps struct {
 	Handshakes      *ebpf.Map `ebpf:"handshakes"`
 	LinkSummaries   *ebpf.Map `ebpf:"link_summaries"`
 	Links           *ebpf.Map `ebpf:"links"`
+	Loosenings      *ebpf.Map `ebpf:"loosenings"`
 	Members         *ebpf.Map `ebpf:"members"`
 	MembersHolder   *ebpf.Map `ebpf:"members_holder"`
 	Pins            *ebpf.Map `ebpf:"pins"`
 	PinsHolder      *ebpf.Map `ebpf:"pins_holder"`
 	Ranges          *ebpf.Map `ebpf:"ranges"`
+	Recents         *ebpf.Map `ebpf:"recents"`
+	RelayBehind     *ebpf.Map `ebpf:"relay_behind"`
 	RelayHeartbeat  *ebpf.Map `ebpf:"relay_heartbeat"`
 	RelaySockets    *ebpf.Map `ebpf:"relay_sockets"`
+	Rings           *ebpf.Map `ebpf:"rings"`
 	Services        *ebpf.Map `ebpf:"services"`
 	ServicesHolder  *ebpf.Map `ebpf:"services_holder"`
 	Settings        *ebpf.Map `ebpf:"settings"`
@@ -766,7 +867,10 @@ func (m *CMaps) Close() error {
 		m.ChoicesHolder,
 		m.Clock,
 		m.Counters,
+		m.Doubts,
 		m.Failures,
+		m.FlowFilter,
+		m.FlowHomes,
 		m.FlowIndex,
 		m.FlowRecords,
 		m.FlowSlotBits,
@@ -778,13 +882,17 @@ func (m *CMaps) Close() error {
 		m.Handshakes,
 		m.LinkSummaries,
 		m.Links,
+		m.Loosenings,
 		m.Members,
 		m.MembersHolder,
 		m.Pins,
 		m.PinsHolder,
 		m.Ranges,
+		m.Recents,
+		m.RelayBehind,
 		m.RelayHeartbeat,
 		m.RelaySockets,
+		m.Rings,
 		m.Services,
 		m.ServicesHolder,
 		m.Settings,
@@ -799,6 +907,7 @@ type CVariables struct {
 	BypassEnabled *ebpf.Variable `ebpf:"bypass_enabled"`
 	FirstNote     *ebpf.Variable `ebpf:"first_note"`
 	FlowSlots     *ebpf.Variable `ebpf:"flow_slots"`
+	RecentRings   *ebpf.Variable `ebpf:"recent_rings"`
 	SharedTypes   *ebpf.Variable `ebpf:"shared_types"`
 	UdpIdle       *ebpf.Variable `ebpf:"udp_idle"`
 }

@@ -1,4 +1,5 @@
-package release
+// Package released builds the released sluice from the repository's history, for tests and benchmarks.
+package released
 
 import (
 	"bytes"
@@ -16,7 +17,8 @@ import (
 // Commit is the release.
 const Commit = "2f6bb322fe8cd96b1bfdf13f127ea00088162d75"
 
-var binary = sync.OnceValues(func() (string, error) {
+// Binary returns the path of the build. The first call may need the network, for modules that the checkout no longer uses.
+var Binary = sync.OnceValues(func() (string, error) {
 	module, err := output(command("", "go", "env", "GOMOD"))
 	if err != nil {
 		return "", fmt.Errorf("find the checkout: %w", err)

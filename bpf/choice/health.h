@@ -1,0 +1,96 @@
+// What the direct lane knows of failing endpoints.
+//
+// A policy may keep out just one client, so what eBPF sees of a failure makes only that
+// client avoid the endpoint. Go weighs the failures of several clients, and may have all
+// of them avoid it. An endpoint that accepts any connection is trusted again.
+#pragma once
+
+#include "../maps/services.h"
+
+struct doubt_key {
+	__u32 number;
+	union address client;
+};
+
+struct doubt {
+	__u64 until;
+	// The doubt is void once the endpoint's answered_at differs from this.
+	__u64 answered_at;
+};
+
+MAP(doubts, BPF_MAP_TYPE_LRU_HASH, struct doubt_key, struct doubt, 8192);
+
+// How long a client avoids an endpoint when Go has no say.
+#define AVOID_TIME (5 * SECOND)
+// When such a time ends, one connection tries the endpoint, and has this long to
+// report before another does. After a long lull there is no rush of them to hold back.
+#define TRIAL_TIME SECOND
+#define LONGEST_LULL (30 * SECOND)
+
+INLINE bool has_not_ended(__u64 *until, bool begins_trial)
+{
+	__u64 time = now();
+
+	if (time < *until)
+		return true;
+	if (begins_trial && time < *until + LONGEST_LULL)
+		*until = time + TRIAL_TIME;
+	return false;
+}
+
+// is_avoided reports whether the client's new flows should keep from the endpoint.
+INLINE bool is_avoided(struct member *member, const union address *client, bool begins_trial)
+{
+	if (member->doubted) {
+		struct doubt_key key = {member->number, *client};
+		struct doubt *doubt = bpf_map_lookup_elem(&doubts, &key);
+
+		if (doubt && doubt->answered_at == member->answered_at && has_not_ended(&doubt->until, begins_trial))
+			return true;
+	}
+	return member->shunned_until && has_not_ended(&member->shunned_until, begins_trial);
+}
+
+// avoid_endpoint keeps the client's new flows from the target's endpoint for so many
+// nanoseconds. Without a client, it keeps everyone's.
+GLOBAL int avoid_endpoint(const struct target *target, const union address *client, __u64 duration)
+{
+	struct member *member = target ? member_of(target) : NULL;
+	struct doubt doubt = {.until = now() + duration};
+	struct doubt_key key;
+
+	if (!member)
+		return 0;
+	if (!client) {
+		member->shunned_until = doubt.until;
+		return 0;
+	}
+	key = (struct doubt_key){member->number, *client};
+	doubt.answered_at = member->answered_at;
+	bpf_map_update_elem(&doubts, &key, &doubt, BPF_ANY);
+	member->doubted = true;
+	return 0;
+}
+
+// answers_others reports whether the target's endpoint has accepted a connection since the given reading of now_ms.
+GLOBAL bool answers_others(const struct target *target, __u32 since)
+{
+	struct member *member = target ? member_of(target) : NULL;
+
+	return member && now() < member->answered_at + MINUTE && after(member->answered_at / MILLISECOND, since);
+}
+
+// trust_endpoint records that the target's endpoint has accepted a connection.
+GLOBAL int trust_endpoint(const struct target *target)
+{
+	struct member *member = target ? member_of(target) : NULL;
+	__u64 time = lately().time;
+
+	if (!member)
+		return 0;
+	// Most connections write nothing, so the CPUs do not fight over the entry.
+	ENSURE(member->answered_at, time);
+	ENSURE(member->shunned_until, 0);
+	ENSURE(member->doubted, false);
+	return 0;
+}

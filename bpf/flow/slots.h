@@ -1,0 +1,158 @@
+// Finding room for a new flow.
+//
+// This needs no daemon. A new flow tries random slots and clears away whatever has
+// expired there, so the table can never fill up with the dead.
+#pragma once
+
+#include "table.h"
+
+// How hard a search for a slot has become.
+#define ATTEMPTS 64
+#define ATTEMPTS_BEFORE_CLOSED 4
+#define ATTEMPTS_BEFORE_DOUBTFUL 32
+
+// may_evict reports whether a search has gone on long enough to take the flow's
+// place. No search takes that of a flow in use.
+GLOBAL bool may_evict(const struct flow *flow, __u32 attempt)
+{
+	enum flow_state state;
+	__u64 silence;
+
+	if (!flow || !is_live(flow))
+		return false;
+	if (has_expired(flow))
+		return true;
+	// conntrack remembers the endpoint of a UDP flow that has fallen silent, unless that is a localhost NodePort's.
+	if (protocol_of(flow) == PROTO_UDP && !flow->dials_from_node && attempt >= ATTEMPTS_BEFORE_DOUBTFUL &&
+	    now() > last_seen(flow) + 10 * SECOND)
+		return true;
+	state = state_of(flow);
+	if (attempt < ATTEMPTS_BEFORE_CLOSED || state == STATE_ESTABLISHED)
+		return false;
+	if (attempt < ATTEMPTS_BEFORE_DOUBTFUL)
+		return state == STATE_CLOSED && now() > last_seen(flow) + SECOND;
+	// A spliced connection cannot do without its record, even before its client has spoken.
+	silence = state == STATE_CLOSED ? 0 : state == STATE_CLOSING || is_spliced(flow) ? 15 * MINUTE : SECOND;
+	return now() >= last_seen(flow) + silence;
+}
+
+// slot_of_pair picks from the client's half of the table. Of each pair of slots
+// one is the client's, and which one differs between clients. So however many
+// flows one client opens, half of any other's slots are out of its reach.
+INLINE __u32 slot_of_pair(__u32 pair, __u32 client_hash)
+{
+	__u32 mixed = (client_hash ^ pair) * 0x9e3779b1;
+
+	return 2 * pair + ((mixed ^ mixed >> 15) * 0x85ebca6b >> 31);
+}
+
+static const __u64 blank_entry[sizeof(struct flow_entry) / sizeof(__u64)];
+
+#define NO_SLOT (-1)
+
+// take_slot returns the slot of a new blank flow, or NO_SLOT. It first tries by a slot
+// that has just been freed, if there is one, since the CPU's cache still has its bucket.
+GLOBAL int take_slot(const union address *client, int freed)
+{
+	__u32 hash = 0;
+
+	if (!client)
+		return NO_SLOT;
+	for (int i = 0; i < 4; i++)
+		hash = (hash ^ hash >> 16 ^ client->words[i]) * 0xcc9e2d51;
+	for (__u32 attempt = 0; attempt < ATTEMPTS; attempt++) {
+		__u32 pair = attempt || freed == NO_SLOT ? bpf_get_prandom_u32() : (__u32)freed / 2;
+		__u32 slot = slot_of_pair(pair % (flow_slots / 2), hash);
+		struct flow_entry *holder = bpf_map_lookup_elem(&flow_records, &slot);
+
+		if (holder) {
+			if (!may_evict(&holder->flow, attempt))
+				continue;
+			destroy(&holder->flow);
+		}
+		if (!bpf_map_update_elem(&flow_records, &slot, blank_entry, BPF_NOEXIST)) {
+			note_used(slot);
+			return slot;
+		}
+	}
+	return NO_SLOT;
+}
+
+INLINE void begin_flow(struct flow *flow, const struct tuple *original, __u32 slot)
+{
+	flow->legs[ORIGINAL] = *original;
+	flow->slot = slot;
+	flow->created = flow->sides[CLIENT].seen = now();
+}
+
+INLINE void make_live(struct flow *flow)
+{
+	__sync_lock_test_and_set(&flow->generation, bpf_get_prandom_u32() | 1);
+}
+
+// new_flow returns a flow in the hash map, which nothing leads to yet.
+INLINE struct flow *new_flow(const struct tuple *original, int freed)
+{
+	int slot = take_slot(&original->src, freed);
+	struct flow_entry *entry = slot < 0 ? NULL : entry_at(slot);
+
+	if (!entry)
+		return NULL;
+	begin_flow(&entry->flow, original, slot);
+	make_live(&entry->flow);
+	return &entry->flow;
+}
+
+// is_over reports whether a connection has no more use for its record.
+INLINE bool is_over(const struct flow *flow)
+{
+	// After a reset, Go's sockets may still have segments to send.
+	if (flow->carrier == CARRIER_RELAY)
+		return has_closed_in_order(flow);
+	return !flow->ended && tcp_state(flow) == STATE_CLOSED;
+}
+
+// A table that has been made small on purpose gets no homes on top.
+#define SMALLEST_WITH_HOMES (8 * HOMES)
+
+// claim_home empties a home for a new connection, and reports whether it could. The connection
+// is found there once it has been made live.
+GLOBAL bool claim_home(__u32 cell)
+{
+	struct flow_entry *home = flow_slots >= SMALLEST_WITH_HOMES ? home_at(cell) : NULL;
+	struct flow *flow;
+
+	if (!home)
+		return false;
+	flow = &home->flow;
+	if (is_live(flow) && (is_over(flow) || has_expired(flow)))
+		destroy(flow);
+	if (flow->generation || __sync_val_compare_and_swap(&flow->generation, 0, CLAIMED))
+		return false;
+	// The generation stays as it is, or another CPU could claim the home too.
+	__builtin_memset(flow, 0, offsetof(struct flow, slot));
+	__builtin_memset(&flow->epoch, 0, sizeof(*flow) - offsetof(struct flow, epoch));
+	return true;
+}
+
+// new_flow_at_home returns NULL if another connection lives there.
+INLINE struct flow *new_flow_at_home(const struct tuple *original)
+{
+	__u32 cell = cell_of(hash_of(original));
+	struct flow_entry *home = claim_home(cell) ? home_at(cell) : NULL;
+
+	if (!home)
+		return NULL;
+	begin_flow(&home->flow, original, FIRST_HOME + cell);
+	return &home->flow;
+}
+
+// publish lets packets find a new flow. It fails if another CPU was quicker with the same tuple.
+INLINE bool publish(struct flow *flow)
+{
+	if (!is_home(flow->slot))
+		return index_leg(flow, ORIGINAL);
+	note_resident(&flow->legs[ORIGINAL]);
+	make_live(flow);
+	return true;
+}

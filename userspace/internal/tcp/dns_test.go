@@ -1,0 +1,42 @@
+package tcp
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+)
+
+// branchless fails each Branch with its error.
+type branchless struct {
+	*fakeKernel
+	err error
+}
+
+func (k branchless) Branch(*contract.Flow, netip.AddrPort) (contract.Flow, error) {
+	return contract.Flow{}, fmt.Errorf("branch: %w", k.err)
+}
+
+func TestADNSEndpointIsNotBlamedForTheNodesShortages(t *testing.T) {
+	for cause, blamed := range map[error]bool{
+		unix.ECONNREFUSED: true, context.DeadlineExceeded: true,
+		unix.EMFILE: false, unix.ENOBUFS: false, unix.EADDRNOTAVAIL: false, unix.EADDRINUSE: false,
+		contract.ErrFull: false, contract.ErrNoPort: false, contract.ErrNoFlow: false, contract.ErrNoEndpoint: false,
+	} {
+		r := newDialRig(t, newFakeKernel(), 1)
+		r.config.Kernel = branchless{r.kernel, cause}
+		for range 3 {
+			legs := &dnsLegs{worker: r.workers[0], flow: contract.Flow{Client: netip.AddrPortFrom(greedy, 4000)}, port: r.port()}
+			if _, err := legs.Dial(t.Context(), 1); err == nil {
+				t.Fatal("the dial succeeded")
+			}
+		}
+		if skipped := r.port().IsSkipped(endpoint(0), greedy, r.dialer.loop.Now()); skipped != blamed {
+			t.Errorf("after %v, skipped is %t", cause, skipped)
+		}
+	}
+}
