@@ -16,18 +16,27 @@ const echoPort = 7007
 // arena is a cluster for one contender alone, which thus meets nothing that another has left.
 type arena struct {
 	*lab.Lab
-	client, server *lab.Pod
-	services       map[int]*lab.Service
-	servers        map[int]*lab.Process
+	path     path
+	client   *lab.Host
+	server   *lab.Pod
+	services map[int]*lab.Service
+	servers  map[int]*lab.Process
 }
 
-func newArena(t lab.TB, options lab.Options) *arena {
-	a := &arena{Lab: lab.New(t, options), services: map[int]*lab.Service{}}
-	a.client, a.server = a.Node1.AddPod(t, "client"), a.Node1.AddPod(t, "server")
+func newArena(t lab.TB, way path, apiServer bool) *arena {
+	a := &arena{Lab: lab.New(t, lab.Options{APIServer: apiServer, VXLAN: way.acrossNodes}), path: way, services: map[int]*lab.Service{}}
+	client, serverNode := a.Node1.AddPod(t, "client"), a.Node1
+	if way.acrossNodes {
+		serverNode = a.Node2
+	}
+	a.client, a.server = client.Host, serverNode.AddPod(t, "server")
+	if way.policy {
+		a.Node1.Nft(t, policyRules(client, a.server))
+	}
 	a.servers = map[int]*lab.Process{
 		httpPort:     a.server.Spawn(t, "haproxy", "-f", a.WriteFile(t, "web.cfg", webServer)),
 		iperfPort:    a.server.Spawn(t, "iperf3", "--server"),
-		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-p", fmt.Sprint(sockperfPort)),
+		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-i", a.server.IP(way.family).String(), "-p", fmt.Sprint(sockperfPort)),
 	}
 	a.server.Serve(t, echoPort)
 	lab.Eventually(t, "the web server", func() error {
@@ -36,12 +45,18 @@ func newArena(t lab.TB, options lab.Options) *arena {
 	})
 	for _, port := range []int{httpPort, iperfPort, sockperfPort, echoPort} {
 		a.services[port] = a.Service(fmt.Sprint("port-", port), a.server.Endpoint(port))
+		if way.fromOutside {
+			a.services[port].WithNodePort()
+		}
 		a.Apply(t, a.services[port])
+	}
+	if way.fromOutside {
+		a.client = a.Outside
 	}
 	return a
 }
 
-// run runs a load tool in the client's pod, by itself, and returns what it prints.
+// run runs a load tool at the client, by itself, and returns what it prints.
 func (a *arena) run(t lab.TB, command []string) string {
 	return a.client.Exec(t, command[0], command[1:]...)
 }

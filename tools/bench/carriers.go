@@ -49,10 +49,12 @@ func (c carried) judge(run *results.Run, carrier string) {
 // carrierOf returns which of sluice's carriers should move the workload's bytes, if any.
 func (c contender) carrierOf(w workload) string {
 	switch {
-	case w.name == otherTraffic.name:
+	case c.rival, w.name == otherTraffic.name:
 		return ""
-	case w.short && c.carrier == "handoff":
+	case w.dns && c.name != sluiceDirect && c.flags != nil:
 		return "relay"
+	case w.short:
+		return c.short
 	}
-	return c.carrier
+	return c.lasting
 }

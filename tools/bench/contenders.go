@@ -16,6 +16,7 @@ const (
 	haproxy      = "HAProxy"
 	sluice       = "sluice"
 	sluiceInGo   = "sluice --handoff=false"
+	sluiceRelay  = "sluice relay"
 	sluiceDirect = "sluice direct"
 	sluiceDNS    = "sluice --dns-search=shortcut"
 )
@@ -26,8 +27,8 @@ type contender struct {
 	// mode is set for kube-proxy, and flags for sluice.
 	mode  lab.KubeProxyMode
 	flags []string
-	// carrier is the one of sluice's that must move the bytes of a lasting flow.
-	carrier string
+	// These name the carrier that must move the bytes of a lasting flow, and of many short ones.
+	lasting, short string
 	// rival is true of the second build of sluice.
 	rival bool
 }
@@ -35,15 +36,16 @@ type contender struct {
 var contenders = []contender{
 	{name: noProxy},
 	{name: nftables, mode: lab.NFTables},
-	{name: sluice, flags: []string{"--default-lane=auto"}, carrier: "handoff"},
-	{name: sluiceDirect, flags: []string{"--default-lane=direct"}, carrier: "direct"},
+	{name: sluice, flags: []string{"--default-lane=auto"}, lasting: "handoff", short: "direct"},
+	{name: sluiceDirect, flags: []string{"--default-lane=direct"}, lasting: "direct", short: "direct"},
+	{name: sluiceRelay, flags: []string{"--default-lane=relay"}, lasting: "handoff", short: "relay"},
 	// The same contender twice shows how much of any difference is noise.
 	{name: nftables + ", again", mode: lab.NFTables},
 	{name: "kube-proxy iptables", mode: lab.IPTables},
 	{name: legacy, mode: lab.IPTablesLegacy},
 	{name: haproxy},
-	{name: sluiceInGo, flags: []string{"--handoff=false"}, carrier: "relay"},
-	{name: sluiceDNS, flags: []string{"--dns-search=shortcut"}, carrier: "handoff"},
+	{name: sluiceInGo, flags: []string{"--default-lane=relay", "--handoff=false"}, lasting: "relay", short: "relay"},
+	{name: sluiceDNS, flags: []string{"--dns-search=shortcut"}},
 }
 
 // chosenContenders goes by the flags.
@@ -53,7 +55,7 @@ func chosenContenders() (chosen []contender) {
 			continue
 		}
 		chosen = append(chosen, c)
-		if c.rival = true; c.flags != nil && *rival != "" {
+		if c.rival = true; rivalPath != "" && (c.name == sluice || c.name == sluiceDirect) {
 			chosen = append(chosen, c)
 		}
 	}
@@ -62,7 +64,7 @@ func chosenContenders() (chosen []contender) {
 
 func (c contender) title() string {
 	if c.rival {
-		return c.name + ", rival"
+		return c.name + ", " + rivalName
 	}
 	return c.name
 }
@@ -82,14 +84,19 @@ func (c contender) command() string {
 }
 
 // start returns nil where there is no process.
-func (c contender) start(t lab.TB, a *arena) *lab.Process {
+func (c contender) start(t lab.TB, a *arena, node *lab.Node) *lab.Process {
 	switch {
 	case c.mode != "":
-		return a.Node1.StartKubeProxy(t, c.mode)
-	case c.rival:
-		return a.Node1.Spawn(t, *rival, a.Node1.SluiceArgs(c.flags...)...)
+		return node.StartKubeProxy(t, c.mode)
 	case c.flags != nil:
-		return a.Node1.StartSluice(t, c.flags...).Process
+		binary := lab.Binary(t)
+		if c.rival {
+			binary = rivalPath
+		}
+		// StartSluice would change a default to suit tests.
+		daemon := &lab.Sluice{Process: node.Spawn(t, binary, node.SluiceArgs(c.flags...)...), Node: node}
+		daemon.AwaitReady(t)
+		return daemon.Process
 	case c.name != haproxy:
 		return nil
 	}
@@ -97,7 +104,7 @@ func (c contender) start(t lab.TB, a *arena) *lab.Process {
 	for _, port := range []int{httpPort, iperfPort, echoPort} {
 		config += fmt.Sprintf("listen to%[1]d\nbind :%[1]d\nserver only %s\n", port, a.server.At(lab.IPv4, port))
 	}
-	return a.Node1.Spawn(t, "haproxy", "-f", a.WriteFile(t, "proxy.cfg", config))
+	return node.Spawn(t, "haproxy", "-f", a.WriteFile(t, "proxy.cfg", config))
 }
 
 // entrant is a contender at work in its arena.
@@ -109,13 +116,16 @@ type entrant struct {
 }
 
 // enter starts an API server only for kube-proxy and CoreDNS, which have no other source, and then keeps it off the CPUs.
-func (c contender) enter(t lab.TB, withDNS bool) *entrant {
+func (c contender) enter(t lab.TB, way path, withDNS bool) *entrant {
 	withDNS = withDNS && slices.Contains(dnsContenders, c.name)
-	e := &entrant{contender: c, arena: newArena(t, lab.Options{APIServer: c.mode != "" || withDNS})}
+	e := &entrant{contender: c, arena: newArena(t, way, c.mode != "" || withDNS)}
 	if withDNS {
 		e.nameServer = e.startNameServer(t)
 	}
-	e.proxy = c.start(t, e.arena)
+	e.proxy = c.start(t, e.arena, e.Node1)
+	if way.acrossNodes {
+		c.start(t, e.arena, e.Node2)
+	}
 	e.client.Await(t, lab.TCP, e.address(echoPort))
 	if e.API != nil {
 		e.API.Freeze(t)
@@ -127,8 +137,10 @@ func (c contender) enter(t lab.TB, withDNS bool) *entrant {
 // address is where the client finds one of the server's ports.
 func (e *entrant) address(port int) netip.AddrPort {
 	switch {
+	case e.path.fromOutside:
+		return e.services[port].NodePort(e.Node1.IP(e.path.family))
 	case e.servesServices():
-		return e.services[port].ClusterIP(lab.IPv4)
+		return e.services[port].ClusterIP(e.path.family)
 	case e.name == haproxy:
 		return e.Node1.At(lab.IPv4, port)
 	}

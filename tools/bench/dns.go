@@ -28,14 +28,14 @@ int main(int argc, char **argv) {
 `
 
 var dnsQueries = workload{
-	name: "dns-queries", title: "DNS queries for a Service's full name", short: true, measures: []results.Measure{{Name: "queries/s"}},
+	name: "dns-queries", title: "DNS queries for a Service's full name", dns: true, measures: []results.Measure{{Name: "queries/s"}},
 	tool: tool{read: func(t lab.TB, output string) sample {
 		return sample{[]float64{number(t, output, `Queries per second:\s+(\S+)`)}, number(t, output, `Queries completed:\s+(\d+)`)}
 	}},
 }
 
 var dnsLookups = workload{
-	name: "dns-lookups", title: "Lookups of an outside name by glibc with ndots:5", short: true, measures: []results.Measure{{Name: "lookups/s"}},
+	name: "dns-lookups", title: "Lookups of an outside name by glibc with ndots:5", dns: true, measures: []results.Measure{{Name: "lookups/s"}},
 	tool: tool{read: func(t lab.TB, output string) sample {
 		count := number(t, output, `(\d+) lookups`)
 		return sample{[]float64{count / number(t, output, `in ([\d.]+) s`)}, count}

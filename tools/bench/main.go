@@ -14,18 +14,19 @@ import (
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/netlab"
+	"github.com/sluice-proxy/sluice/internal/released"
 	"github.com/sluice-proxy/sluice/test/lab"
 	"github.com/sluice-proxy/sluice/tools/bench/internal/results"
 )
 
 var (
-	suiteNames = flag.String("suites", "traffic,scale", "the suites to run")
+	suiteNames = flag.String("suites", "traffic,paths,scale", "the suites to run")
 	tables     = pattern("tables", "run only the tables whose names match this `regexp`")
 	only       = pattern("contenders", "run only the contenders whose names match this `regexp`")
 	rounds     = flag.Int("rounds", 3, "how many times to measure everything")
 	seconds    = flag.Int("seconds", 2, "how long each contender gets of each workload")
 	ratesOnly  = flag.Bool("rates-only", false, "leave out the runs that measure latency")
-	rival      = flag.String("rival", "", "another build of sluice, whose `path` is run beside this one")
+	rival      = flag.String("rival", firstRelease, "the `path` of another build of sluice to run beside this one, or empty for none")
 	quick      = flag.Bool("quick", false, "compare sluice with kube-proxy on round trips, bulk and new connections, in about a minute")
 	output     = flag.String("output", "bench-results", "the `directory` for JSON, tables and charts")
 	publish    = flag.String("publish", "", "also put the figures into this Markdown `page`")
@@ -39,7 +40,7 @@ func pattern(name, usage string) *regexp.Regexp {
 	return everything
 }
 
-var suites = map[string]func(lab.TB, *results.Results){"traffic": measureTraffic, "scale": measureScale, "cluster": measureCluster}
+var suites = map[string]func(lab.TB, *results.Results){"traffic": measureTraffic, "paths": measurePaths, "scale": measureScale, "cluster": measureCluster}
 
 func main() {
 	flag.Parse()
@@ -51,12 +52,12 @@ func main() {
 
 func run() error {
 	if *quick {
-		*suiteNames, *rounds, *ratesOnly = "traffic", 2, true
+		*suiteNames, *rounds, *ratesOnly, *rival = "traffic", 2, true, ""
 		tables, only = regexp.MustCompile("^(round-trips-1|bulk|connections)$"), regexp.MustCompile("^(kube-proxy nftables|sluice|sluice direct)$")
 	}
 	if *kubeconfig != "" {
 		*suiteNames = "cluster"
-	} else if err := netlab.Isolate(); err != nil {
+	} else if err := isolate(); err != nil {
 		return err
 	}
 	for name := range strings.SplitSeq(*suiteNames, ",") {
@@ -65,6 +66,22 @@ func run() error {
 		}
 	}
 	return nil
+}
+
+// firstRelease stands for that commit's build in -rival.
+const firstRelease = "first-release"
+
+var rivalName, rivalPath = "rival", ""
+
+// isolate builds the rival first, because that may need the network.
+func isolate() (err error) {
+	if rivalPath = *rival; *rival == firstRelease {
+		rivalName = "first release"
+		if rivalPath, err = released.Binary(); err != nil {
+			return err
+		}
+	}
+	return netlab.Isolate()
 }
 
 func runSuite(name string) error {

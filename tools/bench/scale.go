@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -36,7 +35,8 @@ func measureScale(t lab.TB, r *results.Results) {
 			measure := scaleMeasures[i].Name
 			r.Targets = append(r.Targets, results.Target{Title: "At 10,000 Services: " + measure, Table: table.Name, Measure: measure, Contender: sluice, Against: legacy, AtLeast: atLeast})
 		}
-		scoped(t, func(t lab.TB) { compareAtScale(t, table) })
+		memory := addMemoryTable(r)
+		scoped(t, func(t lab.TB) { compareAtScale(t, table, memory) })
 	}
 	if tables.MatchString("growth") {
 		table := r.AddTable("growth", "sluice from manifests, by Services × endpoints", "", scaleMeasures...)
@@ -60,8 +60,8 @@ func measureScale(t lab.TB, r *results.Results) {
 }
 
 // kube-proxy's nftables mode is left out: at this size it can stall the kernel for minutes.
-func compareAtScale(t lab.TB, table *results.Table) {
-	a := newArena(t, lab.Options{APIServer: true})
+func compareAtScale(t lab.TB, table, memory *results.Table) {
+	a := newArena(t, withinNode, true)
 	changing := a.newToggle(t)
 	progress("scale: creating 10,000 Services")
 	cluster, err := syntheticSet(10_000, 2).In(a.API.Kubeconfig(lab.AdminUser), func(config *rest.Config) { config.Dial = a.Node1.DialContext })
@@ -71,20 +71,38 @@ func compareAtScale(t lab.TB, table *results.Table) {
 	for round := range *rounds {
 		progress("scale: round %d of %d", round+1, *rounds)
 		for _, build := range builds(t, round) {
+			launch := func(t lab.TB, flags ...string) *lab.Process {
+				return a.Node1.Spawn(t, build.path, a.Node1.SluiceArgs(flags...)...)
+			}
 			scoped(t, func(t lab.TB) {
-				s := measureDaemon(t, changing, func() *lab.Process { return a.Node1.Spawn(t, build.path, a.Node1.SluiceArgs()...) })
+				s := measureDaemon(t, changing, func() *lab.Process { return launch(t) })
 				table.Add(results.Run{Contender: build.name, Round: round, Values: s.named(table)})
 			})
-			if result := a.Node1.CLI(t, "cleanup"); result.Code != 0 {
-				t.Fatalf("sluice cleanup: %s", result)
-			}
+			a.removeSluice(t)
+			scoped(t, func(t lab.TB) {
+				daemon := launch(t, largestDefaultTable)
+				changing.await(t, 20*time.Millisecond)
+				memory.Add(results.Run{Contender: build.name, Round: round, Values: a.measureMemory(t, daemon).named(memory)})
+			})
+			a.removeSluice(t)
 		}
 		scoped(t, func(t lab.TB) {
-			s := measureDaemon(t, changing, func() *lab.Process { return a.Node1.LaunchKubeProxy(t, lab.IPTablesLegacy) })
+			var daemon *lab.Process
+			s := measureDaemon(t, changing, func() *lab.Process {
+				daemon = a.Node1.LaunchKubeProxy(t, lab.IPTablesLegacy)
+				return daemon
+			})
 			table.Add(results.Run{Contender: legacy, Round: round, Values: s.named(table)})
+			memory.Add(results.Run{Contender: legacy, Round: round, Values: a.measureMemory(t, daemon).named(memory)})
 		})
 		a.Node1.Exec(t, "sh", "-c", `for family in ip ip6; do for table in nat filter mangle; do
 			printf '*%s\nCOMMIT\n' $table | ${family}tables-legacy-restore; done; done`)
+	}
+}
+
+func (a *arena) removeSluice(t lab.TB) {
+	if result := a.Node1.CLI(t, "cleanup"); result.Code != 0 {
+		t.Fatalf("sluice cleanup: %s", result)
 	}
 }
 
@@ -93,8 +111,8 @@ type build struct{ name, path string }
 // builds returns this sluice and any rival, which take turns to go first.
 func builds(t lab.TB, round int) []build {
 	all := []build{{sluice, lab.Binary(t)}}
-	if *rival != "" {
-		all = append(all, build{contender{name: sluice, rival: true}.title(), *rival})
+	if rivalPath != "" {
+		all = append(all, build{contender{name: sluice, rival: true}.title(), rivalPath})
 	}
 	if round%2 == 1 {
 		slices.Reverse(all)
@@ -105,7 +123,7 @@ func builds(t lab.TB, round int) []build {
 func sizeOf(set synthetic.Set) string { return fmt.Sprintf("%d × %d", set.Services, set.Endpoints) }
 
 func newArenaWith(t lab.TB, set synthetic.Set) *arena {
-	a := newArena(t, lab.Options{})
+	a := newArena(t, withinNode, false)
 	file, err := os.Create(filepath.Join(a.Manifests, "synthetic.json"))
 	lab.Must(t, err)
 	lab.Must(t, set.Write(file))
@@ -189,8 +207,8 @@ func measureDaemon(t lab.TB, g *toggle, launch func() *lab.Process) sample {
 	busy := cpuTime(t, daemon)
 	time.Sleep(idle)
 	return sample{values: []float64{
-		coldStart.Seconds(), latencies[changes/2].Seconds() * 1000, float64(daemon.Memory(t)) / (1 << 20),
-		mapMemory(t, daemon) / (1 << 20), 100 * (cpuTime(t, daemon) - busy).Seconds() / idle.Seconds(),
+		coldStart.Seconds(), latencies[changes/2].Seconds() * 1000, float64(daemon.Memory(t)) / mebibyte,
+		mapMemory(t, daemon) / mebibyte, 100 * (cpuTime(t, daemon) - busy).Seconds() / idle.Seconds(),
 	}}
 }
 
@@ -199,21 +217,6 @@ func cpuTime(t lab.TB, p *lab.Process) (total time.Duration) {
 	lab.Must(t, err)
 	for _, thread := range threads {
 		total += time.Duration(sumFields(readFields(t, thread), 0))
-	}
-	return total
-}
-
-// mapMemory adds up what the kernel says that the process's eBPF maps take.
-func mapMemory(t lab.TB, p *lab.Process) (total float64) {
-	files, err := filepath.Glob(fmt.Sprintf("/proc/%d/fdinfo/*", p.PID()))
-	lab.Must(t, err)
-	counted := map[string]bool{}
-	for _, file := range files {
-		text, _ := os.ReadFile(file) // it may have been closed since
-		if info := string(text); strings.Contains(info, "map_id:") && !counted[find(t, info, `map_id:\s+(\d+)`)] {
-			counted[find(t, info, `map_id:\s+(\d+)`)] = true
-			total += number(t, info, `memlock:\s+(\d+)`)
-		}
 	}
 	return total
 }

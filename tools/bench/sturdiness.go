@@ -56,8 +56,8 @@ func (a *arena) failures(to netip.AddrPort, disturb func()) float64 {
 // measureDisruption gives each contender a new arena, whose API server is at work.
 func (r *round) measureDisruption() {
 	r.measureAlone("disruption", r.among(nftables, sluice, sluiceDirect), func(t lab.TB, e *entrant) sample {
-		a := newArena(t, lab.Options{APIServer: true})
-		e.start(t, a)
+		a := newArena(t, withinNode, true)
+		e.start(t, a, a.Node1)
 		var pods []*lab.Server
 		for i := range 6 {
 			pods = append(pods, a.Nodes[i/5].AddPod(t, fmt.Sprint("app-", i)).Serve(t, 8080))

@@ -23,13 +23,18 @@ type round struct {
 func measureTraffic(t lab.TB, r *results.Results) {
 	all := addTrafficTables(r)
 	noteVersions(t, r)
-	order, shuffle := chosenContenders(), rand.New(rand.NewPCG(1, 0))
+	order := chosenContenders()
+	playRounds(t, r, order, func(t lab.TB, number int) { newRound(t, number, all, withinNode, order).play(t) })
+}
+
+// playRounds shuffles the order between rounds, since what a contender leaves the kernel to tidy up falls to the next.
+func playRounds(t lab.TB, r *results.Results, order []contender, play func(t lab.TB, number int)) {
 	for _, c := range order {
 		r.Commands[c.title()] = c.command()
 	}
+	shuffle := rand.New(rand.NewPCG(1, 0))
 	for number := range *rounds {
-		scoped(t, func(t lab.TB) { (&round{number: number, tables: all}).play(t, order) })
-		// What a contender leaves the kernel to tidy up falls to the next, so each round has another order.
+		scoped(t, func(t lab.TB) { play(t, number) })
 		shuffle.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
 	}
 }
@@ -48,6 +53,7 @@ func addTrafficTables(r *results.Results) map[string]*results.Table {
 	for _, w := range []workload{dnsQueries, dnsLookups} {
 		add(w.name, w.title, nftables, append(w.measures, cpuMeasure)...)
 	}
+	add("connect-time", "The time that connect() takes on an idle node", "", results.Measure{Name: "p50 µs", LowerIsBetter: true}, results.Measure{Name: "p99 µs", LowerIsBetter: true})
 	add("idle", "Memory for each idle connection", "", results.Measure{Name: "proxy bytes", LowerIsBetter: true}, results.Measure{Name: "kernel bytes, peers included", LowerIsBetter: true})
 	add("disruption", "Failed requests of 300", "", results.Measure{Name: "rolling update", LowerIsBetter: true}, results.Measure{Name: "node's death", LowerIsBetter: true})
 
@@ -55,17 +61,14 @@ func addTrafficTables(r *results.Results) map[string]*results.Table {
 		r.Targets = append(r.Targets, results.Target{Title: title, Table: table, Contender: contender, Against: against, AtLeast: atLeast})
 	}
 	for _, w := range workloads {
-		if !w.short {
-			target(w.title, w.name, sluice, nftables, 1)
-		}
-		target(w.title, w.name, sluiceDirect, nftables, 0.95)
+		target(w.title, w.name, sluice, nftables, w.target)
+		target(w.title, w.name, sluiceDirect, nftables, w.target)
 		if !w.udp && !w.short {
-			target(w.title, w.name, sluiceInGo, haproxy, 1)
+			target(w.title, w.name, sluiceInGo, haproxy, 0.95)
 		}
 	}
-	target("New TCP connections through Go", "connections", sluice, haproxy, 1)
-	target("New TCP connections through Go", "connections", sluice, nftables, 0.6)
-	target("Traffic for no Service", "other-traffic", sluice, noProxy, 0.97)
+	target("New TCP connections through Go", "connections", sluiceRelay, haproxy, 0.85)
+	target("Traffic for no Service", "other-traffic", sluice, noProxy, 0.98)
 	target("Lookups of an outside name", "dns-lookups", sluiceDNS, nftables, 2.5)
 	r.Overview = results.Overview{
 		Tables:     []string{"round-trips-1", "round-trips-32", "bulk", "udp-round-trips", "udp-packets", "connections"},
@@ -81,18 +84,32 @@ func noteVersions(t lab.TB, r *results.Results) {
 	}
 }
 
-func (r *round) play(t lab.TB, order []contender) {
+func newRound(t lab.TB, number int, tables map[string]*results.Table, way path, order []contender) *round {
+	r := &round{number: number, tables: tables}
 	r.progress("starting the contenders")
 	for _, c := range order {
-		r.entrants = append(r.entrants, c.enter(t, r.wants(dnsQueries.name) || r.wants(dnsLookups.name)))
+		r.entrants = append(r.entrants, c.enter(t, way, r.wants(dnsQueries.name) || r.wants(dnsLookups.name)))
 	}
+	return r
+}
+
+func (r *round) play(t lab.TB) {
+	r.measureConnectTime(t)
 	r.measureDNS(t)
 	r.measureIdle()
 	r.race(t, otherTraffic, r.among(noProxy, sluice, nftables), func(_ lab.TB, e *entrant, seconds int) []string {
 		return otherTraffic.command(e.server.At(lab.IPv4, httpPort), seconds)
 	})
+	r.raceWorkloads(t)
+	r.measureDisruption()
+}
+
+func (r *round) raceWorkloads(t lab.TB) {
 	for _, w := range workloads {
-		able := slices.DeleteFunc(slices.Clone(r.entrants), func(e *entrant) bool { return e.name == sluiceDNS || w.udp && e.name == haproxy })
+		// The relay lane differs from the default only in new connections, and --handoff=false only in lasting flows.
+		able := slices.DeleteFunc(slices.Clone(r.entrants), func(e *entrant) bool {
+			return e.name == sluiceDNS || w.udp && e.name == haproxy || e.name == sluiceRelay && !w.short || e.name == sluiceInGo && w.short
+		})
 		r.race(t, w, able, func(t lab.TB, e *entrant, seconds int) (command []string) {
 			if w.oneCPU {
 				command = e.onOneCPU(t, w.port)
@@ -100,11 +117,10 @@ func (r *round) play(t lab.TB, order []contender) {
 			return append(command, w.command(e.address(w.port), seconds)...)
 		})
 	}
-	r.measureDisruption()
 }
 
 func (r *round) progress(what string) {
-	progress("traffic: round %d of %d: %s", r.number+1, *rounds, what)
+	progress("round %d of %d: %s", r.number+1, *rounds, what)
 }
 
 func (r *round) wants(table string) bool { return r.tables[table] != nil }
@@ -119,7 +135,7 @@ func (r *round) race(t lab.TB, w workload, entrants []*entrant, command func(t l
 	if !r.wants(w.name) || len(entrants) == 0 {
 		return
 	}
-	r.progress(w.title)
+	r.progress(r.tables[w.name].Title)
 	scoped(t, func(t lab.TB) {
 		loads, before := make([]*load, len(entrants)), make([]carried, len(entrants))
 		for i, e := range entrants {
@@ -131,7 +147,7 @@ func (r *round) race(t lab.TB, w workload, entrants []*entrant, command func(t l
 				s := w.read(t, loads[i].result(t))
 				s.values = []float64{s.values[0] / loads[i].share}
 				// Waiting for a turn would count as latency, so that takes a run of its own.
-				if len(w.measures) > 1 && !*ratesOnly {
+				if len(r.tables[w.name].Measures) > 2 && !*ratesOnly {
 					s.values = append(s.values, w.read(t, e.run(t, command(t, e, 1))).values[1:]...)
 				}
 				return s

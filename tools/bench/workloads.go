@@ -30,7 +30,7 @@ defaults
 	timeout connect 5s
 	timeout server 1m
 frontend web
-	bind :%d
+	bind :::%d v4v6
 	http-request return status 200 content-type text/plain string ok
 `, httpPort)
 
@@ -53,9 +53,11 @@ type workload struct {
 	tool
 	name, title string
 	port        int
-	udp         bool
+	udp, dns    bool
 	// short is true when its flows end before they could be handed off.
 	short bool
+	// target is what sluice should reach against kube-proxy, between pods of one node.
+	target float64
 	// oneCPU makes the peers share a CPU. With one packet in flight, the time that
 	// a second CPU takes to wake would drown out all else.
 	oneCPU   bool
@@ -72,14 +74,14 @@ var (
 )
 
 var workloads = []workload{
-	{name: "round-trips-1", oneCPU: true, title: "TCP round trips, 1 connection", port: httpPort, measures: roundTrips, tool: wrk(1)},
-	{name: "round-trips-32", title: "TCP round trips, 32 connections", port: httpPort, measures: roundTrips, tool: wrk(32)},
-	{name: "bulk", title: "TCP bulk, 1 connection", port: iperfPort, measures: []results.Measure{{Name: "Gbit/s"}}, tool: iperf(megabyte, 8e-3)},
-	{name: "udp-round-trips", oneCPU: true, title: "UDP round trips", port: sockperfPort, udp: true, measures: roundTrips, tool: pingPong},
-	{name: "udp-packets", oneCPU: true, title: "UDP packets of 64 bytes, as received", port: iperfPort, udp: true,
+	{name: "round-trips-1", target: 1.15, oneCPU: true, title: "TCP round trips, 1 connection", port: httpPort, measures: roundTrips, tool: wrk(1)},
+	{name: "round-trips-32", target: 1.15, title: "TCP round trips, 32 connections", port: httpPort, measures: roundTrips, tool: wrk(32)},
+	{name: "bulk", target: 1.05, title: "TCP bulk, 1 connection", port: iperfPort, measures: []results.Measure{{Name: "Gbit/s"}}, tool: iperf(megabyte, 8e-3)},
+	{name: "udp-round-trips", target: 1.15, oneCPU: true, title: "UDP round trips", port: sockperfPort, udp: true, measures: roundTrips, tool: pingPong},
+	{name: "udp-packets", target: 1, oneCPU: true, title: "UDP packets of 64 bytes, as received", port: iperfPort, udp: true,
 		measures: []results.Measure{{Name: "packets/s"}}, tool: iperf(64, 1, "--udp", "--bitrate=0", "--length=64")},
 	// It comes last, since it leaves sockets and conntrack entries behind.
-	{name: "connections", title: "New TCP connections, 16 at a time", port: httpPort, short: true, measures: rateAndLatency("connections/s"), tool: newConnections},
+	{name: "connections", target: 0.97, title: "New TCP connections, 16 at a time", port: httpPort, short: true, measures: rateAndLatency("connections/s"), tool: newConnections},
 }
 
 func find(t lab.TB, output, pattern string) string {

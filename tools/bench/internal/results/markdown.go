@@ -18,7 +18,9 @@ func (r *Results) Markdown() string {
 		sections = append(sections, "### Targets\n\n"+grid(rows))
 	}
 	for _, table := range r.Tables {
-		sections = append(sections, "### "+table.Title+"\n\n"+grid(table.rows()))
+		if !r.TargetsOnly {
+			sections = append(sections, "### "+table.Title+"\n\n"+grid(table.rows()))
+		}
 	}
 	if faults := r.Faults(); len(faults) > 0 {
 		sections = append(sections, "### Runs that do not count\n\n```\n"+strings.Join(faults, "\n")+"\n```\n")

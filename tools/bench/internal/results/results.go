@@ -16,6 +16,8 @@ type Results struct {
 	Tables   []*Table          `json:"tables"`
 	Targets  []Target          `json:"targets"`
 	Overview Overview          `json:"overview,omitzero"`
+	// TargetsOnly leaves the tables to the JSON, where the targets say all that a reader needs.
+	TargetsOnly bool `json:"-"`
 }
 
 // Table is one piece of work. Contenders are its rows, and measures its columns.
