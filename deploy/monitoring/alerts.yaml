@@ -72,7 +72,7 @@ groups:
           severity: warning
         annotations:
           summary: The relay on {{ $labels.instance }} keeps reaching its limits.
-          description: Compare sluice_relay_active_flows with sluice_relay_capacity, and look for one busy client with `sluice flows`.
+          description: A high sluice_relay_delay_seconds means too little CPU time. Otherwise compare sluice_relay_active_flows with sluice_relay_capacity, and look for one busy client with `sluice flows`.
 
       - alert: SluiceEndpointsFailing
         expr: sluice_skipped_endpoints > 0

@@ -124,7 +124,7 @@ tests:
           - exp_labels: { severity: warning, job: sluice, instance: node1 }
             exp_annotations:
               summary: The relay on node1 keeps reaching its limits.
-              description: Compare sluice_relay_active_flows with sluice_relay_capacity, and look for one busy client with `sluice flows`.
+              description: A high sluice_relay_delay_seconds means too little CPU time. Otherwise compare sluice_relay_active_flows with sluice_relay_capacity, and look for one busy client with `sluice flows`.
 
   - interval: 1m
     input_series:

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"github.com/spf13/pflag"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
 )
 
 const header = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n"
@@ -63,6 +65,23 @@ func TestWhatInstallersWrite(t *testing.T) {
 			if got := summary(config); !strings.Contains(got, want) {
 				t.Errorf("%s: got %s %q, want %s", name, got, config.Warnings, want)
 			}
+		}
+	}
+}
+
+func TestFlagsThatNeedGoKeepBusyServicesInIt(t *testing.T) {
+	for args, want := range map[string]translate.LaneChoice{
+		"":                                      translate.AutoLane,
+		"--handoff=false":                       translate.RelayLane,
+		"--metrics-per-service":                 translate.RelayLane,
+		"--handoff=false --default-lane=direct": translate.DirectLane,
+	} {
+		c, err := load(t, "", args)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := c.Settings.DefaultLane; got != want {
+			t.Errorf("with %q the default lane is %s, want %s", args, got, want)
 		}
 	}
 }

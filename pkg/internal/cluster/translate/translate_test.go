@@ -83,15 +83,18 @@ func TestWhatOutranksWhatInTheChoiceOfLane(t *testing.T) {
 		around     Surroundings
 		lane       model.Lane
 		reason     model.LaneReason
+		adaptive   bool
 	}{
-		"nothing said":                 {AutoLane, "", Surroundings{}, model.Relay, model.ReasonDefault},
-		"the annotation over the flag": {DirectLane, "relay", Surroundings{}, model.Relay, model.ReasonAnnotation},
-		"a wrong annotation":           {DirectLane, "Relay", Surroundings{}, model.Direct, model.ReasonDefault},
-		"the node over the annotation": {RelayLane, "relay", Surroundings{Node: &object.Node{Lane: "direct"}}, model.Direct, model.ReasonNode},
+		"nothing said":                 {AutoLane, "", Surroundings{}, model.Relay, model.ReasonDefault, true},
+		"the relay by the flag":        {RelayLane, "", Surroundings{}, model.Relay, model.ReasonDefault, false},
+		"the annotation over auto":     {AutoLane, "relay", Surroundings{}, model.Relay, model.ReasonAnnotation, false},
+		"the annotation over the flag": {DirectLane, "relay", Surroundings{}, model.Relay, model.ReasonAnnotation, false},
+		"a wrong annotation":           {DirectLane, "Relay", Surroundings{}, model.Direct, model.ReasonDefault, false},
+		"the node over the annotation": {RelayLane, "relay", Surroundings{Node: &object.Node{Lane: "direct"}}, model.Direct, model.ReasonNode, false},
 	} {
 		port := portOf(NewView(&Settings{DefaultLane: c.flag}, c.around), c.annotation, sliceOf())
-		if port.Lane != c.lane || port.LaneReason != c.reason {
-			t.Errorf("%s: %s for %s, want %s for %s", name, port.Lane, port.LaneReason, c.lane, c.reason)
+		if port.Lane != c.lane || port.LaneReason != c.reason || port.Adaptive != c.adaptive {
+			t.Errorf("%s: %s for %s, adaptive %t; want %s for %s, %t", name, port.Lane, port.LaneReason, port.Adaptive, c.lane, c.reason, c.adaptive)
 		}
 	}
 }
