@@ -37,13 +37,13 @@ type Handshakes interface {
 type Progress uint8
 
 const (
-	// Settled: an endpoint has answered, or the flow is no longer the relay's to dial.
+	// Settled means that an endpoint has answered, or the flow is no longer the relay's to dial.
 	Settled Progress = iota
-	// Blocked: the node's own firewall has dropped it.
+	// Blocked means that the node's own firewall has dropped it.
 	Blocked
-	// Lost: the endpoint has not answered it, but has accepted other connections since.
+	// Lost means that the endpoint has not answered it, but has accepted other connections since.
 	Lost
-	// Unanswered: the endpoint has answered no one since.
+	// Unanswered means that the endpoint has answered no one since.
 	Unanswered
 )
 
