@@ -34,7 +34,10 @@ func addMemoryTable(r *results.Results) *results.Table {
 // measureMemory makes 100,000 UDP flows, each with an answer, and returns the values of the memory table.
 func (a *arena) measureMemory(t lab.TB, daemon *lab.Process) sample {
 	const clients, flowsOfEach, firstPort = 4, 25_000, 2000
-	lab.Must(t, a.Node1.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
+	flush := func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }
+	lab.Must(t, a.Node1.Do(flush))
+	// The next contender would have to go through these entries as it starts.
+	defer func() { lab.Must(t, a.Node1.Do(flush)) }()
 	// No entry may expire while the others are made.
 	lab.Must(t, a.Node1.SetSysctls("net.netfilter.nf_conntrack_udp_timeout=120"))
 	to := a.services[echoPort].ClusterIP(lab.IPv4)

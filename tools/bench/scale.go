@@ -178,7 +178,7 @@ func (g *toggle) flip(t lab.TB) {
 // await returns once a new UDP flow is answered by the present endpoint.
 func (g *toggle) await(t lab.TB, timeout time.Duration) {
 	to, want := g.service.ClusterIP(lab.IPv4), g.servers[0].Host.Name()
-	for began := time.Now(); time.Since(began) < 5*time.Minute; time.Sleep(timeout / 20) {
+	for began := time.Now(); time.Since(began) < time.Minute; time.Sleep(timeout / 20) {
 		if reply, err := g.client.Probe(lab.UDP, to, timeout); err == nil && reply.Server == want {
 			return
 		}

@@ -88,6 +88,7 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 	d.startChores()
 	d.recorder.Note("Starting", "sluice "+version.Get().Version+" serves this node")
 	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook", d.host.Status().Hook)
+	go trimMemory()
 	return nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"time"
@@ -18,6 +19,7 @@ const (
 	conntrackBuckets  = "/sys/module/nf_conntrack/parameters/hashsize"
 	// mostScaledEntries keeps a machine with very many CPUs from a vast table.
 	mostScaledEntries = 1 << 20
+	steadyGCPercent   = 50
 )
 
 // tuneNode makes the settings that kube-proxy would. sluice does not need them,
@@ -29,6 +31,15 @@ func tuneNode(c *config.Config, log *slog.Logger) {
 	if err := TuneConntrack(c.Conntrack); err != nil {
 		log.Warn("cannot apply the conntrack settings", "error", err)
 	}
+}
+
+// trimMemory gives back what reading the first list and loading the programs left behind. From then on
+// the heap is nearly all Services, which seldom change, so collecting it sooner costs little.
+func trimMemory() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(steadyGCPercent)
+	}
+	debug.FreeOSMemory()
 }
 
 // TuneConntrack applies the settings that are not zero, if the kernel has conntrack.

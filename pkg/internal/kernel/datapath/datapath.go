@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"maps"
 	"path/filepath"
@@ -83,9 +82,8 @@ func Open(options Options) (_ *Datapath, err error) {
 	if d.store, err = store.Open(options.PinDir, spec, FormatVersion); err != nil {
 		return nil, err
 	}
-	d.collection, err = ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: d.store.Maps()})
-	if err != nil {
-		return nil, fmt.Errorf("load the eBPF programs: %w", err)
+	if d.collection, err = loadCollection(spec, d.store.Maps()); err != nil {
+		return nil, err
 	}
 	if err = d.store.PinProgram(bpf.CProgSluiceControl, d.collection.Programs[bpf.CProgSluiceControl]); err != nil {
 		return nil, err

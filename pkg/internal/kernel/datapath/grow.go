@@ -14,16 +14,21 @@ var fullSizes = map[string]uint32{
 	bpf.CMapChoices: 262144, bpf.CMapMembers: 262144, bpf.CMapPins: 65536,
 }
 
+// middleSize is enough for 10,000 Services, at a quarter of the memory or less.
+const middleSize = 32768
+
 // capacityOf returns the most that a map will ever hold.
 func capacityOf(name string, m *ebpf.Map) int { return int(max(fullSizes[name], m.MaxEntries())) }
 
-// A grower gives a map its full size. The programs move to the new map once copyTo has filled it.
-type grower func(name string, copyTo func(*ebpf.Map) error) (*ebpf.Map, error)
+// A grower gives a map room for so many entries. The programs move to the new map once copyTo has filled it.
+type grower func(name string, entries int, copyTo func(*ebpf.Map) error) (*ebpf.Map, error)
 
 // grow is a grower, and runs under the Writer's lock.
-func (d *Datapath) grow(name string, copyTo func(*ebpf.Map) error) (*ebpf.Map, error) {
+func (d *Datapath) grow(name string, entries int, copyTo func(*ebpf.Map) error) (*ebpf.Map, error) {
 	spec := d.specs[name].Copy()
-	spec.MaxEntries = fullSizes[name]
+	if spec.MaxEntries = fullSizes[name]; entries <= middleSize {
+		spec.MaxEntries = middleSize
+	}
 	grown, err := ebpf.NewMap(spec)
 	if err == nil {
 		err = copyTo(grown)
@@ -48,6 +53,6 @@ func (w *Writer) growPins() error {
 	if w.maps[bpf.CMapPins].MaxEntries() >= fullSizes[bpf.CMapPins] {
 		return nil
 	}
-	_, err := w.grow(bpf.CMapPins, func(*ebpf.Map) error { return nil })
+	_, err := w.grow(bpf.CMapPins, int(fullSizes[bpf.CMapPins]), func(*ebpf.Map) error { return nil })
 	return err
 }

@@ -8,11 +8,11 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
-func (r *rig) expectFullSize(want bool) {
+func (r *rig) expectGrown(want bool) {
 	r.t.Helper()
-	for name, full := range fullSizes {
-		if size := r.maps[name].MaxEntries(); (size == full) != want {
-			r.t.Errorf("map %s has room for %d of %d", name, size, full)
+	for name := range fullSizes {
+		if size := r.maps[name].MaxEntries(); (size >= middleSize) != want {
+			r.t.Errorf("map %s has room for %d", name, size)
 		}
 	}
 }
@@ -22,7 +22,7 @@ func TestMapsGrowUnderTrafficAndStayGrown(t *testing.T) {
 	first := openRig(t, Options{PinDir: pinDir})
 	_, err := first.Commit()
 	must(t, err)
-	first.expectFullSize(false)
+	first.expectGrown(false)
 
 	var ways []route
 	for range first.maps[bpf.CMapServices].MaxEntries() + 10 {
@@ -32,7 +32,7 @@ func TestMapsGrowUnderTrafficAndStayGrown(t *testing.T) {
 	sticky := sized("sticky", 0, 1)
 	sticky.Ports[0].Affinity = time.Hour
 	first.apply(sticky)
-	first.expectFullSize(true)
+	first.expectGrown(true)
 
 	tools, err := OpenReader(pinDir)
 	must(t, err)
@@ -42,7 +42,7 @@ func TestMapsGrowUnderTrafficAndStayGrown(t *testing.T) {
 	}
 
 	second := openRig(t, Options{PinDir: pinDir})
-	second.expectFullSize(true)
+	second.expectGrown(true)
 	for _, way := range ways {
 		second.open(way)
 	}

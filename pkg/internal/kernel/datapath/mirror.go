@@ -72,7 +72,7 @@ func (m *mirror[K, V]) reserve(more int) error {
 	if len(m.entries)+more <= int(m.kernel.MaxEntries()) {
 		return nil
 	}
-	grown, err := m.grow(m.name, m.copyTo)
+	grown, err := m.grow(m.name, len(m.entries)+more, m.copyTo)
 	if err == nil {
 		m.kernel = grown
 	}
