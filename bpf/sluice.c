@@ -14,6 +14,7 @@
 //     flow     the flow table, and a flow's life from its first packet
 //     relay    the detour through Go: the handshake, the splice and the hand-off
 //     bypass   replaying what netfilter did, for lasting flows
+//     dns      answering repeated queries from the cache
 //     hooks    the programs
 
 #include "hooks/control.c"
@@ -49,6 +50,7 @@ const struct {
 	enum leg leg;
 	enum side side;
 	enum stage stage;
+	enum dns_limit dns_limit;
 } *shared_types;
 
 // The kernel offers its conntrack functions only to programs whose licence is

@@ -35,6 +35,7 @@ const (
 )
 
 type plane struct {
+	contract.Names
 	config   contract.Config
 	registry *balance.Registry
 	resolver *dns.Resolver
@@ -56,7 +57,8 @@ func New(config contract.Config) (contract.Relay, error) {
 	}
 	descriptors := int(min(limit.Cur, 1<<20))
 	p := &plane{config: config, gate: gate.New(config.Kernel, config.MaxDelay, config.Log)}
-	p.resolver = dns.NewResolver(config.DNS, p.gate.Behind)
+	p.resolver = dns.NewResolver(config.DNS, config.DNSCache, p.gate.Behind, config.Log)
+	p.Names = p.resolver
 	p.registry = balance.NewRegistry(config.Kernel, p.gate.Behind, config.Log, config.PerService)
 	p.tcp = tcp.NewServer(config, p.registry, p.gate, p.resolver, descriptors-min(spareDescriptors, descriptors/2))
 	p.udp = udp.NewServer(config, p.registry, p.resolver)
@@ -85,20 +87,17 @@ func withDefaults(config contract.Config) contract.Config {
 	return config
 }
 
-func (p *plane) SetNode(node *model.Node) error {
-	p.resolver.SetClients(node.DNSClients)
-	return nil
-}
+func (p *plane) SetNode(node *model.Node) error { return p.resolver.SetNode(node) }
 
 func (p *plane) Apply(services []*model.Service) []model.Failure {
 	for _, service := range services {
 		p.registry.Apply(service)
 	}
-	return nil
+	return p.resolver.Apply(services)
 }
 
-// Prune has nothing to do: the relay inherits flows, and no Services.
-func (*plane) Prune() error { return nil }
+// Prune removes nothing: the relay inherits flows, and no Services.
+func (p *plane) Prune() error { return p.resolver.Prune() }
 
 func (p *plane) Namespace() (int, error) {
 	if p.namespace == nil {
@@ -119,7 +118,7 @@ func (p *plane) Start() error {
 		return err
 	}
 	p.config.Kernel.UseFrames(int(frames))
-	if err := errors.Join(p.tcp.Start(p.namespace), p.udp.Start(p.namespace)); err != nil {
+	if err := errors.Join(p.tcp.Start(p.namespace), p.udp.Start(p.namespace), p.resolver.Adopt(time.Now())); err != nil {
 		return err
 	}
 	for _, family := range model.Families() {

@@ -4,6 +4,7 @@
 #include "../maps/report.h"
 #include "../maps/services.h"
 #include "../packet/packet.h"
+#include "../relay/obstacles.h"
 #include "../relay/sockets.h"
 #include "busy.h"
 
@@ -50,19 +51,6 @@ GLOBAL bool find_frontend(const struct tuple *tuple, __u32 flags, struct decisio
 	d->target.port_id = frontend->port_id;
 	d->kind = frontend->kind;
 	return true;
-}
-
-// obstacle_on_node returns why the node's own set-up keeps a flow from Go, if it does.
-INLINE enum reason obstacle_on_node(const struct packet *p, const struct settings *node)
-{
-	// A packet that re-enters has lost the proof that it came encrypted, and the
-	// replies would be ciphertext by the time that they reach a hook.
-	if (node->ipsec && !(p->link_flags & (LINK_POD | LINK_LOOPBACK)))
-		return REASON_LINK;
-	// The relay retries the node's own SYN from another socket, which such a rule would misjudge.
-	if (p->egress && node->socket_rules && p->tuple.protocol == PROTO_TCP)
-		return REASON_SOCKET;
-	return REASON_NONE;
 }
 
 INLINE enum verdict choose_lane(const struct packet *p, const struct settings *node, struct service *service,

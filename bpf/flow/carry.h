@@ -7,12 +7,25 @@
 
 #include "../bypass/bypass.h"
 #include "../relay/handoff.h"
+#include "../relay/obstacles.h"
 #include "retry.h"
 
 // Go may take this long over a DNS query, while it asks for other names.
 #define DNS_SEARCH_MS 2000
 
-INLINE bool relay_takes_datagram(const struct packet *p, struct flow *flow)
+// note_dns_reply records that a reply is leaving by the link that the query came in on, and that this is a pod's.
+// The reply to a forged source leaves by another, and must not be cached for the forger.
+GLOBAL int note_dns_reply(struct __sk_buff *skb, struct flow *flow)
+{
+	__u32 ifindex = flow ? flow->captures[CLIENT].ifindex : 0;
+	struct link *link = find_link(ifindex);
+
+	if (flow && link && link->flags & LINK_POD && (skb->ifindex == ifindex || skb->ifindex == link->bridge_ifindex))
+		flow->sides[ENDPOINT].peer.timestamp = now_ms() ?: 1;
+	return 0;
+}
+
+INLINE bool relay_takes_datagram(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	enum relay_state relay;
 
@@ -23,6 +36,8 @@ INLINE bool relay_takes_datagram(const struct packet *p, struct flow *flow)
 	if (!flow->target.number)
 		return true;
 	relay = state_of_relay(p->ipv6);
+	if (relay >= RELAY_BEHIND && flow->dns && p->place.from == ENDPOINT && !flow->from_node)
+		note_dns_reply(skb, flow);
 	if (relay == RELAY_OPEN && flow->dns && p->place.from == CLIENT)
 		ENSURE(flow->deadline, lately().ms);
 	if (relay != RELAY_BEHIND)
@@ -40,7 +55,7 @@ INLINE bool takes_detour(struct __sk_buff *skb, const struct packet *p, struct f
 	if (flow->branch)
 		return true;
 	if (p->tuple.protocol == PROTO_UDP)
-		return relay_takes_datagram(p, flow);
+		return relay_takes_datagram(skb, p, flow);
 	return is_spliced(flow) && (!is_segment(p) || peer_speaks(skb, p));
 }
 
@@ -84,6 +99,19 @@ INLINE enum action send_to_netfilter(struct __sk_buff *skb, const struct packet 
 	return NEXT;
 }
 
+// return_to_relay brings a DNS flow from the direct lane into Go, if Go can take its query. A resolver
+// may keep one socket for months, and would otherwise go without DNS handling for all that time.
+GLOBAL int return_to_relay(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	struct settings *node = only_entry(&settings);
+
+	if (!p || !flow || !node || p->tuple.protocol != PROTO_UDP || p->place.from != CLIENT || is_error(p))
+		return 0;
+	if (relay_is_open(p->ipv6) && !obstacle_on_node(p, node) && !obstacle_on_path(skb, p))
+		flow->carrier = CARRIER_RELAY;
+	return 0;
+}
+
 GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	if (!p || !flow)
@@ -96,6 +124,8 @@ GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 		else if (is_refusal(p, flow) && !rescue_refused(flow) && is_segment(p) && hides_refusal(skb, flow))
 			return DROP;
 	}
+	if (flow->dns && flow->carrier != CARRIER_RELAY)
+		return_to_relay(skb, p, flow);
 	if (flow->carrier == CARRIER_RELAY) {
 		bool opening = p->tuple.protocol == PROTO_TCP && flow->stage != STAGE_SPLICED;
 

@@ -39,6 +39,7 @@ struct stream {
 	// One past the highest sequence number that it has used.
 	__u32 end;
 	__u32 acked;
+	// For a DNS endpoint over UDP, this is when its reply last left by the pod's own link, by now_ms, or zero.
 	__u32 timestamp;
 	__u16 window, mss;
 	__u8 scale, flags;

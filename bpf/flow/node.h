@@ -40,21 +40,6 @@ GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 	return 0;
 }
 
-// lane_obstacle returns why the relay cannot take a flow of the node, if it cannot.
-INLINE enum reason lane_obstacle(struct __sk_buff *skb, const struct packet *p)
-{
-	struct bpf_sock *sk = skb->sk;
-
-	// A packet on loopback has a conntrack entry attached, which it could not take round
-	// the detour. A SYN needs none to be retried.
-	if (p->link_flags & LINK_LOOPBACK && p->tuple.protocol == PROTO_UDP)
-		return REASON_LINK;
-	// A retry would not be bound to the link.
-	if (sk && sk->bound_dev_if)
-		return REASON_SOCKET;
-	return obstacle_to_relay(skb, p);
-}
-
 // reaches_listener reports whether a socket of the node would get a packet that is to be refused.
 // The stack itself refuses what the node sends to a NodePort without endpoints, as under kube-proxy.
 GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
@@ -93,7 +78,7 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		return NEXT;
 	}
 	if (translated)
-		mind_obstacle(&d, lane_obstacle(skb, p));
+		mind_obstacle(&d, obstacle_on_path(skb, p));
 	if (open_flow(skb, p, &d, epoch))
 		return STARTED;
 	// A localhost NodePort cannot do without a record.

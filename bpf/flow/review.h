@@ -9,6 +9,7 @@ GLOBAL bool is_outdated(struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);
 	struct decision current = {};
+	struct service *service;
 	struct member *member;
 	__u32 epoch;
 
@@ -25,6 +26,8 @@ GLOBAL bool is_outdated(struct flow *flow)
 		// An endpoint that has left and come back has a new number.
 		flow->target.number = member->number;
 	}
+	service = find_service(flow->target.port_id);
+	flow->dns = service && service->dns;
 	flow->epoch = epoch;
 	return false;
 }

@@ -1,6 +1,7 @@
 // The start of a flow from a pod or an outside client, and what every start shares.
 #pragma once
 
+#include "../dns/reply.h"
 #include "carry.h"
 #include "review.h"
 
@@ -9,15 +10,6 @@ INLINE __u32 current_epoch(void)
 	struct settings *node = only_entry(&settings);
 
 	return node ? node->epoch : 0;
-}
-
-// obstacle_to_relay returns why the relay cannot take the flow of this first packet, if it cannot.
-INLINE enum reason obstacle_to_relay(struct __sk_buff *skb, const struct packet *p)
-{
-	if (is_fragment(p))
-		return REASON_FRAGMENTED;
-	// A veth between namespaces drops a tunnel's metadata.
-	return !(p->link_flags & LINK_PEER) && has_tunnel_key(skb) ? REASON_LINK : REASON_NONE;
 }
 
 // mind_obstacle keeps the decision's flow from Go, if there is an obstacle.
@@ -134,13 +126,17 @@ GLOBAL enum action start(struct __sk_buff *skb, struct packet *p)
 	__u32 epoch = current_epoch();
 	struct decision d = {};
 	enum history history;
+	enum action action;
 
 	if (!p || decide(skb, p, &d) == VERDICT_PASS)
 		return NEXT;
+	action = d.dns ? answer_query(skb, p, 0) : NEXT;
+	if (action != NEXT)
+		return action;
 	history = consult_conntrack(skb, p, &d);
 	if (history == HISTORY_FOREIGN)
 		return NEXT;
-	mind_obstacle(&d, obstacle_to_relay(skb, p));
+	mind_obstacle(&d, obstacle_on_path(skb, p));
 	if (d.verdict == VERDICT_DIRECT && history == HISTORY_NONE)
 		pick_first(p, &d);
 	// nftables does the refusing, so that the firewall's earlier rules come first.

@@ -107,8 +107,12 @@ int sluice_ingress(struct __sk_buff *skb)
 	if (flow && flow->from_node)
 		return NEXT;
 	flow = flow && p.place.leg == ORIGINAL ? review(skb, &p, flow) : NULL;
-	if (flow)
-		return flow->branch ? NEXT : carry(skb, &p, flow);
+	if (flow && flow->branch)
+		return NEXT;
+	if (flow) {
+		action = flow->dns ? answer_query(skb, &p, flow->sides[ENDPOINT].peer.timestamp) : NEXT;
+		return action != NEXT ? action : carry(skb, &p, flow);
+	}
 	if (!may_open(&p) && p.shape != SHAPE_PING)
 		return NEXT;
 	// Most datagrams are for no Service, and there is no flow to say so for the next.

@@ -49,7 +49,7 @@ enum reason {
 struct counters {
 	__u64 flows[CARRIERS], bytes[CARRIERS];
 	__u64 reasons[MOST_REASONS];
-	__u64 retries;
+	__u64 retries, dns_hits;
 };
 
 MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct counters, 1);

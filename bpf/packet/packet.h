@@ -40,6 +40,7 @@ struct icmp_header {
 };
 
 #define UDP_HEADER_SIZE 8
+#define UDP_LENGTH_OFFSET 4
 #define UDP_CHECKSUM_OFFSET 6
 #define SCTP_HEADER_SIZE 12
 #define ECN_BITS 0x03

@@ -16,6 +16,9 @@ apiServer: ""
 # The pods' address ranges, one for each IP family. Only with apiServer.
 clusterCIDRs: []
 
+# The cluster's DNS domain. When empty, sluice tries cluster.local, and otherwise learns it from the cluster's DNS.
+clusterDomain: ""
+
 # false: every packet of a Service's flows passes netfilter and routing, at some cost in speed.
 bypass: true
 

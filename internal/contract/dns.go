@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 // DNSMode says how much the relay does for the ports that carry DNS. It is a
@@ -13,7 +14,7 @@ type DNSMode string
 
 // The modes. The zero value acts as DNSOff.
 const (
-	// DNSOff forwards DNS like any other traffic.
+	// DNSOff tries no suffixes.
 	DNSOff DNSMode = "off"
 	// DNSRetry tries the client's suffixes on a name that does not exist.
 	DNSRetry DNSMode = "retry"
@@ -21,7 +22,7 @@ const (
 	DNSShortcut DNSMode = "shortcut"
 )
 
-// On reports whether the relay understands DNS in this mode.
+// On reports whether the relay searches suffixes in this mode.
 func (m DNSMode) On() bool { return m == DNSRetry || m == DNSShortcut }
 
 func (m DNSMode) String() string { return string(m) }
@@ -41,13 +42,21 @@ func (m *DNSMode) Set(text string) error {
 // DNSConfig sets up the relay's DNS handling. Names may end in a dot.
 type DNSConfig struct {
 	Mode          DNSMode
+	Cache         bool
 	ClusterDomain string
+	// DomainGiven is true if the operator named the domain, so that no other may be learnt.
+	DomainGiven bool
+	// AllSuffixes lets retries try the node's and the pod's suffixes on names of several labels too.
+	AllSuffixes bool
 	// NodeSuffixes is the node's search list, which the kubelet gives to pods.
 	NodeSuffixes []string
 	// DefaultNamespace stands in for the namespace of a client that is no known
 	// pod. When it is empty, none is guessed.
 	DefaultNamespace string
 }
+
+// On reports whether the relay reads DNS at all.
+func (c DNSConfig) On() bool { return c.Mode.On() || c.Cache }
 
 // Suffixes returns the search list of a client in the namespace, which may be
 // empty, followed by own. The names are lower case, distinct and without a final
@@ -113,10 +122,28 @@ type DNSStats struct {
 	// that it answered first.
 	Hedges, HedgesWon uint64
 	// Unanswered counts the queries that no endpoint answered.
-	Unanswered             uint64
+	Unanswered uint64
+	// CacheHits leaves out the queries that eBPF answered.
 	CacheHits, CacheMisses uint64
+	// Latency is that of the endpoints, from a question's first copy to its answer.
+	Latency DNSLatency
 	// Pending and CacheEntries are gauges.
 	Pending, CacheEntries int
+}
+
+// DNSLatencyBounds returns the upper bounds of all but the last of DNSLatency.Counts.
+func DNSLatencyBounds() [14]time.Duration {
+	const us, ms = time.Microsecond, time.Millisecond
+	return [...]time.Duration{
+		250 * us, 500 * us, ms, 2500 * us, 5 * ms, 10 * ms, 25 * ms, 50 * ms, 100 * ms, 250 * ms, 500 * ms,
+		1000 * ms, 2500 * ms, 5000 * ms,
+	}
+}
+
+// DNSLatency is a histogram. Each observation is in one count.
+type DNSLatency struct {
+	Counts [15]uint64
+	Sum    time.Duration
 }
 
 // DNSWalks counts search walks by how they ended.

@@ -40,6 +40,10 @@ type Flow struct {
 	Rescued bool
 	// InKernel is true once eBPF carries the flow.
 	InKernel bool
+	// Link is the ifindex of the link on which the client's packets are captured.
+	Link uint32
+	// ReachedPod is true once a DNS reply has left by that link, if it is a pod's.
+	ReachedPod bool
 	// ToClient and ToEndpoint say how the relay sends to each peer. That peer's own
 	// packets arrive with the two addresses swapped.
 	ToClient, ToEndpoint Route

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/dnscache"
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
@@ -16,6 +17,7 @@ import (
 // Release the successor has touched no socket, and old.Resume undoes it all.
 type Relay interface {
 	model.Plane
+	Names
 	// Namespace returns a descriptor of the relay's network namespace, which stays the
 	// relay's own. It makes one, unless Import has brought it.
 	Namespace() (int, error)
@@ -80,6 +82,8 @@ func DefaultDialTimeouts() []time.Duration {
 // Config sets up a Relay. A zero duration, count or list means the default.
 type Config struct {
 	Kernel Kernel
+	// DNSCache is needed even if DNS.Cache is false, to remove what an earlier daemon left there.
+	DNSCache dnscache.Kernel
 	// Log gets one line for each event of a flow at LevelFlow.
 	Log *slog.Logger
 	// DialTimeouts has one entry for each attempt. The last candidate always

@@ -22,6 +22,8 @@ type Node struct {
 	DropUnallocated bool
 	// DNSClients holds the search lists of this node's pods, by pod address.
 	DNSClients map[netip.Addr]DNSClient
+	// ServicesStale is true while changes to Services may not be reaching this node.
+	ServicesStale bool
 }
 
 // ServesNodePorts reports whether the local address addr answers on NodePorts.
@@ -47,7 +49,11 @@ type PodDetector struct {
 
 // DNSClient is what a pod's spec says about its resolver.
 type DNSClient struct {
-	Namespace string
+	Namespace, Name string
+	// UID tells the pod from an earlier one of the same name. A manifest may leave it empty.
+	UID string
+	// Ndots is how many dots a name needs for the pod to try it before its suffixes.
+	Ndots int
 	// ClusterSearch is true when the pod's own search list begins with the
 	// cluster's suffixes and the node's, as under dnsPolicy ClusterFirst.
 	ClusterSearch bool

@@ -25,6 +25,9 @@ type Service struct {
 	Foreign []netip.Addr
 	// HealthCheckPort is the healthCheckNodePort, or 0.
 	HealthCheckPort uint16
+	// Headless and ExternalName describe the Services that only DNS serves. They have no ports.
+	Headless     bool
+	ExternalName string
 }
 
 // PortKey is the unit of proxying: one port of one Service in one family.

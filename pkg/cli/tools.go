@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/miekg/dns"
 	"github.com/spf13/cobra"
 
 	"github.com/sluice-proxy/sluice/internal/model"
@@ -143,8 +144,12 @@ func parseAddresses(text string) (netip.Prefix, error) {
 
 func explainCommand() *cobra.Command {
 	var from netip.Addr
-	var protocol *word
-	t := newTool("explain ADDRESS:PORT", "Say what would happen to a connection, and why", cobra.ExactArgs(1), func(node *inspect.Node, args []string) (inspect.Report, error) {
+	var protocol, qtype *word
+	var t *tool
+	t = newTool("explain ADDRESS:PORT | NAME", "Say what would happen to a connection, or what a DNS name resolves to", cobra.ExactArgs(1), func(node *inspect.Node, args []string) (inspect.Report, error) {
+		if _, err := netip.ParseAddr(args[0]); err != nil && !strings.Contains(args[0], ":") {
+			return node.ExplainName(t.Context(), from.Unmap(), args[0], dns.StringToType[strings.ToUpper(qtype.value)])
+		}
 		to, err := netip.ParseAddrPort(args[0])
 		if err != nil {
 			return nil, fmt.Errorf("%q is not an address and port, such as 10.96.0.1:443 or [fd00::1]:443", args[0])
@@ -152,6 +157,7 @@ func explainCommand() *cobra.Command {
 		return node.Explain(protocols[protocol.value], from.Unmap(), netip.AddrPortFrom(to.Addr().Unmap(), to.Port()))
 	})
 	protocol = addWord(t.Command, "protocol", "", "tcp", "the connection's protocol", "tcp", "udp", "sctp")
+	qtype = addWord(t.Command, "type", "", "a", "the type of record to ask for", "a", "aaaa", "srv", "txt", "cname", "ptr")
 	t.Flags().TextVar(&from, "from", netip.Addr{}, "the client's `IP`, if it is not this node")
 	return t.Command
 }

@@ -60,11 +60,48 @@ func newCluster(t *testing.T) *cluster {
 	c.service = c.DNSService()
 	for i, node := range c.Nodes {
 		c.nameServers = append(c.nameServers, node.AddPod(t, fmt.Sprint("coredns-", i)))
-		c.service.Endpoints = append(c.service.Endpoints, c.nameServers[i].StartCoreDNS(t))
+		c.service.Endpoints = append(c.service.Endpoints, c.startCoreDNS(t, c.nameServers[i], "cluster.local"))
 	}
 	c.Apply(t, c.service)
 	c.buildResolvers(t)
 	return c
+}
+
+// outsideZone stands for the rest of the world. Its TTLs outlast any test.
+const outsideZone = `$TTL 60
+.                  SOA   ns.example.com. admin.example.com. 1 60 60 60 60
+www.example.com.   A     203.0.113.1
+www.example.com.   AAAA  2001:db8:f::1
+four.example.com.  A     203.0.113.4
+six.example.com.   AAAA  2001:db8:f::6
+alias.example.com. CNAME www.example.com.
+pool.example.com.  A     203.0.113.11
+pool.example.com.  A     203.0.113.12
+pool.example.com.  A     203.0.113.13
+wiki.corp.example. A     203.0.113.9
+`
+
+// startCoreDNS runs it with kubeadm's TTL and rotation, but without a cache that would hide a stale answer of sluice's.
+func (c *cluster) startCoreDNS(t *testing.T, pod *lab.Pod, domain string) lab.Endpoint {
+	const corefile = "%s in-addr.arpa ip6.arpa {\nkubernetes {\nkubeconfig %s %s\nttl 30\n}\nloadbalance\n}\n" +
+		". {\nfile %s\nloadbalance\n}\n"
+	zone := c.WriteFile(t, pod.Name()+".zone", outsideZone)
+	text := fmt.Sprintf(corefile, domain, c.API.Kubeconfig(lab.AdminUser), lab.KubeContext, zone)
+	pod.Spawn(t, "coredns", "-conf", c.WriteFile(t, pod.Name()+".conf", text))
+	awaitAnswer(t, pod, "kubernetes.default.svc."+domain, lab.ServiceNetwork.Nth(1).IPv4.String())
+	return pod.Endpoint(53)
+}
+
+// awaitAnswer waits until the name server in the pod gives the name that address, or none.
+func awaitAnswer(t *testing.T, pod *lab.Pod, name, want string) {
+	t.Helper()
+	lab.Eventually(t, "CoreDNS to know of "+name, func() error {
+		got := pod.TryExec(t, nil, "dig", "+short", "+tries=1", "+time=1", "@127.0.0.1", name)
+		if first, _, _ := strings.Cut(got.Stdout, "\n"); got.Code != 0 || first != want {
+			return fmt.Errorf("dig: %s", got)
+		}
+		return nil
+	})
 }
 
 func (c *cluster) addService(t *testing.T, namespace, name string, edit func(*corev1.ServiceSpec)) *lab.Service {
@@ -85,6 +122,8 @@ func (c *cluster) buildResolvers(t *testing.T) {
 		c.resolvers[library] = filepath.Join(c.Dir, library)
 		c.Node1.Exec(t, compiler, "-o", c.resolvers[library], "testdata/resolve.c")
 	}
+	c.resolvers["c-ares"] = filepath.Join(c.Dir, "c-ares")
+	c.Node1.Exec(t, "gcc", "-o", c.resolvers["c-ares"], "testdata/ares.c", "-lcares")
 }
 
 func (c *cluster) restart(t *testing.T, flags ...string) {

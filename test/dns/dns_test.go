@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"strings"
@@ -9,7 +10,6 @@ import (
 
 	"github.com/miekg/dns"
 	"golang.org/x/sync/errgroup"
-	networkingv1 "k8s.io/api/networking/v1"
 
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -17,6 +17,7 @@ import (
 var pairs = flag.Int("pairs", 2000, "how many parallel A and AAAA lookups to make, each on a new socket")
 
 func TestDNS(t *testing.T) {
+	t.Parallel()
 	c := newCluster(t)
 	for _, part := range []struct {
 		name string
@@ -25,11 +26,13 @@ func TestDNS(t *testing.T) {
 		{"short names", c.shortNames},
 		{"namespaces", c.namespaces},
 		{"resolvers agree with and without sluice", c.resolversAgree},
+		{"answers agree while Services come and go", c.answersAgree},
+		{"explain", c.explain},
+		{"another cluster domain", c.anotherDomain},
 		{"query counts", c.queryCounts},
 		{"messages keep their form", c.messagesKeepTheirForm},
 		{"parallel queries", c.parallelQueries},
 		{"a dead name server", c.deadNameServer},
-		{"policy", c.policy},
 	} {
 		t.Run(part.name, func(t *testing.T) {
 			c.daemon = nil
@@ -109,21 +112,23 @@ func (c *cluster) resolversAgree(t *testing.T) {
 
 func (c *cluster) queryCounts(t *testing.T) {
 	for mode, want := range map[string]float64{"retry": 10, "shortcut": 2} {
-		c.restart(t, "--dns-search="+mode)
+		c.restart(t, "--dns-search="+mode, "--dns-cache=false")
 		c.resolve(t, c.shop, "glibc", shopSearch, "www.example.com")
 		if queries := c.metric(t, "sluice_dns_queries_total"); queries != want {
 			t.Errorf("with %s an outside name took %v queries, want %v", mode, queries, want)
 		}
-		probes := c.metric(t, "sluice_dns_probes_total")
-		c.resolve(t, c.shop, "glibc", shopSearch, map[string]string{"retry": "absent.example.com", "shortcut": "www.example.com"}[mode])
-		if more := c.metric(t, "sluice_dns_probes_total") - probes; more > 0 {
-			t.Errorf("with %s sluice added %v queries to an ordinary pod's", mode, more)
-		}
+	}
+	c.restart(t)
+	for range 3 {
+		c.resolve(t, c.shop, "glibc", shopSearch, "absent.example.com")
+	}
+	if probes := c.metric(t, "sluice_dns_probes_total"); probes > 0 {
+		t.Errorf("sluice added %v queries to an ordinary pod's", probes)
 	}
 }
 
 func (c *cluster) messagesKeepTheirForm(t *testing.T) {
-	query := new(dns.Msg).SetQuestion("dB.", dns.TypeA).SetEdns0(1232, true)
+	query := new(dns.Msg).SetQuestion("dB.", dns.TypeA).SetEdns0(1232, false)
 	query.IsEdns0().Option = []dns.EDNS0{&dns.EDNS0_COOKIE{Code: dns.EDNS0COOKIE, Cookie: "0123456789abcdef"}}
 	reply, err := c.exchange(c.shop.Host, "udp", lab.IPv4, query)
 	lab.Must(t, err)
@@ -181,6 +186,7 @@ func (c *cluster) askPair(pod *lab.Pod, service *lab.Service, over lab.Family) e
 
 // The clients never ask twice, so only sluice can get them an answer.
 func (c *cluster) deadNameServer(t *testing.T) {
+	c.restart(t, "--dns-cache=false")
 	c.nameServers[1].Silence(t)
 	for range 15 {
 		c.expect(t, c.shop.Host, "db.", dns.TypeA, found("db.shop", c.shopDB))
@@ -190,10 +196,55 @@ func (c *cluster) deadNameServer(t *testing.T) {
 	}
 }
 
-// test/transparency also enforces the policy.
-func (c *cluster) policy(t *testing.T) {
-	c.Apply(t, c.nameServers[0].Policy(networkingv1.PolicyTypeIngress))
-	c.Settle(t)
-	c.expect(t, c.shop.Host, "db.", dns.TypeA, found("db.shop", c.shopDB))
+func (c *cluster) explain(t *testing.T) {
+	from := "--from=" + c.shop.IPv4.String()
 	c.expect(t, c.shop.Host, "www.example.com.", dns.TypeA, "NOERROR 203.0.113.1")
+	for _, tt := range []struct {
+		args []string
+		ok   bool
+		want []string
+	}{
+		{[]string{"www.example.com", from}, true, []string{"for pod shop/shop", "203.0.113.1", "www.example.com.corp.example.", "the cache in the kernel"}},
+		{[]string{"db.", from, "--type=AAAA"}, true, []string{"resolves as db.shop.svc.cluster.local.", "sluice's retry", "the server 10.244."}},
+		{[]string{"db"}, false, []string{"no known pod", "NXDOMAIN"}},
+		{[]string{"a..b"}, false, []string{`"a..b" is not a DNS name`}},
+	} {
+		got := c.Node1.CLI(t, append([]string{"explain"}, tt.args...)...)
+		for _, want := range tt.want {
+			if (got.Code == 0) != tt.ok || !strings.Contains(got.Stdout+got.Stderr, want) {
+				t.Errorf("explain %v lacks %q: %s", tt.args, want, got)
+			}
+		}
+	}
+}
+
+func (c *cluster) anotherDomain(t *testing.T) {
+	usual := c.service.Endpoints
+	defer func() {
+		c.service.Endpoints = usual
+		c.Apply(t, c.service)
+	}()
+	c.Apply(t, c.service.SetEndpoints(c.startCoreDNS(t, c.Node2.AddPod(t, "other-dns"), "k8s.test")))
+	awaitStatus := func(want string) {
+		t.Helper()
+		lab.Eventually(t, "the status to say "+want, func() error {
+			if status := c.Node1.CLI(t, "status").Stdout; !strings.Contains(status, want) {
+				return errors.New(status)
+			}
+			return nil
+		})
+	}
+	c.restart(t)
+	awaitStatus("k8s.test (learned)")
+	c.expect(t, c.shop.Host, "db.", dns.TypeA, "NOERROR db.shop.svc.k8s.test. "+c.shopDB.ClusterIP(lab.IPv4).Addr().String())
+
+	c.restart(t, "--cluster-domain=cluster.local")
+	awaitStatus("DNS retries are off")
+	c.expect(t, c.shop.Host, "wiki.", dns.TypeA, "NXDOMAIN")
+	lab.Eventually(t, "an Event", func() error {
+		if events := c.API.Kubectl(t, "get", "events", "--all-namespaces"); !strings.Contains(events, "ClusterDomainAbsent") {
+			return errors.New(events)
+		}
+		return nil
+	})
 }

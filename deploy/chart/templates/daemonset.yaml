@@ -77,6 +77,9 @@ spec:
             {{- with .Values.clusterCIDRs }}
             - {{ join "," . | printf "--cluster-cidr=%s" | quote }}
             {{- end }}
+            {{- with .Values.clusterDomain }}
+            - {{ printf "--cluster-domain=%s" . | quote }}
+            {{- end }}
             {{- /* The value is absent after `helm upgrade --reuse-values` from a chart that lacked it. */}}
             {{- if eq (toString .Values.bypass) "false" }}
             - --bypass=false

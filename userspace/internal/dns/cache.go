@@ -1,105 +1,232 @@
 package dns
 
 import (
-	"encoding/binary"
+	"errors"
+	"hash/maphash"
+	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/miekg/dns"
+	"golang.org/x/time/rate"
+
+	"github.com/sluice-proxy/sluice/internal/dnscache"
 )
 
+// No pod ever loses an answer to another. Each may have a few, and more only while the cache is half empty.
 const (
-	maxCacheEntries = 8192
-	// maxCachedSize is the largest reply kept: the usual limit of EDNS.
-	maxCachedSize = 1232
+	assuredAnswersOfPod = 128
+	maxAnswersOfPod     = 2048
+	maxAskersOfPod      = 64
+	// askerMemory is how long an asker without answers is remembered.
+	askerMemory = time.Minute
 )
 
-// cache holds the endpoints' replies to the questions of shortcuts. It has two
-// generations. When the young one is full the old one is dropped, so what was
-// not used since the last turn goes first.
+// cache holds each pod's answers. eBPF has a copy of those that it may give, and can.
 type cache struct {
-	mu         sync.Mutex
-	young, old map[string]*reply
+	kernel dnscache.Kernel
+	view   *atomic.Pointer[view]
+	log    *slog.Logger
+	// faultLog keeps a kernel that is short of memory from flooding the log.
+	faultLog rate.Sometimes
+
+	mu     sync.Mutex
+	askers map[dnscache.Asker]*asker
+	// pods is by link, since a pod can make up addresses but not links.
+	pods      map[uint32]*pod
+	entries   int
+	directory directory
 }
 
-func (c *cache) get(key []byte, now time.Time) *reply {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	known, young := c.young[string(key)]
-	if !young {
-		known = c.old[string(key)]
-	}
-	if known == nil || known.remaining(now) == 0 {
-		return nil
-	}
-	if !young {
-		c.store(string(key), known)
-	}
-	return known
+type asker struct {
+	id    dnscache.Asker
+	token dnscache.Token
+	pod   *pod
+	// until is the end of its lease, and active when a server last replied to it.
+	until, active time.Time
+	entries       map[dnscache.Key]*entry
 }
 
-func (c *cache) put(key []byte, r *reply) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.store(string(key), r)
+type pod struct {
+	askers, entries int
+	// turnedAway holds the hashes of recent keys that found the pod's room full.
+	turnedAway *[4096]uint32
 }
 
-func (c *cache) store(key string, r *reply) {
-	if c.young == nil || len(c.young) >= maxCacheEntries/2 {
-		c.young, c.old = make(map[string]*reply), c.young
+func newCache(kernel dnscache.Kernel, view *atomic.Pointer[view], log *slog.Logger) *cache {
+	return &cache{
+		kernel: kernel, view: view, log: log, faultLog: rate.Sometimes{Interval: time.Minute},
+		askers: map[dnscache.Asker]*asker{}, pods: map[uint32]*pod{}, directory: newDirectory(),
 	}
-	delete(c.old, key)
-	c.young[key] = r
+}
+
+func (c *cache) report(err error) {
+	if err != nil && !errors.Is(err, dnscache.ErrTooLarge) {
+		c.faultLog.Do(func() { c.log.Warn("cannot update the kernel's DNS cache", "error", err) })
+	}
 }
 
 func (c *cache) len() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return len(c.young) + len(c.old)
+	return c.entries
 }
 
-// usesCache is false for a query with EDNS options. The reply to a cookie or a
-// client subnet is meant for that one client.
-func (w *walk) usesCache() bool { return w.shortcut && len(w.query.asked.opt()) <= optSize }
-
-// cacheKey holds all that a reply may depend on. The namespace is part of it
-// because a server may answer each namespace differently.
-func (w *walk) cacheKey(buffer []byte, about name, qtype uint16) []byte {
-	asked := w.query.asked
-	buffer = binary.BigEndian.AppendUint64(buffer, uint64(w.query.session.port))
-	buffer = binary.BigEndian.AppendUint16(buffer, asked.flags())
-	buffer = binary.BigEndian.AppendUint16(buffer, qtype)
-	buffer = append(about.appendLower(buffer), byte(len(asked.opt())))
-	return append(append(buffer, asked.opt()...), w.namespace...)
-}
-
-func (w *walk) recall(about name, qtype uint16, now time.Time) *reply {
-	if !w.usesCache() {
+// find returns the answer to a question. permitted is true if the asker needs no lease.
+func (c *cache) find(id dnscache.Asker, question message, permitted bool, now time.Time) *dnscache.Answer {
+	var buffer [maxQuerySize]byte
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	a := c.askers[id]
+	if a == nil || !permitted && !now.Before(a.until) {
 		return nil
 	}
-	var buffer [256]byte
-	r := w.query.resolver()
-	known := r.cache.get(w.cacheKey(buffer[:0], about, qtype), now)
-	if known == nil {
-		r.counts.cacheMisses.Add(1)
-	} else {
-		r.counts.cacheHits.Add(1)
+	if e := a.entries[dnscache.Key(dnscache.AppendKey(buffer[:0], question.bytes))]; e != nil && e.serves(now) {
+		return e.Answer
 	}
-	return known
+	return nil
 }
 
-func (w *walk) remember(about name, qtype uint16, r *reply) {
-	if w.usesCache() && r.isCacheable(qtype) {
-		w.query.resolver().cache.put(w.cacheKey(nil, about, qtype), r)
+// offer keeps the reply to a question, if it may be kept and there is room.
+func (c *cache) offer(id dnscache.Asker, question message, reply []byte, now time.Time) {
+	var buffer [maxQuerySize]byte
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	a := c.askers[id]
+	if a == nil {
+		return
+	}
+	key := dnscache.AppendKey(buffer[:0], question.bytes)
+	old := a.entries[dnscache.Key(key)]
+	// A stream of names that are never asked again must cost little, and not push out the pod's useful ones.
+	if old == nil && !c.hasRoom(a.pod) && !a.pod.isRepeated(key) {
+		return
+	}
+	e := c.newEntry(question, reply, old, now)
+	if old != nil {
+		c.remove(a, old)
+	}
+	if e == nil || old == nil && !c.makeRoom(a) {
+		return
+	}
+	c.add(a, e)
+	if e.serves(now) && !c.view.Load().searchListOf(id.Client).mustSee(question, reply) {
+		err := c.kernel.PutAnswer(a.token, e.Answer)
+		e.inKernel = err == nil
+		c.report(err)
 	}
 }
 
-func (r *reply) isCacheable(qtype uint16) bool {
-	if r.ttl == 0 || r.size > maxCachedSize || r.msg.Truncated {
-		return false
+func (c *cache) hasRoom(p *pod) bool {
+	if p.entries < assuredAnswersOfPod {
+		return c.entries < dnscache.MostAnswers
 	}
-	if answer := r.msg.Answer; r.msg.Rcode == dns.RcodeSuccess && len(answer) > 0 && answer[len(answer)-1].Header().Rrtype == qtype {
+	return p.entries < maxAnswersOfPod && c.entries < dnscache.MostAnswers/2
+}
+
+// makeRoom drops one of the asker's own answers, at random, unless there is room.
+func (c *cache) makeRoom(a *asker) bool {
+	if c.hasRoom(a.pod) {
 		return true
 	}
-	return r.hasSOA && (r.msg.Rcode == dns.RcodeSuccess || r.msg.Rcode == dns.RcodeNameError)
+	for _, e := range a.entries {
+		c.remove(a, e)
+		return true
+	}
+	return false
+}
+
+var keySeed = maphash.MakeSeed()
+
+func (p *pod) isRepeated(key []byte) bool {
+	if p.turnedAway == nil {
+		p.turnedAway = new([4096]uint32)
+	}
+	hash := maphash.Bytes(keySeed, key)
+	slot, mark := &p.turnedAway[hash%uint64(len(p.turnedAway))], uint32(hash>>32)
+	repeated := *slot == mark
+	*slot = mark
+	return repeated
+}
+
+func (c *cache) add(a *asker, e *entry) {
+	a.entries[e.Key] = e
+	a.pod.entries++
+	c.entries++
+}
+
+func (c *cache) remove(a *asker, e *entry) {
+	c.withdraw(a, e)
+	delete(a.entries, e.Key)
+	a.pod.entries--
+	c.entries--
+}
+
+// withdraw takes an answer from eBPF.
+func (c *cache) withdraw(a *asker, e *entry) {
+	if e.inKernel {
+		e.inKernel = false
+		c.report(c.kernel.DeleteAnswer(a.token, e.Key))
+	}
+}
+
+// removeIf looks at every answer, which takes a few milliseconds when the cache is full.
+func (c *cache) removeIf(unwanted func(*entry) bool) {
+	for _, a := range c.askers {
+		for _, e := range a.entries {
+			if unwanted(e) {
+				c.remove(a, e)
+			}
+		}
+	}
+}
+
+func (c *cache) clear() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.removeIf(func(*entry) bool { return true })
+}
+
+// addAsker returns nil if there is no room.
+func (c *cache) addAsker(id dnscache.Asker) *asker {
+	p := c.pods[id.Link]
+	if p == nil {
+		p = new(pod)
+	}
+	if p.askers == maxAskersOfPod || len(c.askers) == dnscache.MostAskers {
+		return nil
+	}
+	p.askers++
+	a := &asker{id: id, token: c.view.Load().tokenOf(id), pod: p, entries: map[dnscache.Key]*entry{}}
+	c.pods[id.Link], c.askers[id] = p, a
+	return a
+}
+
+func (c *cache) removeAsker(a *asker) {
+	c.report(c.kernel.DeleteLease(a.id))
+	for _, e := range a.entries {
+		c.remove(a, e)
+	}
+	delete(c.askers, a.id)
+	if a.pod.askers--; a.pod.askers == 0 {
+		delete(c.pods, a.id.Link)
+	}
+}
+
+func (c *cache) tidy(now time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, a := range c.askers {
+		for _, e := range a.entries {
+			switch age := now.Sub(e.Expires()); {
+			case age >= e.order.memory():
+				c.remove(a, e)
+			case age >= 0:
+				c.withdraw(a, e)
+			}
+		}
+		if len(a.entries) == 0 && now.Sub(a.active) > askerMemory {
+			c.removeAsker(a)
+		}
+	}
 }

@@ -25,7 +25,9 @@ type exchange struct {
 	first Leg
 	tried legs
 	// unheard counts the copies sent that no reply has come for.
-	unheard  int
+	unheard int
+	// paid counts those that were charged to the client's budget for hedges.
+	paid     int32
 	began    time.Time
 	deadline time.Time
 	// failure is a further endpoint's error, held back because the first may be
@@ -42,16 +44,25 @@ func (l *legs) add(leg Leg)     { *l |= 1 << leg }
 // ask starts an exchange. It ends in one call of concluded or timedOut.
 func (q *query) ask(question message, deadline, now time.Time) {
 	s := q.session
-	s.sendFirst(question.bytes)
+	if reply := s.recall(question, now); reply != nil {
+		q.exchange = exchange{sent: question}
+		q.concluded(reply, now)
+		return
+	}
+	if q.walk != nil {
+		q.resolver().counts.probes.Add(1)
+	}
+	s.share.earnHedges()
+	s.sendFirst(question.bytes, now)
 	q.exchange = exchange{sent: question, first: s.favourite, unheard: 1, began: now, deadline: deadline}
 	q.exchange.tried.add(s.favourite)
 	s.loop.wakeAt(q, earlier(now.Add(hedgeDelay), deadline))
 }
 
 // resend passes on a client's retransmission.
-func (q *query) resend() {
+func (q *query) resend(now time.Time) {
 	s, x := q.session, &q.exchange
-	s.sendFirst(x.sent.bytes)
+	s.sendFirst(x.sent.bytes, now)
 	x.tried.add(s.favourite)
 	x.unheard++
 }
@@ -59,16 +70,9 @@ func (q *query) resend() {
 func (q *query) wake(now time.Time) {
 	x := &q.exchange
 	switch {
-	case now.Before(x.deadline) && q.resolver().behind():
-		// The answer may be waiting in the relay's own queue, and another query would only lengthen that.
-		q.session.loop.wakeAt(q, earlier(now.Add(hedgeDelay), x.deadline))
-	case now.Before(x.deadline) && q.hedge():
+	case now.Before(x.deadline) && q.repeat(now):
 		q.session.loop.wakeAt(q, earlier(now.Add(hedgeDelay), x.deadline))
 	case now.Before(x.deadline):
-		// The client cannot know of a lost probe, so it gets a second chance here.
-		if q.walk != nil && !q.session.stream && x.unheard == 1 {
-			q.resend()
-		}
 		q.session.loop.wakeAt(q, x.deadline)
 	case x.failure != nil:
 		q.concluded(x.failure, now)
@@ -77,23 +81,10 @@ func (q *query) wake(now time.Time) {
 	}
 }
 
-// hedge sends the question to one more endpoint, if there is one.
-func (q *query) hedge() bool {
-	x := &q.exchange
-	for leg := range Leg(MaxLegs) {
-		if !x.tried.has(leg) && q.session.link.ToEndpoint(leg, x.sent.bytes) {
-			x.tried.add(leg)
-			x.unheard++
-			q.resolver().counts.hedges.Add(1)
-			return true
-		}
-	}
-	return false
-}
-
 func (q *query) heard(leg Leg, reply []byte, now time.Time) {
 	s, x := q.session, &q.exchange
 	x.unheard--
+	q.resolver().servers.noteReply(s.port, s.link.EndpointOf(leg), now.Sub(x.began), now)
 	if leg != x.first {
 		if isFailure(reply) && len(reply) <= maxHeldSize {
 			x.failure = bytes.Clone(reply)
@@ -102,9 +93,11 @@ func (q *query) heard(leg Leg, reply []byte, now time.Time) {
 			return
 		}
 		q.resolver().counts.hedgesWon.Add(1)
+		s.share.refundHedges(x.paid)
 		s.link.Outrun(x.first)
 		s.favourite = leg
 	}
+	s.remember(leg, x.sent, reply, now)
 	q.concluded(reply, now)
 }
 
@@ -114,7 +107,7 @@ func (q *query) concluded(reply []byte, now time.Time) {
 	}
 	switch {
 	case q.walk != nil:
-		q.walk.probed(reply, now)
+		q.walk.learned(decode(reply), now)
 	case !isDenial(reply) || !q.search(reply, now):
 		q.answer(reply, now)
 	}
@@ -123,7 +116,7 @@ func (q *query) concluded(reply []byte, now time.Time) {
 func (q *query) timedOut(now time.Time) {
 	if q.walk != nil {
 		q.session.noteStale(q.exchange.sent.id())
-		q.walk.probed(nil, now)
+		q.walk.timedOut(now)
 		return
 	}
 	q.resolver().counts.unanswered.Add(1)

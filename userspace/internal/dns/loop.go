@@ -12,6 +12,9 @@ type Loop struct {
 	timers   timers
 	// spare holds finished queries, so that the common one allocates nothing.
 	spare []*query
+	// recalled holds the latest reply that was made from the cache.
+	recalled []byte
+	tidied   time.Time
 }
 
 const maxSpareQueries = 256
@@ -25,6 +28,15 @@ func (l *Loop) Tick(now time.Time) time.Time {
 		l.timers[0].wake(now)
 	}
 	return l.Next()
+}
+
+// Tidy frees what has expired in the whole Resolver. One Loop should call it, as often as it likes.
+func (l *Loop) Tidy(now time.Time) {
+	if now.Sub(l.tidied) >= time.Second {
+		l.tidied = now
+		l.resolver.cache.tidy(now)
+		l.resolver.servers.tidy(now)
+	}
 }
 
 // Next returns when Tick is next due, or the zero time. Query and Reply may change that.

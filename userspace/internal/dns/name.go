@@ -18,7 +18,7 @@ type stem []byte
 
 var root = name{0}
 
-// toName encodes a domain that relay.CheckDomain accepts, without a final dot.
+// toName encodes a domain that contract.CheckDomain accepts, without a final dot.
 func toName(domain string) name {
 	var encoded name
 	for label := range strings.SplitSeq(domain, ".") {
@@ -46,6 +46,8 @@ func (n name) endsIn(suffix name) bool {
 	_, found := n.cut(suffix)
 	return found
 }
+
+func (n name) isSingleLabel() bool { return len(n) == int(n[0])+2 }
 
 func (n name) appendLower(buffer []byte) []byte {
 	for _, c := range n {

@@ -79,6 +79,7 @@ func TestPodsResolveWhatTheyWouldWithoutHelp(t *testing.T) {
 	for seed := range uint64(200) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		w := newWorld(t, testConfig([]contract.DNSMode{contract.DNSRetry, contract.DNSShortcut}[seed%2]))
+		w.resolver.config.Cache = seed%4 < 2
 		w.zone, w.endpoints = randomZone(t, random), 2
 		w.fault = func(leg Leg, _ dns.Question, r *response) {
 			if leg == 0 && random.IntN(8) == 0 {
@@ -130,7 +131,7 @@ func FuzzQuery(f *testing.F) {
 		f.Add(pack(f, withCookie(seeds.question(name, dns.TypeA), "0123456789abcdef")))
 	}
 	f.Fuzz(func(t *testing.T, msg []byte) {
-		w := newWorld(t, testConfig(contract.DNSShortcut))
+		w := newWorld(t, withCache(contract.DNSShortcut))
 		s := w.open(prodPod)
 		s.session.Query(msg, w.now)
 		answerable := len(w.inFlight) > 0
@@ -159,7 +160,7 @@ func FuzzRewrite(f *testing.F) {
 		f.Add(denial, found, dns.TypeAAAA, true)
 	}
 	f.Fuzz(func(t *testing.T, denial, found []byte, qtype uint16, shortcut bool) {
-		w := newWorld(t, testConfig(contract.DNSShortcut))
+		w := newWorld(t, withCache(contract.DNSShortcut))
 		w.fault = func(_ Leg, _ dns.Question, r *response) { r.msg = nil }
 		question := w.question(map[bool]string{false: "Db.", true: outside}[shortcut], qtype)
 		asked, followed := parseQuery(pack(t, question))

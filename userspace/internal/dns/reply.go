@@ -3,7 +3,6 @@ package dns
 import (
 	"math"
 	"slices"
-	"time"
 
 	"github.com/miekg/dns"
 )
@@ -12,11 +11,9 @@ import (
 // It is what CoreDNS caches for in a kubeadm cluster.
 const maxTTL = 30
 
-// reply is an endpoint's decoded reply. The cache shares it, so it never changes.
+// reply is an endpoint's decoded reply.
 type reply struct {
-	msg      *dns.Msg
-	size     int
-	received time.Time
+	msg *dns.Msg
 	// ttl is the least of the records' TTLs, and bounded by the SOA's minimum.
 	ttl uint32
 	// hasSOA is true when a negative reply says for how long it holds.
@@ -24,8 +21,8 @@ type reply struct {
 }
 
 // decode returns nil for anything but a well-formed response.
-func decode(bytes []byte, now time.Time) *reply {
-	r := &reply{msg: new(dns.Msg), size: len(bytes), received: now, ttl: maxTTL}
+func decode(bytes []byte) *reply {
+	r := &reply{msg: new(dns.Msg), ttl: maxTTL}
 	if err := r.msg.Unpack(bytes); err != nil {
 		if !r.msg.Truncated {
 			return nil
@@ -58,29 +55,3 @@ func validTTL(ttl uint32) uint32 {
 }
 
 func (r *reply) isEmpty() bool { return len(r.msg.Answer) == 0 && !r.msg.Truncated }
-
-// isSigned reports whether DNSSEC vouches for a denial. Its asker would reject
-// anything that we put in its place.
-func (r *reply) isSigned() bool {
-	return slices.ContainsFunc(r.msg.Ns, func(record dns.RR) bool { return record.Header().Rrtype == dns.TypeRRSIG })
-}
-
-// age is in whole seconds, and stops counting past any TTL that we honour.
-func (r *reply) age(now time.Time) uint32 {
-	return uint32(min(max(now.Sub(r.received)/time.Second, 0), maxTTL))
-}
-
-func (r *reply) remaining(now time.Time) uint32 { return r.ttl - min(r.ttl, r.age(now)) }
-
-// aged returns a copy of the message whose TTLs have run down.
-func (r *reply) aged(now time.Time) *dns.Msg {
-	msg, age := r.msg.Copy(), r.age(now)
-	for _, section := range [...][]dns.RR{msg.Answer, msg.Ns, msg.Extra} {
-		for _, record := range section {
-			if header := record.Header(); header.Rrtype != dns.TypeOPT {
-				header.Ttl -= min(header.Ttl, age)
-			}
-		}
-	}
-	return msg
-}

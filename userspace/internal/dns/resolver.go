@@ -1,26 +1,30 @@
 package dns
 
 import (
+	"log/slog"
 	"net/netip"
+	"reflect"
+	"sync"
 	"sync/atomic"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/dnscache"
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// Resolver is what all sessions share. It is safe for concurrent use.
+// Resolver is what all sessions share. It is a model.Plane, and safe for concurrent use.
 type Resolver struct {
 	config contract.DNSConfig
 	behind func() bool
-	// shared holds the two suffixes that every namespace has. stranger is the
-	// search list of a client that is no known pod.
-	shared   []name
-	stranger *searchList
-	pods     atomic.Pointer[map[netip.Addr]*searchList]
+
+	// mu orders the changes of view.
+	mu   sync.Mutex
+	view atomic.Pointer[view]
 
 	budget  budget
 	history *history
-	cache   cache
+	servers *servers
+	cache   *cache
 	counts  counts
 }
 
@@ -36,32 +40,41 @@ type walkCounts struct {
 }
 
 // NewResolver returns a Resolver that knows no pods yet. It hedges no query while behind reports true.
-func NewResolver(config contract.DNSConfig, behind func() bool) *Resolver {
-	r := &Resolver{
-		config:   config,
-		behind:   behind,
-		shared:   toNames(contract.DNSConfig{ClusterDomain: config.ClusterDomain}.Suffixes("")),
-		stranger: newSearchList(config, model.DNSClient{Namespace: config.DefaultNamespace}),
-		history:  newHistory(),
-	}
-	r.SetClients(nil)
+func NewResolver(config contract.DNSConfig, kernel dnscache.Kernel, behind func() bool, log *slog.Logger) *Resolver {
+	r := &Resolver{config: config, behind: behind, history: newHistory(), servers: newServers()}
+	r.view.Store(newView(config, contract.Domain{Name: config.ClusterDomain, State: contract.DomainUnconfirmed}, nil))
+	r.cache = newCache(kernel, &r.view, log)
 	return r
 }
 
-// SetClients replaces the known pods. It applies to open sessions too.
-func (r *Resolver) SetClients(clients map[netip.Addr]model.DNSClient) {
-	pods := make(map[netip.Addr]*searchList, len(clients))
-	for addr, client := range clients {
-		pods[addr] = newSearchList(r.config, client)
+// SetNode replaces the known pods. It applies to open sessions too.
+func (r *Resolver) SetNode(node *model.Node) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if old := r.view.Load(); !reflect.DeepEqual(old.clients, node.DNSClients) {
+		r.view.Store(newView(r.config, old.domain, node.DNSClients))
+		r.cache.forgetFormerPods()
 	}
-	r.pods.Store(&pods)
+	r.cache.setStale(node.ServicesStale)
+	return nil
+}
+
+// Apply forgets the answers that the Services' changes make wrong.
+func (r *Resolver) Apply(services []*model.Service) []model.Failure {
+	if r.config.On() {
+		r.cache.applyServices(services)
+	}
+	return nil
+}
+
+// Prune marks the Services as complete, so that a name which is not among them is known to be absent.
+func (r *Resolver) Prune() error {
+	r.cache.completeServices()
+	return nil
 }
 
 func (r *Resolver) searchListOf(client netip.Addr) *searchList {
-	if list, known := (*r.pods.Load())[client]; known {
-		return list
-	}
-	return r.stranger
+	return r.view.Load().searchListOf(client)
 }
 
 // Stats returns the counters.
@@ -79,6 +92,7 @@ func (r *Resolver) Stats() contract.DNSStats {
 		Unanswered:   c.unanswered.Load(),
 		CacheHits:    c.cacheHits.Load(),
 		CacheMisses:  c.cacheMisses.Load(),
+		Latency:      r.servers.latencies(),
 		Pending:      int(r.budget.total.Load()),
 		CacheEntries: r.cache.len(),
 	}

@@ -3,6 +3,7 @@ package dns
 import (
 	"bytes"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -26,7 +27,8 @@ func TestRetryFindsTheFirstNameThatExists(t *testing.T) {
 		{stagePod, "dB.Prod.SVC.", dns.TypeA, "NOERROR dB.Prod.SVC.cluster.local. 10.96.0.1"},
 		{stagePod, "wiki.", dns.TypeA, "NOERROR wiki.corp.example. 192.0.2.1"},
 		{stagePod, "mail.", dns.TypeA, "NOERROR mail.own.example. 192.0.2.2"},
-		{customPod, "db.", dns.TypeA, "NOERROR db.prod.svc.cluster.local. 10.96.0.1"},
+		{customPod, "db.", dns.TypeA, "NXDOMAIN"},
+		{customPod, "db.prod.", dns.TypeA, "NXDOMAIN"},
 		{prodPod, "mail.", dns.TypeA, "NXDOMAIN"},
 		{prodPod, "only.", dns.TypeA, "NXDOMAIN"},
 		{stranger, "only.", dns.TypeA, "NXDOMAIN"},
@@ -53,7 +55,9 @@ func TestRetryKeepsTheOrderOfSuffixes(t *testing.T) {
 	w.wantUpstream("A nope.", "A nope.stage.svc.cluster.local.", "A nope.svc.cluster.local.",
 		"A nope.cluster.local.", "A nope.corp.example.", "A nope.own.example.")
 	want := contract.DNSStats{Queries: 1, Probes: 5, Retries: contract.DNSWalks{Absent: 1}}
-	if got := w.resolver.Stats(); got != want {
+	got := w.resolver.Stats()
+	want.Latency = contract.DNSLatency{Counts: [15]uint64{2: 6}, Sum: 6 * time.Millisecond}
+	if got != want {
 		t.Errorf("stats are %+v, want %+v", got, want)
 	}
 }
@@ -83,7 +87,7 @@ func TestCandidatesThatAreTooLongAreSkipped(t *testing.T) {
 	w := newWorld(t, testConfig(contract.DNSRetry))
 	long := strings.Repeat(strings.Repeat("x", 59)+".", 4)
 	w.want(prodPod, long, dns.TypeA, "NXDOMAIN")
-	w.wantUpstream("A "+long, "A "+long+"cluster.local.", "A "+long+"corp.example.")
+	w.wantUpstream("A "+long, "A "+long+"cluster.local.")
 }
 
 func TestOnlyNXDOMAINStartsOrContinuesARetry(t *testing.T) {
@@ -137,11 +141,53 @@ func TestAWalkThatTheClientMadeIsNotRepeated(t *testing.T) {
 	}
 }
 
-func TestAWalkOverAPodsOwnListIsNotRepeated(t *testing.T) {
-	w := newWorld(t, testConfig(contract.DNSRetry))
-	w.want(customPod, "nope.own.example.", dns.TypeA, "NXDOMAIN")
-	w.want(customPod, "nope.", dns.TypeA, "NXDOMAIN")
-	w.wantUpstream("A nope.own.example.", "A nope.")
+func TestOnlyOrdinaryLookupsAreRetried(t *testing.T) {
+	edits := map[string]func(*dns.Msg){
+		"no recursion":      func(m *dns.Msg) { m.RecursionDesired = false },
+		"checking disabled": func(m *dns.Msg) { m.CheckingDisabled = true },
+		"DNSSEC":            func(m *dns.Msg) { m.SetEdns0(1232, true) },
+	}
+	for _, qtype := range []uint16{dns.TypeCNAME, dns.TypeTXT, dns.TypeSOA, dns.TypeDS, dns.TypeMX, dns.TypeHTTPS} {
+		edits[dns.TypeToString[qtype]] = func(m *dns.Msg) { m.Question[0].Qtype = qtype }
+	}
+	for kind, edit := range edits {
+		for _, name := range []string{"db.", outside} {
+			w := newWorld(t, testConfig(contract.DNSShortcut))
+			query := w.question(name, dns.TypeA)
+			edit(query)
+			if got := summary(w.exchange(prodPod, query)); got != "NXDOMAIN" || len(w.upstream) != 1 {
+				t.Errorf("%s of %s: got %q after %q", kind, name, got, w.upstream)
+			}
+		}
+	}
+}
+
+func TestOtherSuffixesAreForSingleLabelsUnlessAskedFor(t *testing.T) {
+	for all, want := range map[bool]string{false: "NXDOMAIN", true: "NOERROR typo.example.corp.example. 10.1.0.0"} {
+		config := testConfig(contract.DNSRetry)
+		config.AllSuffixes = all
+		w := newWorld(t, config)
+		w.zone = append(w.zone, manyAddresses(t, "typo.example.corp.example.", 1)...)
+		w.want(prodPod, "typo.example.", dns.TypeA, want)
+	}
+}
+
+func TestASilentSuffixIsLeftOutForAWhile(t *testing.T) {
+	for silent, leftOut := range map[string]bool{"mail.corp.example.": true, "mail.svc.cluster.local.": false} {
+		w := newWorld(t, testConfig(contract.DNSRetry))
+		w.fault = func(_ Leg, q dns.Question, r *response) {
+			if q.Name == silent {
+				r.msg = nil
+			}
+		}
+		w.want(stagePod, "mail.", dns.TypeA, "NXDOMAIN")
+		w.now = w.now.Add(historySpan)
+		w.want(stagePod, "mail.", dns.TypeA, map[bool]string{true: "NOERROR mail.own.example. 192.0.2.2", false: "NXDOMAIN"}[leftOut])
+		w.now, w.upstream = w.now.Add(suffixRest), nil
+		if w.exchange(stagePod, w.question("mail.", dns.TypeA)); !slices.Contains(w.upstream, "A "+silent) {
+			t.Errorf("%s was never tried again", silent)
+		}
+	}
 }
 
 func TestAWalkCountsOnlyForItsClientAndForAWhile(t *testing.T) {
@@ -161,7 +207,7 @@ func TestAReusedAddressStaysInItsOwnNamespace(t *testing.T) {
 			w.want(prodPod, "db."+suffix, dns.TypeA, "NXDOMAIN")
 		}
 		s := w.open(prodPod)
-		w.resolver.SetClients(map[netip.Addr]model.DNSClient{prodPod: {Namespace: "stage"}})
+		w.setPods(map[netip.Addr]model.DNSClient{prodPod: {Namespace: "stage", ClusterSearch: true}})
 		s.send(w.question("db.", dns.TypeA))
 		w.settle()
 		if got := summary(s.onlyReply()); got != "NOERROR db.stage.svc.cluster.local. 10.96.0.2" {
@@ -223,15 +269,15 @@ func TestAAndAAAASettleOnOneName(t *testing.T) {
 	}
 }
 
-func TestRewrittenRepliesKeepEDNSAndDropAD(t *testing.T) {
+func TestRewrittenRepliesKeepEDNSAndClaimNoAuthority(t *testing.T) {
 	w := newWorld(t, testConfig(contract.DNSRetry))
-	w.fault = func(_ Leg, _ dns.Question, r *response) { r.msg.AuthenticatedData = true }
+	w.fault = func(_ Leg, _ dns.Question, r *response) { r.msg.Authoritative, r.msg.AuthenticatedData = true, true }
 	query := withCookie(w.question("Db.", dns.TypeA), "0123456789abcdef")
 	reply := w.exchange(prodPod, query)
 	if got, want := reply.IsEdns0().String(), query.IsEdns0().String(); got != want {
 		t.Errorf("OPT is %q, want %q", got, want)
 	}
-	if alias := reply.Answer[0].Header(); reply.AuthenticatedData || alias.Name != "Db." || alias.Ttl != negativeTTL {
+	if alias := reply.Answer[0].Header(); reply.Authoritative || reply.AuthenticatedData || alias.Name != "Db." || alias.Ttl != negativeTTL {
 		t.Errorf("got\n%v", reply)
 	}
 }
@@ -266,15 +312,12 @@ func TestSomeDenialsPassUnchanged(t *testing.T) {
 	changes := map[string]func(*dns.Msg){
 		"truncated":      func(m *dns.Msg) { m.Truncated = true },
 		"extended rcode": func(m *dns.Msg) { m.Rcode = dns.RcodeBadMode },
-		"signed": func(m *dns.Msg) {
-			m.Ns = append(m.Ns, parseZone(t, ". 30 RRSIG SOA 8 0 30 20300101000000 20200101000000 1 . AAAA")...)
-		},
 	}
 	for name, change := range changes {
 		w := newWorld(t, testConfig(contract.DNSRetry))
 		w.fault = func(_ Leg, _ dns.Question, r *response) { change(r.msg) }
 		s := w.open(prodPod)
-		s.send(w.question("db.", dns.TypeA).SetEdns0(1232, true))
+		s.send(w.question("db.", dns.TypeA).SetEdns0(1232, false))
 		want := bytes.Clone(w.inFlight[0].bytes)
 		w.settle()
 		if len(s.sent) != 1 || len(s.received) != 1 || !bytes.Equal(s.received[0], want) {

@@ -3,18 +3,16 @@ package dns
 import (
 	"bytes"
 	"encoding/binary"
-	"math/rand/v2"
 	"slices"
-	"time"
 
 	"github.com/miekg/dns"
 )
 
 // foundReply makes the reply about the candidate into one about the client's name.
-func (w *walk) foundReply(found *reply, now time.Time) *dns.Msg {
-	msg := found.aged(now)
+func (w *walk) foundReply(found *reply) *dns.Msg {
+	msg := found.msg
 	// The endpoint vouched for the candidate, not for our CNAME.
-	msg.AuthenticatedData = false
+	msg.Authoritative, msg.AuthenticatedData = false, false
 	if msg.Rcode == dns.RcodeNameError {
 		// It exists for A, so a server that denies it for AAAA only has no such address.
 		msg.Rcode = dns.RcodeSuccess
@@ -24,15 +22,12 @@ func (w *walk) foundReply(found *reply, now time.Time) *dns.Msg {
 	if msg.Rcode != dns.RcodeSuccess || w.shortcut && found.isEmpty() {
 		return msg
 	}
-	if found.received.Before(now) {
-		shuffleAddresses(msg.Answer)
-	}
 	alias := &dns.CNAME{
 		Hdr: dns.RR_Header{
 			Name:   w.query.asked.name().String(),
 			Rrtype: dns.TypeCNAME,
 			Class:  dns.ClassINET,
-			Ttl:    min(w.ttl, found.remaining(now)),
+			Ttl:    min(w.ttl, found.ttl),
 		},
 		Target: w.candidate.String(),
 	}
@@ -41,24 +36,11 @@ func (w *walk) foundReply(found *reply, now time.Time) *dns.Msg {
 }
 
 // failureReply is SERVFAIL, with the flags and EDNS options of the denial.
-func (w *walk) failureReply(now time.Time) *dns.Msg {
-	msg := w.denial.aged(now)
+func (w *walk) failureReply() *dns.Msg {
+	msg := w.denial.msg
 	msg.Rcode, msg.Authoritative, msg.AuthenticatedData = dns.RcodeServerFailure, false, false
 	msg.Ns = nil
 	return msg
-}
-
-// shuffleAddresses keeps a cached answer from sending every client to one address.
-// They come last, after any CNAMEs, whose order matters.
-func shuffleAddresses(answer []dns.RR) {
-	start := len(answer)
-	for ; start > 0; start-- {
-		if rrtype := answer[start-1].Header().Rrtype; rrtype != dns.TypeA && rrtype != dns.TypeAAAA {
-			break
-		}
-	}
-	addresses := answer[start:]
-	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
 }
 
 // encode gives msg the client's ID and question, and fits it to the client's

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/model"
@@ -23,6 +22,8 @@ type Link interface {
 	// ToEndpoint reports false when there is no endpoint for the leg.
 	ToEndpoint(leg Leg, msg []byte) bool
 	ToClient(msg []byte)
+	// EndpointOf returns the address of a leg that has been sent to.
+	EndpointOf(leg Leg) netip.AddrPort
 	// Outrun says that the leg kept silent while another one answered.
 	Outrun(leg Leg)
 }
@@ -37,7 +38,7 @@ type Session struct {
 	link   Link
 	client netip.Addr
 	port   model.PortID
-	share  *atomic.Int32
+	share  *share
 
 	pending []*query
 	// stale holds the IDs of finished exchanges that an endpoint may still answer.
@@ -48,6 +49,8 @@ type Session struct {
 	stream bool
 	// unfollowed is true once a message was forwarded without being followed.
 	unfollowed bool
+	// access is the session's standing with the cache.
+	access access
 	// pair backs pending for the usual A and AAAA.
 	pair [2]*query
 }
@@ -78,17 +81,17 @@ func (s *Session) Query(msg []byte, now time.Time) {
 	asked, ok := parseQuery(msg)
 	if !ok {
 		r.counts.opaque.Add(1)
-		s.forward(msg)
+		s.forward(msg, now)
 		return
 	}
 	if q := s.repeated(asked); q != nil {
 		r.counts.queries.Add(1)
-		q.resend()
+		q.resend(now)
 		return
 	}
 	if len(s.pending) >= maxPendingOfSession || !r.budget.take(s.share) {
 		r.counts.overflow.Add(1)
-		s.forward(msg)
+		s.forward(msg, now)
 		return
 	}
 	r.counts.queries.Add(1)
@@ -96,9 +99,7 @@ func (s *Session) Query(msg []byte, now time.Time) {
 	q.session = s
 	q.asked = message{append(q.asked.bytes, msg...), asked.nameEnd}
 	s.pending = append(s.pending, q)
-	if !q.shortcutFromCache(now) {
-		q.ask(q.asked, now.Add(queryPatience), now)
-	}
+	q.ask(q.asked, now.Add(queryPatience), now)
 }
 
 // Reply takes a message from a leg's endpoint. It does not keep msg.
@@ -137,16 +138,19 @@ func (s *Session) Close() {
 	}
 }
 
-func (s *Session) forward(msg []byte) {
+func (s *Session) forward(msg []byte, now time.Time) {
 	s.unfollowed = true
 	if len(msg) >= 2 {
 		s.stale = slices.DeleteFunc(s.stale, func(id uint16) bool { return id == uint16At(msg, 0) })
 	}
-	s.sendFirst(msg)
+	s.sendFirst(msg, now)
 }
 
 // sendFirst sends msg on the favourite leg, or on the flow's own if that one is gone.
-func (s *Session) sendFirst(msg []byte) {
+func (s *Session) sendFirst(msg []byte, now time.Time) {
+	if s.access.firstSent.IsZero() {
+		s.access.firstSent = now
+	}
 	if !s.link.ToEndpoint(s.favourite, msg) && s.favourite != 0 {
 		s.favourite = 0
 		s.link.ToEndpoint(0, msg)

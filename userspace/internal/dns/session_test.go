@@ -160,6 +160,52 @@ func TestHedging(t *testing.T) {
 	}
 }
 
+func TestEndpointsThatAreAllSlowGetATenthMoreQueriesAtMost(t *testing.T) {
+	const queries = 200
+	for _, gap := range []time.Duration{time.Millisecond, 130 * time.Millisecond, 700 * time.Millisecond} {
+		w := newWorld(t, testConfig(contract.DNSRetry))
+		w.endpoints, w.fault = 3, func(_ Leg, _ dns.Question, r *response) { r.delay = 600 * time.Millisecond }
+		w.askEvery(gap, queries)
+		if hedges := w.resolver.Stats().Hedges; hedges == 0 || hedges > queries/10 {
+			t.Errorf("with a query every %v, %d of %d were hedged", gap, hedges, queries)
+		}
+	}
+}
+
+func TestHedgesGetPastASilentEndpointAtAnyRate(t *testing.T) {
+	for _, gap := range []time.Duration{time.Millisecond, 130 * time.Millisecond, 700 * time.Millisecond} {
+		w := newWorld(t, testConfig(contract.DNSRetry))
+		w.endpoints, w.fault = 2, func(leg Leg, _ dns.Question, r *response) {
+			if leg == 0 {
+				r.msg = nil
+			}
+		}
+		if slowest := w.askEvery(gap, 200); slowest > 2*hedgeDelay+time.Millisecond {
+			t.Errorf("with a query every %v, one took %v", gap, slowest)
+		}
+	}
+}
+
+// askEvery sends each query from a new socket, and returns how long the slowest took.
+func (w *world) askEvery(gap time.Duration, count int) (slowest time.Duration) {
+	sent := map[*socket]time.Time{}
+	for range count {
+		s := w.open(prodPod)
+		sent[s] = w.now
+		s.send(w.question(common, dns.TypeA))
+		// A reply that belongs to no query carries the clock forward.
+		next := w.now.Add(gap)
+		w.inFlight = append(w.inFlight, packet{at: next, to: w.open(stranger)})
+		w.runWhile(func() bool { return w.now.Before(next) })
+	}
+	w.settle()
+	for s, at := range sent {
+		s.onlyReply()
+		slowest = max(slowest, s.receivedAt.Sub(at))
+	}
+	return slowest
+}
+
 func TestAWalkStaysWithTheEndpointThatAnswers(t *testing.T) {
 	w := newWorld(t, testConfig(contract.DNSRetry))
 	w.endpoints = 2
@@ -264,8 +310,9 @@ func (l *countingLink) ToEndpoint(leg Leg, _ []byte) bool {
 	return leg == 0
 }
 
-func (l *countingLink) ToClient([]byte) { l.toClient++ }
-func (l *countingLink) Outrun(Leg)      {}
+func (*countingLink) EndpointOf(leg Leg) netip.AddrPort { return endpointOf(leg) }
+func (l *countingLink) ToClient([]byte)                 { l.toClient++ }
+func (l *countingLink) Outrun(Leg)                      {}
 
 // roundTrip returns a function that passes one query and its reply through a session.
 func roundTrip(w *world, name string) func() {
@@ -290,15 +337,6 @@ func TestCommonQueriesAllocateNothing(t *testing.T) {
 
 func BenchmarkCommonQuery(b *testing.B) {
 	pass := roundTrip(newWorld(b, testConfig(contract.DNSRetry)), common)
-	for b.Loop() {
-		pass()
-	}
-}
-
-func BenchmarkShortcutFromCache(b *testing.B) {
-	w := newWorld(b, testConfig(contract.DNSShortcut))
-	w.want(prodPod, outside, dns.TypeA, outsideFound)
-	pass := roundTrip(w, outside)
 	for b.Loop() {
 		pass()
 	}

@@ -28,6 +28,8 @@ const (
 type Endpoints interface {
 	// Dial connects a leg. It is called once for each, on any goroutine.
 	Dial(ctx context.Context, leg Leg) (net.Conn, error)
+	// EndpointOf returns the address that a leg was last dialled at.
+	EndpointOf(leg Leg) netip.AddrPort
 	// Outrun says that the leg kept silent while another one answered.
 	Outrun(leg Leg)
 }
@@ -197,6 +199,8 @@ func (s *stream) ToClient(msg []byte) {
 		s.broken = s.write(s.client, msg)
 	}
 }
+
+func (s *stream) EndpointOf(leg Leg) netip.AddrPort { return s.endpoints.EndpointOf(leg) }
 
 func (s *stream) Outrun(leg Leg) { s.endpoints.Outrun(leg) }
 

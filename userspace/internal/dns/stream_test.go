@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
@@ -37,6 +38,8 @@ func (e *testEndpoints) Dial(_ context.Context, leg Leg) (net.Conn, error) {
 	}()
 	return near, nil
 }
+
+func (*testEndpoints) EndpointOf(leg Leg) netip.AddrPort { return endpointOf(leg) }
 
 func (e *testEndpoints) Outrun(leg Leg) { e.outrun <- leg }
 

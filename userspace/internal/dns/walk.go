@@ -30,19 +30,18 @@ const (
 
 // walk looks for the first suffix under which a name exists.
 type walk struct {
-	query     *query
-	shortcut  bool
-	namespace string
-	counts    *walkCounts
+	query    *query
+	shortcut bool
+	counts   *walkCounts
 
-	base      stem
-	ahead     []name
-	candidate name
-	stage     stage
-	deadline  time.Time
+	base  stem
+	ahead []name
+	// candidate is the name that the stage asks about, and suffix the one that it was made with.
+	candidate, suffix name
+	stage             stage
+	deadline          time.Time
 
-	// denial is the reply to the client's own question. denialBytes is nil when
-	// it came from the cache.
+	// denial is the reply to the client's own question.
 	denial      *reply
 	denialBytes []byte
 	// ttl is how long the names passed over are known to stay missing.
@@ -52,7 +51,7 @@ type walk struct {
 
 func (w *walk) start(denial *reply, now time.Time) {
 	w.query.walk = w
-	w.denial, w.ttl, w.deadline = denial, denial.remaining(now), now.Add(walkPatience)
+	w.denial, w.ttl, w.deadline = denial, denial.ttl, now.Add(walkPatience)
 	if w.query.asked.qtype() == dns.TypeAAAA {
 		w.stage, w.candidate = confirming, w.query.asked.name()
 		w.look(now)
@@ -63,9 +62,10 @@ func (w *walk) start(denial *reply, now time.Time) {
 
 func (w *walk) advance(now time.Time) {
 	for len(w.ahead) > 0 {
-		candidate, fits := w.base.join(w.ahead[0])
-		w.ahead = w.ahead[1:]
-		if fits {
+		w.suffix, w.ahead = w.ahead[0], w.ahead[1:]
+		candidate, fits := w.base.join(w.suffix)
+		// A shortcut stands in for the pod's own walk, which would not leave a suffix out.
+		if fits && (w.shortcut || !w.query.resolver().servers.isSilentFor(w.suffix, now)) {
 			w.stage, w.candidate = searching, candidate
 			w.look(now)
 			return
@@ -82,34 +82,32 @@ func (w *walk) qtype() uint16 {
 	return dns.TypeA
 }
 
-// look puts the stage's question to the cache, and then to the endpoints.
+// look asks the stage's question.
 func (w *walk) look(now time.Time) {
-	if known := w.recall(w.candidate, w.qtype(), now); known != nil {
-		w.learned(known, now)
-		return
-	}
 	q := w.query
-	q.resolver().counts.probes.Add(1)
 	probe := q.asked.reask(w.probe, q.session.freshID(), w.candidate, w.qtype())
 	w.probe = probe.bytes
 	q.ask(probe, w.deadline, now)
 }
 
-// probed takes the reply to a probe, which is nil if none came.
-func (w *walk) probed(bytes []byte, now time.Time) {
-	got := decode(bytes, now)
-	if got != nil {
-		w.remember(w.candidate, w.qtype(), got)
+// timedOut ends a walk whose probe had no reply in time.
+func (w *walk) timedOut(now time.Time) {
+	r := w.query.resolver()
+	// The cluster's own suffixes are never left out, or a later one could answer for a Service's name.
+	if w.stage == searching && now.Sub(w.query.exchange.began) >= walkPatience/2 && !r.behind() &&
+		!w.suffix.endsIn(toName(r.view.Load().domain.Name)) {
+		r.servers.noteSilentSuffix(w.suffix, now)
 	}
-	w.learned(got, now)
+	w.learned(nil, now)
 }
 
+// learned takes the reply to a probe, which is nil if none came that can be read.
 func (w *walk) learned(got *reply, now time.Time) {
 	switch {
 	case w.stage == fetching:
 		w.deliver(got, now)
 	case got != nil && got.msg.Rcode == dns.RcodeNameError:
-		w.ttl = min(w.ttl, got.remaining(now))
+		w.ttl = min(w.ttl, got.ttl)
 		w.advance(now)
 	case got == nil || got.msg.Rcode != dns.RcodeSuccess:
 		w.fail(now)
@@ -140,7 +138,7 @@ func (w *walk) settle(found *reply, now time.Time) {
 func (w *walk) fail(now time.Time) {
 	w.counts.failed.Add(1)
 	if w.agreeWithTwin(gaveUp, now) == settled {
-		w.send(w.failureReply(now), now)
+		w.send(w.failureReply(), now)
 		return
 	}
 	w.deny(now)
@@ -172,25 +170,18 @@ func (w *walk) agreeWithTwin(outcome happening, now time.Time) happening {
 
 // deliver answers from the reply about the name that exists.
 func (w *walk) deliver(found *reply, now time.Time) {
-	qtype := w.query.asked.qtype()
 	switch {
 	case found == nil:
-		w.send(w.failureReply(now), now)
-	case w.shortcut && found.isEmpty() && qtype != dns.TypeA && qtype != dns.TypeAAAA:
+		w.send(w.failureReply(), now)
+	case w.shortcut && found.isEmpty() && w.query.asked.qtype() == dns.TypeSRV:
 		w.deny(now)
 	default:
-		w.send(w.foundReply(found, now), now)
+		w.send(w.foundReply(found), now)
 	}
 }
 
 // deny gives the client the reply that it would have had without the walk.
-func (w *walk) deny(now time.Time) {
-	if w.denialBytes != nil {
-		w.query.answer(w.denialBytes, now)
-		return
-	}
-	w.send(w.denial.aged(now), now)
-}
+func (w *walk) deny(now time.Time) { w.query.answer(w.denialBytes, now) }
 
 func (w *walk) send(msg *dns.Msg, now time.Time) {
 	w.query.answer(w.query.encode(msg), now)

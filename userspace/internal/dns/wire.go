@@ -21,10 +21,12 @@ const (
 
 // Bits of the header's flags.
 const (
-	flagResponse  = 1 << 15
-	maskOpcode    = 0xf << 11
-	flagTruncated = 1 << 9
-	maskRcode     = 0xf
+	flagResponse         = 1 << 15
+	maskOpcode           = 0xf << 11
+	flagTruncated        = 1 << 9
+	flagRecursionDesired = 1 << 8
+	flagCheckingDisabled = 1 << 4
+	maskRcode            = 0xf
 )
 
 // maxQuerySize bounds what a pending query holds. Real ones, padded or with
@@ -83,6 +85,13 @@ func (m message) class() uint16 { return uint16At(m.bytes, m.nameEnd+2) }
 
 // opt returns the OPT record of a query, or nothing.
 func (m message) opt() []byte { return m.bytes[m.nameEnd+4:] }
+
+// wantsDNSSEC reports whether the query's sender validates answers itself.
+func (m message) wantsDNSSEC() bool {
+	const ednsFlagsOffset, flagDNSSECOK = 7, 1 << 15
+	opt := m.opt()
+	return m.flags()&flagCheckingDisabled != 0 || len(opt) > 0 && uint16At(opt, ednsFlagsOffset)&flagDNSSECOK != 0
+}
 
 // datagramLimit returns the largest UDP reply that the query's sender takes.
 func (m message) datagramLimit() int {

@@ -2,7 +2,9 @@ package dns
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"strings"
@@ -12,6 +14,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/dnscache"
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
@@ -106,6 +109,7 @@ type world struct {
 	t        testing.TB
 	resolver *Resolver
 	loop     *Loop
+	kernel   *fakeKernel
 	zone     zone
 	now      time.Time
 	inFlight []packet
@@ -129,15 +133,45 @@ func testConfig(mode contract.DNSMode) contract.DNSConfig {
 	return contract.DNSConfig{Mode: mode, ClusterDomain: "cluster.local", NodeSuffixes: []string{"corp.example"}}
 }
 
-func newWorld(t testing.TB, config contract.DNSConfig) *world {
-	t.Helper()
-	resolver := NewResolver(config, func() bool { return false })
-	resolver.SetClients(map[netip.Addr]model.DNSClient{
+func testPods() map[netip.Addr]model.DNSClient {
+	return map[netip.Addr]model.DNSClient{
 		prodPod:   {Namespace: "prod", ClusterSearch: true},
 		stagePod:  {Namespace: "stage", ClusterSearch: true, Searches: []string{"Own.Example."}},
 		customPod: {Namespace: "prod", Searches: []string{"own.example"}},
-	})
-	return &world{t: t, resolver: resolver, loop: resolver.NewLoop(), zone: parseZone(t, testZone), now: time.Now(), endpoints: 1}
+	}
+}
+
+func newWorld(t testing.TB, config contract.DNSConfig) *world {
+	t.Helper()
+	w := &world{t: t, kernel: newFakeKernel(), zone: parseZone(t, testZone), now: time.Now(), endpoints: 1}
+	w.start(config, clusterIPService("prod", "db", "10.96.0.1"), clusterIPService("stage", "db", "10.96.0.2"))
+	return w
+}
+
+// start makes a new resolver, as a daemon that starts does.
+func (w *world) start(config contract.DNSConfig, services ...*model.Service) {
+	w.resolver = NewResolver(config, w.kernel, func() bool { return false }, slog.New(slog.DiscardHandler))
+	w.loop = w.resolver.NewLoop()
+	w.setPods(testPods())
+	w.resolver.Apply(services)
+	if err := errors.Join(w.resolver.Prune(), w.resolver.Adopt(w.now)); err != nil {
+		w.t.Fatal(err)
+	}
+}
+
+func (w *world) setPods(pods map[netip.Addr]model.DNSClient) {
+	if err := w.resolver.SetNode(&model.Node{DNSClients: pods}); err != nil {
+		w.t.Fatal(err)
+	}
+}
+
+func clusterIPService(namespace, name, ip string) *model.Service {
+	service := &model.Service{Name: model.ServiceName{Namespace: namespace, Name: name}}
+	service.Ports = []model.Port{{
+		Key:       model.PortKey{Service: service.Name, Name: "pg", Protocol: model.TCP},
+		Frontends: []model.Frontend{{Addr: netip.AddrPortFrom(netip.MustParseAddr(ip), 5432)}},
+	}}
+	return service
 }
 
 // settle runs until nothing is left to happen, and checks that nothing is pending.
@@ -179,6 +213,7 @@ func (w *world) wantUpstream(want ...string) {
 type socket struct {
 	world   *world
 	session *Session
+	asker   dnscache.Asker
 	// sent and received are the messages that left the session, either way.
 	sent, received [][]byte
 	receivedAt     time.Time
@@ -186,8 +221,10 @@ type socket struct {
 }
 
 func (w *world) open(client netip.Addr) *socket {
-	s := &socket{world: w}
+	link := uint32(client.As16()[14])<<8 | uint32(client.As16()[15])
+	s := &socket{world: w, asker: dnscache.Asker{Link: link, Client: client.Unmap()}}
 	s.session = w.loop.NewSession(client, 1, s)
+	s.session.UseCache(Origin{Asker: s.asker, IsNew: true}, s)
 	return s
 }
 
@@ -222,10 +259,22 @@ func (s *socket) ToClient(msg []byte) {
 	s.received, s.receivedAt = append(s.received, bytes.Clone(msg)), s.world.now
 }
 
+func (s *socket) AnsweredPod() bool { return s.asker.Client != stranger }
+
+func (*socket) EndpointOf(leg Leg) netip.AddrPort { return endpointOf(leg) }
+
+func endpointOf(leg Leg) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 244, 1, byte(leg)}), 53)
+}
+
 func (s *socket) Outrun(leg Leg) { s.outrun = append(s.outrun, leg) }
 
 func (s *socket) send(query *dns.Msg) {
 	packed := pack(s.world.t, query)
+	if reply := s.world.kernel.answer(s.asker, packed, s.world.now); reply != nil {
+		s.ToClient(reply)
+		return
+	}
 	s.session.Query(packed, s.world.now)
 	clear(packed)
 }

@@ -210,10 +210,14 @@ func awaitHandshake(ctx context.Context, conn *net.TCPConn) error {
 	return errors.Join(err, refusal)
 }
 
-func (l *dnsLegs) Outrun(leg dns.Leg) {
+func (l *dnsLegs) EndpointOf(leg dns.Leg) netip.AddrPort {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.port.Failed(l.endpoints[leg], l.flow.Client.Addr(), balance.Silence, time.Now())
+	return l.endpoints[leg]
+}
+
+func (l *dnsLegs) Outrun(leg dns.Leg) {
+	l.port.Failed(l.EndpointOf(leg), l.flow.Client.Addr(), balance.Silence, time.Now())
 }
 
 // close lets the flows expire. Their byte counts differ between the legs, so the

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/dnscache"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/dns"
@@ -11,6 +12,22 @@ import (
 
 // A flow is the dns.Link of its session. Leg 0 is the flow itself, and each
 // further leg a branch of it in the kernel's table.
+
+func (f *flow) isDNS() bool { return f.spec.DNS }
+
+// followDNS gives the flow its session. isNew is true if conntrack does not know the flow yet.
+func (f *flow) followDNS(isNew bool) {
+	f.session, f.brief = f.server.dns.NewSession(f.Client.Addr(), f.Port, f), true
+	if !f.FromNode {
+		asker := dnscache.Asker{Link: f.Link, Client: f.Client.Addr(), Frontend: f.Frontend}
+		f.session.UseCache(dns.Origin{Asker: asker, IsNew: isNew}, f)
+	}
+}
+
+func (f *flow) AnsweredPod() bool {
+	found, err := f.server.config.Kernel.Find(model.UDP, f.Client, f.Frontend)
+	return err == nil && found.ID == f.ID && found.ReachedPod
+}
 
 func (f *flow) ToClient(msg []byte) { f.server.send(&f.Flow.ToClient, msg) }
 
@@ -25,12 +42,15 @@ func (f *flow) ToEndpoint(leg dns.Leg, msg []byte) bool {
 	return true
 }
 
-func (f *flow) Outrun(leg dns.Leg) {
-	endpoint := f.Endpoint
+func (f *flow) EndpointOf(leg dns.Leg) netip.AddrPort {
 	if leg > 0 && int(leg) <= len(f.branches) {
-		endpoint = f.branches[leg-1].Endpoint
+		return f.branches[leg-1].Endpoint
 	}
-	f.port.Failed(endpoint, f.Client.Addr(), balance.Silence, f.server.loop.Now())
+	return f.Endpoint
+}
+
+func (f *flow) Outrun(leg dns.Leg) {
+	f.port.Failed(f.EndpointOf(leg), f.Client.Addr(), balance.Silence, f.server.loop.Now())
 }
 
 // legOf returns the leg that a reply came by, and its endpoint.

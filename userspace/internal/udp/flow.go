@@ -91,7 +91,7 @@ func (s *Server) count(f *flow, fromClient bool, payload []byte) {
 	f.datagrams++
 	s.cache.touch(f)
 	s.meter.Bytes(f.port.Traffic(), fromClient, len(payload))
-	if s.config.Handoff && !f.offered && f.session == nil &&
+	if s.config.Handoff && !f.offered && !f.isDNS() &&
 		f.datagrams >= handoffDatagrams && f.used.Sub(f.started) >= s.config.HandoffDelay {
 		f.offered = true
 		s.ripe = append(s.ripe, f)
@@ -106,7 +106,8 @@ func (s *Server) isCurrent(f *flow) bool {
 		return true
 	}
 	found, err := s.config.Kernel.Find(model.UDP, f.Client, f.Frontend)
-	if err != nil || found.ID != f.ID || !keepsFlows(spec, f.Endpoint) || spec.DNS != f.spec.DNS {
+	if err != nil || found.ID != f.ID || !keepsFlows(spec, f.Endpoint) || spec.DNS != f.spec.DNS ||
+		spec.DNS && found.InKernel != f.InKernel {
 		s.drop(f, "outdated")
 		return false
 	}
@@ -134,8 +135,8 @@ func (s *Server) admit(from, to netip.AddrPort) *flow {
 			return nil
 		}
 	}
-	if s.config.DNS.Mode.On() && f.spec.DNS && !f.InKernel {
-		f.session, f.brief = s.dns.NewSession(f.Client.Addr(), f.Port, f), true
+	if f.isDNS() && !f.InKernel {
+		f.followDNS(found.Attempt == 0 && !found.Endpoint.IsValid())
 	}
 	if len(s.cache.byClient) >= s.config.UDPFlows {
 		s.meter.Evictions.Add(1)
@@ -209,6 +210,7 @@ func (s *Server) handOff(f *flow) {
 
 func (s *Server) expire() {
 	now := s.loop.Now()
+	s.dns.Tidy(now)
 	for f := s.cache.oldest(true); f != nil && now.Sub(f.used) >= briefIdle; f = s.cache.oldest(true) {
 		if f.session.Idle() && f.branches == nil {
 			s.drop(f, "idle")

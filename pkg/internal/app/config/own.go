@@ -56,8 +56,10 @@ func (f *Flags) addFlowFlags(set *pflag.FlagSet) {
 func (f *Flags) addDNSFlags(set *pflag.FlagSet) {
 	dns := &f.own.DNS
 	choiceVar(set, &dns.Mode, "dns-search", "what the relay does with DNS search suffixes", contract.DNSRetry, contract.DNSShortcut, contract.DNSOff)
+	set.BoolVar(&dns.Cache, "dns-cache", true, "answer a pod's repeated DNS queries on the node; --dns-search=off changes the default to false")
+	set.BoolVar(&dns.AllSuffixes, "dns-all-suffixes", false, "retry names of several labels with the node's and the pod's suffixes too, and not just the cluster's")
 	set.StringSliceVar(&f.dnsServices, "dns-services", nil, "ports that carry DNS, besides dns and dns-tcp in kube-system: NAMESPACE/NAME[:PORT], NAMESPACE/*, * or the name of a port")
-	set.StringVar(&dns.ClusterDomain, "cluster-domain", "cluster.local", "the cluster's DNS `domain`")
+	set.StringVar(&dns.ClusterDomain, "cluster-domain", "cluster.local", "the cluster's DNS `domain`; unless it is given, another may be learnt from the cluster's DNS")
 	set.StringVar(&dns.DefaultNamespace, "dns-default-namespace", "", "`namespace` to search for clients that are not known pods")
 	set.StringVar(&f.resolvConf, "resolv-conf", "/etc/resolv.conf", "`file` with the node's search suffixes; empty for none")
 }
@@ -89,8 +91,16 @@ func (r *resolver) checkFlows(o *Own) {
 	}
 }
 
+// usesDNSCache is false with --dns-search=off, which asks for no DNS handling, unless the cache is asked for by name.
+func (r *resolver) usesDNSCache() bool {
+	dns := r.flags.own.DNS
+	return dns.Cache && (dns.Mode.On() || r.changed("dns-cache"))
+}
+
 // completeDNS checks the DNS settings and adds the node's search list.
 func (r *resolver) completeDNS(dns *contract.DNSConfig) {
+	dns.DomainGiven = r.changed("cluster-domain")
+	dns.Cache = r.usesDNSCache()
 	dns.ClusterDomain = strings.ToLower(strings.TrimSuffix(dns.ClusterDomain, "."))
 	r.check("cluster-domain", contract.CheckDomain(dns.ClusterDomain))
 	r.require(dns.DefaultNamespace == "" || len(validation.IsDNS1123Label(dns.DefaultNamespace)) == 0,

@@ -24,7 +24,7 @@ func (r *resolver) settings() translate.Settings {
 		MasqueradeAll:      r.masqueradeAll(),
 		DropUnallocated:    r.document.Mode == modeNFTables,
 		DefaultLane:        r.defaultLane(),
-		DNS:                r.flags.own.DNS.Mode.On(),
+		DNS:                r.flags.own.DNS.Mode.On() || r.usesDNSCache(),
 		DNSServices:        dnsServices,
 	}
 	r.setPodDetection(&settings)

@@ -136,7 +136,8 @@ func (r *resolver) overridden() []override {
 		{"kubeconfig", fromManifests && d.ClientConnection.Kubeconfig != "", "beside --manifests"},
 		{"master", fromManifests && r.changed("master"), "beside --manifests"},
 		{"handoff-after", !own.Handoff && r.changed("handoff-after"), "with --handoff=false"},
-		{"dns-services", noDNS && r.changed("dns-services"), "with --dns-search=off"},
+		{"dns-all-suffixes", noDNS && own.DNS.AllSuffixes, "with --dns-search=off"},
+		{"dns-services", noDNS && !r.usesDNSCache() && r.changed("dns-services"), "with --dns-search=off"},
 		{"dns-default-namespace", noDNS && r.changed("dns-default-namespace"), "with --dns-search=off"},
 	}
 }

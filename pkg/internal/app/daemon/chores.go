@@ -41,6 +41,7 @@ func (d *daemon) startChores() {
 	d.chores.running.Go(func() { d.guardTable(ctx) })
 	d.chores.running.Go(func() { d.watchFirewall(ctx) })
 	d.chores.running.Go(func() { d.removeFormat1(ctx) })
+	d.chores.running.Go(func() { d.watchDomain(ctx) })
 	d.chores.running.Go(func() { d.localhost.run(ctx) })
 	d.chores.running.Go(func() { d.watchForKubeProxy(ctx) })
 }

@@ -4,6 +4,7 @@
 //	start.go      claim the node, sync, attach, and start the relay
 //	chores.go     what runs in the background while this daemon owns the node
 //	incumbent.go  give the node to a successor
+//	names.go      the cluster domain, and what the tools ask about DNS
 //	sites.go      health, metrics and probes
 package daemon
 
@@ -63,6 +64,7 @@ type daemon struct {
 	hasStarted, displaced bool
 
 	state                     state
+	domain                    atomic.Pointer[contract.Domain]
 	tookOver, failedTakeovers atomic.Uint64
 	handedOver                atomic.Bool
 }
@@ -148,6 +150,7 @@ func untilConfigChanges(parent context.Context, file string) (context.Context, f
 func assemble(ctx context.Context, c *config.Config, log *slog.Logger) (_ *daemon, err error) {
 	d := &daemon{config: c, log: log, started: time.Now(), tracker: health.NewTracker(c.SyncPeriod)}
 	d.state.setPhase(admin.Starting)
+	d.domain.Store(&contract.Domain{Name: c.DNS.ClusterDomain, State: contract.DomainUnconfirmed})
 	if d.pinDir, err = store.Dir(c.BPFFS); err != nil {
 		return nil, err
 	}

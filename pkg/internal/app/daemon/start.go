@@ -184,7 +184,7 @@ func (d *daemon) load() error {
 		return err
 	}
 	sockets, err := userspace.New(contract.Config{
-		Kernel: kernel.Kernel(), Log: d.log, DialTimeouts: c.DialTimeouts, MaxDelay: c.RelayMaxDelay,
+		Kernel: kernel.Kernel(), DNSCache: kernel.DNSCache(), Log: d.log, DialTimeouts: c.DialTimeouts, MaxDelay: c.RelayMaxDelay,
 		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS, PerService: c.MetricsPerService,
 	})
 	if err != nil {
@@ -222,7 +222,9 @@ func (d *daemon) listen(inherited takeover.Listeners) error {
 		return err
 	}
 	delete(inherited, controlSocket)
-	d.admin = admin.Serve(control, d.status, d.state.lostFlows, &d.catalog, d.log)
+	d.admin = admin.Serve(control, admin.Sources{
+		Status: d.status, Lost: d.state.lostFlows, Catalog: &d.catalog, ExplainName: d.explainName,
+	}, d.log)
 	return d.sites.open(inherited)
 }
 

@@ -125,10 +125,7 @@ func (d *daemon) status() admin.Status {
 	status := admin.Status{
 		Version: version.Get().Version, Node: c.Settings.NodeName, Instance: c.Instance, PID: os.Getpid(), Started: d.started,
 		BPFFS: c.BPFFS, Problems: []string{}, Hook: host.Hook, Sync: d.controller.Status(), Relay: admin.Relay{Handoff: c.Handoff},
-		DNS: admin.DNS{
-			Mode: string(c.DNS.Mode), DefaultNamespace: c.DNS.DefaultNamespace,
-			Suffixes: append([]string{"NS.svc." + c.DNS.ClusterDomain}, c.DNS.Suffixes("")...),
-		},
+		DNS: d.dnsStatus(),
 	}
 	status.Phase, _, status.Lost = d.state.read()
 	for _, problem := range append([]error{d.ready(), d.live(), host.Err}, d.sites.faults()...) {

@@ -114,7 +114,8 @@ func (s *stage) addWebServers() error {
 	return nil
 }
 
-// addNameServer starts one that knows only the full name of the web Service.
+// addNameServer starts one that knows only the full name of the web Service, and the name by which
+// the daemon confirms the cluster domain.
 func (s *stage) addNameServer() error {
 	pod, err := s.addPod("dns", dnsPod)
 	if err != nil {
@@ -128,7 +129,10 @@ func (s *stage) addNameServer() error {
 	go func() {
 		_ = dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 			reply := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
-			if name := query.Question[0].Name; name == "web.default.svc.cluster.local." {
+			switch name := query.Question[0].Name; name {
+			case "kubernetes.default.svc.cluster.local.":
+				reply.Rcode = dns.RcodeSuccess
+			case "web.default.svc.cluster.local.":
 				header := dns.RR_Header{Name: name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 5}
 				reply.Rcode, reply.Answer = dns.RcodeSuccess, []dns.RR{&dns.A{Hdr: header, A: net.IP(webService.Addr().AsSlice())}}
 			}

@@ -106,6 +106,11 @@ func writeDaemon(t *Table, d *admin.Status) {
 	t.Row("In Go now:", fmt.Sprintf("%d of %d connections, %d of %d UDP flows; %d endpoints skipped",
 		d.Relay.TCP.Active, d.Relay.TCP.Capacity, d.Relay.UDP.Active, d.Relay.UDP.Capacity, d.Relay.SkippedEndpoints))
 	t.Row("DNS:", d.DNS.Mode+", with suffixes "+strings.Join(d.DNS.Suffixes, " "))
+	t.Row("DNS cache:", map[bool]string{true: "on", false: "off"}[d.DNS.Cache])
+	t.Row("Cluster domain:", fmt.Sprintf("%s (%s)", d.DNS.Domain, d.DNS.DomainState))
+	if d.DNS.Problem != "" {
+		t.Row("Warning:", d.DNS.Problem)
+	}
 	for _, port := range d.Sync.DNSPorts {
 		handling := "handled"
 		if !port.Active {

@@ -72,7 +72,7 @@ func (r *reconciler) absorb(changes source.Changes) {
 	others := merge(r.nodes, changes.Nodes, nil) + merge(r.pods, changes.Pods, nil) + merge(r.cidrs, changes.ServiceCIDRs, nil)
 	was, now := r.condition, changes.Condition
 	r.condition = now
-	r.viewStale = r.viewStale || others > 0 || !slices.Equal(was.Unread, now.Unread)
+	r.viewStale = r.viewStale || others > 0 || !slices.Equal(was.Unread, now.Unread) || was.MayMissChanges() != now.MayMissChanges()
 	if was.Partial && !now.Partial {
 		r.touchAll()
 	}
@@ -163,7 +163,7 @@ func (r *reconciler) renewView() bool {
 // surroundings forgets the Pods and ranges that can no longer be watched, since
 // their addresses get reused.
 func (r *reconciler) surroundings() translate.Surroundings {
-	around := translate.Surroundings{Node: r.node(), Pods: r.pods, ServiceCIDRs: r.cidrs}
+	around := translate.Surroundings{Node: r.node(), Pods: r.pods, ServiceCIDRs: r.cidrs, ServicesStale: r.condition.MayMissChanges()}
 	for _, resource := range r.condition.Unread {
 		switch resource {
 		case source.Pods:

@@ -14,7 +14,7 @@ import (
 // ProxyNameLabel leaves a Service to another proxy, whatever its value.
 const ProxyNameLabel = "service.kubernetes.io/service-proxy-name"
 
-// Service is a Service that has a cluster IP.
+// Service is what sluice keeps of a Service.
 type Service struct {
 	// ClusterIPs has at most one address of each family.
 	ClusterIPs, ExternalIPs, BalancerIPs []netip.Addr
@@ -28,6 +28,9 @@ type Service struct {
 	InternalLocal, ExternalLocal bool
 	// Foreign is true for a Service of another proxy. Only ClusterIPs is set then.
 	Foreign bool
+	// With either of these, nothing else is set. Only the DNS cache needs to know of such a Service.
+	Headless     bool
+	ExternalName string
 }
 
 // ServicePort is one of a Service's ports. NodePort is 0 where it has none.
@@ -37,12 +40,15 @@ type ServicePort struct {
 	Port, NodePort uint16
 }
 
-// ReadService returns nil for a headless Service or an ExternalName.
+// ReadService takes a Service that has no cluster IP for a headless one.
 func ReadService(service *corev1.Service) *Service {
 	spec := &service.Spec
 	clusterIPs := readClusterIPs(spec)
-	if len(clusterIPs) == 0 || spec.Type == corev1.ServiceTypeExternalName {
-		return nil
+	if spec.Type == corev1.ServiceTypeExternalName {
+		return &Service{ExternalName: spec.ExternalName}
+	}
+	if len(clusterIPs) == 0 {
+		return &Service{Headless: true}
 	}
 	if _, foreign := service.Labels[ProxyNameLabel]; foreign {
 		return &Service{ClusterIPs: clusterIPs, Foreign: true}

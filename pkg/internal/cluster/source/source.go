@@ -4,6 +4,7 @@ package source
 
 import (
 	"context"
+	"slices"
 	"sync"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
@@ -44,6 +45,11 @@ type Condition struct {
 	Unread, Forbidden []Resource
 	// Errors describes the faults that still stand, one line each.
 	Errors []string
+}
+
+// MayMissChanges reports whether the Services could have changed without the source's knowledge.
+func (c Condition) MayMissChanges() bool {
+	return c.Partial || len(c.Errors) > 0 || slices.Contains(c.Unread, Services)
 }
 
 // Delta holds the changes to one kind of object.

@@ -15,8 +15,8 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 	if service == nil {
 		return served
 	}
-	if service.Foreign {
-		served.Foreign = service.ClusterIPs
+	if service.Foreign || len(service.ClusterIPs) == 0 {
+		served.Foreign, served.Headless, served.ExternalName = service.ClusterIPs, service.Headless, service.ExternalName
 		return served
 	}
 	served.HealthCheckPort = service.HealthCheckPort

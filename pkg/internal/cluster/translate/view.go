@@ -15,6 +15,8 @@ type Surroundings struct {
 	Node         *object.Node
 	Pods         map[object.Key]*object.Pod
 	ServiceCIDRs map[object.Key]*object.ServiceCIDR
+	// ServicesStale is true while the source may be missing changes.
+	ServicesStale bool
 }
 
 // View is the cluster as one node sees it at one moment.
@@ -52,7 +54,7 @@ func NewView(settings *Settings, around Surroundings) *View {
 		DropUnallocated:    settings.DropUnallocated,
 	}
 	if settings.DNS {
-		view.Node.DNSClients = dnsClients(around.Pods)
+		view.Node.DNSClients, view.Node.ServicesStale = dnsClients(around.Pods), around.ServicesStale
 	}
 	return view
 }
@@ -108,12 +110,19 @@ func dnsClients(pods map[object.Key]*object.Pod) map[netip.Addr]model.DNSClient 
 		if pod.HostNetwork {
 			continue
 		}
-		client := model.DNSClient{Namespace: key.Namespace, ClusterSearch: pod.ClusterSearch, Searches: pod.Searches}
+		client := model.DNSClient{
+			Namespace: key.Namespace, Name: key.Name, UID: pod.UID,
+			Ndots: pod.Ndots, ClusterSearch: pod.ClusterSearch, Searches: pod.Searches,
+		}
 		for _, addr := range pod.Addrs {
-			if other, taken := clients[addr]; taken && !sameResolver(client, other) {
+			other, taken := clients[addr]
+			if taken && !sameResolver(client, other) {
 				disputed = append(disputed, addr)
 			}
-			clients[addr] = client
+			// The choice must not follow the map's order, or each new view would look like a new pod.
+			if !taken || client.Name < other.Name {
+				clients[addr] = client
+			}
 		}
 	}
 	for _, addr := range disputed {

@@ -82,6 +82,13 @@ func kernelTime() uint64 {
 // kernelMilliseconds is eBPF's short form of that clock, which wraps.
 func kernelMilliseconds() uint32 { return uint32(kernelTime() / uint64(time.Millisecond)) }
 
+// toKernelTime gives zero for a time before the machine started, such as the zero time.
+func toKernelTime(t time.Time) uint64 {
+	return uint64(max(time.Duration(kernelTime())+time.Until(t), 0))
+}
+
+func fromKernelTime(t uint64) time.Time { return time.Now().Add(time.Duration(t - kernelTime())) }
+
 func elapsed(since, now uint64) time.Duration { return max(time.Duration(now-since), 0) }
 
 // flagIf returns flag or nothing.

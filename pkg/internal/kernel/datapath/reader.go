@@ -252,6 +252,7 @@ func readCounters(m *ebpf.Map) (Stats, error) {
 	for i := range perCPU {
 		counters := &perCPU[i]
 		stats.Retries += counters.Retries
+		stats.DNSHits += counters.DnsHits
 		for number, carrier := range carriers {
 			stats.Flows[carrier] += counters.Flows[number]
 			stats.Bytes[carrier] += counters.Bytes[number]

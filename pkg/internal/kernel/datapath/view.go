@@ -88,6 +88,8 @@ type Stats struct {
 	Diverted map[Reason]uint64
 	// Retries counts the direct flows that moved on to another endpoint.
 	Retries uint64
+	// DNSHits counts the queries that eBPF answered from the cache.
+	DNSHits uint64
 	// Maps holds the fill of each table, as of the last sweep or write.
 	Maps []MapFill
 }

@@ -5,14 +5,18 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
 )
 
@@ -33,6 +37,12 @@ func FetchEndpoints(ctx context.Context, stateDir, service string) ([]Endpoint, 
 // FetchLostFlows lists the flows that were lost when the daemon started.
 func FetchLostFlows(ctx context.Context, stateDir string) ([]LostFlow, error) {
 	return fetch[[]LostFlow](ctx, stateDir, lostRoute)
+}
+
+// FetchName asks what a name resolves to for a client, whose address may be invalid.
+func FetchName(ctx context.Context, stateDir string, client netip.Addr, name string, qtype uint16) (contract.NameExplanation, error) {
+	query := url.Values{"client": {client.String()}, "name": {name}, "type": {fmt.Sprint(qtype)}}
+	return fetch[contract.NameExplanation](ctx, stateDir, nameRoute+"?"+query.Encode())
 }
 
 // fetch asks a second time, because a daemon that is replaced hangs up on what it
@@ -64,6 +74,10 @@ func fetchOnce[T answer](ctx context.Context, stateDir, route string) (body T, e
 		return body, fmt.Errorf("ask the daemon: %w", err)
 	}
 	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode == http.StatusUnprocessableEntity {
+		reason, _ := io.ReadAll(response.Body) // whatever has arrived says the most
+		return body, errors.New(strings.TrimSpace(string(reason)))
+	}
 	if response.StatusCode != http.StatusOK {
 		return body, fmt.Errorf("ask the daemon for %s: %s", route, response.Status)
 	}

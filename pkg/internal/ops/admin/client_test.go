@@ -13,11 +13,11 @@ func TestAToolThatIsCutOffAsksTheSuccessor(t *testing.T) {
 		t.Fatal(err)
 	}
 	asked := make(chan struct{})
-	old := Serve(listener, func() Status {
+	old := Serve(listener, Sources{Status: func() Status {
 		close(asked)
 		<-t.Context().Done()
 		return Status{}
-	}, nil, nil, log)
+	}}, log)
 	inherited, err := old.Export()
 	if err != nil {
 		t.Fatal(err)
@@ -36,7 +36,7 @@ func TestAToolThatIsCutOffAsksTheSuccessor(t *testing.T) {
 	if err = errors.Join(closed, err); err != nil {
 		t.Fatal(err)
 	}
-	next := Serve(listener, func() Status { return Status{Instance: "next"} }, nil, nil, log)
+	next := Serve(listener, Sources{Status: func() Status { return Status{Instance: "next"} }}, log)
 	if err := <-answered; err != nil || status.Instance != "next" {
 		t.Errorf("the answer came from %q with error %v, want it from the next daemon", status.Instance, err)
 	}

@@ -3,18 +3,22 @@
 package admin
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"io/fs"
 	"log/slog"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"time"
 
 	"golang.org/x/net/netutil"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/httpd"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
 )
@@ -24,6 +28,7 @@ const (
 	statusRoute    = "/v1/status"
 	endpointsRoute = "/v1/endpoints"
 	lostRoute      = "/v1/lost-flows"
+	nameRoute      = "/v1/name"
 
 	maxClients     = 16
 	maxHeaderBytes = 8 << 10
@@ -51,18 +56,27 @@ func Listen(stateDir string, inherited net.Listener) (rootsock.Listener, error) 
 	return rootsock.Listen("unix", path)
 }
 
-// Serve starts to answer. It calls status and lost from many goroutines.
-func Serve(listener rootsock.Listener, status func() Status, lost func() []LostFlow, catalog *Catalog, log *slog.Logger) *Server {
+// Sources are where the answers come from. They are called from many goroutines.
+type Sources struct {
+	Status      func() Status
+	Lost        func() []LostFlow
+	Catalog     *Catalog
+	ExplainName func(ctx context.Context, client netip.Addr, name string, qtype uint16) (contract.NameExplanation, error)
+}
+
+// Serve starts to answer.
+func Serve(listener rootsock.Listener, sources Sources, log *slog.Logger) *Server {
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET "+statusRoute, func(w http.ResponseWriter, _ *http.Request) {
-		reply(w, status())
+		reply(w, sources.Status())
 	})
 	routes.HandleFunc("GET "+endpointsRoute, func(w http.ResponseWriter, r *http.Request) {
-		reply(w, catalog.endpoints(r.URL.Query().Get("service")))
+		reply(w, sources.Catalog.endpoints(r.URL.Query().Get("service")))
 	})
 	routes.HandleFunc("GET "+lostRoute, func(w http.ResponseWriter, _ *http.Request) {
-		reply(w, lost())
+		reply(w, sources.Lost())
 	})
+	routes.HandleFunc("GET "+nameRoute, sources.serveName)
 	server := &http.Server{
 		Handler:           routes,
 		ReadHeaderTimeout: readTimeout,
@@ -79,8 +93,23 @@ func Serve(listener rootsock.Listener, status func() Status, lost func() []LostF
 	return &Server{listener: listener, http: server}
 }
 
+func (s Sources) serveName(w http.ResponseWriter, r *http.Request) {
+	// Without an address, the client is no known pod.
+	client, _ := netip.ParseAddr(r.FormValue("client"))
+	qtype, err := strconv.ParseUint(r.FormValue("type"), 10, 16)
+	var found contract.NameExplanation
+	if err == nil {
+		found, err = s.ExplainName(r.Context(), client, r.FormValue("name"), uint16(qtype))
+	}
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusUnprocessableEntity)
+		return
+	}
+	reply(w, found)
+}
+
 type answer interface {
-	Status | []Endpoint | []LostFlow
+	Status | []Endpoint | []LostFlow | contract.NameExplanation
 }
 
 func reply[T answer](w http.ResponseWriter, body T) {

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/controller"
 )
@@ -67,6 +68,12 @@ type DNS struct {
 	// Suffixes are tried in order. NS stands for the client's namespace.
 	Suffixes         []string `json:"suffixes"`
 	DefaultNamespace string   `json:"defaultNamespace,omitempty"`
+	Cache            bool     `json:"cache"`
+	// Domain is the cluster domain in force.
+	Domain      string               `json:"domain"`
+	DomainState contract.DomainState `json:"domainState"`
+	// Problem says why retries are off although the mode asks for them.
+	Problem string `json:"problem,omitempty"`
 }
 
 // Endpoint is what the kernel's maps do not say about an endpoint.

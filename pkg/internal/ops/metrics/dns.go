@@ -1,6 +1,10 @@
 package metrics
 
-import "github.com/sluice-proxy/sluice/internal/contract"
+import (
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+)
 
 func dnsMetrics() []metric[Traffic] {
 	return []metric[Traffic]{
@@ -25,7 +29,16 @@ func dnsMetrics() []metric[Traffic] {
 			func(t Traffic) uint64 { return t.Relay.DNS.Unanswered }),
 		keyed(counter, "sluice_dns_cache_lookups_total", "Lookups in the DNS cache.", "result",
 			func(t Traffic) map[string]uint64 {
-				return map[string]uint64{"hit": t.Relay.DNS.CacheHits, "miss": t.Relay.DNS.CacheMisses}
+				return map[string]uint64{"hit": t.Kernel.DNSHits + t.Relay.DNS.CacheHits, "miss": t.Relay.DNS.CacheMisses}
+			}),
+		keyed(counter, "sluice_dns_cache_hits_total", "Hits in the DNS cache, by the part that answered.", "by",
+			func(t Traffic) map[string]uint64 {
+				return map[string]uint64{"kernel": t.Kernel.DNSHits, "relay": t.Relay.DNS.CacheHits}
+			}),
+		durations("sluice_dns_upstream_duration_seconds", "How long the DNS endpoints took to answer.",
+			func(t Traffic) ([]time.Duration, []uint64, time.Duration) {
+				bounds := contract.DNSLatencyBounds()
+				return bounds[:], t.Relay.DNS.Latency.Counts[:], t.Relay.DNS.Latency.Sum
 			}),
 		single(gauge, "sluice_dns_cache_entries", "Answers in the DNS cache.",
 			func(t Traffic) int { return t.Relay.DNS.CacheEntries }),

@@ -1,6 +1,8 @@
 package metrics
 
 import (
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 )
 
@@ -14,9 +16,8 @@ type scraped[S any] struct {
 
 // metric is one name, and how to find its samples in the figures.
 type metric[S any] struct {
-	kind    prometheus.ValueType
 	desc    *prometheus.Desc
-	samples func(figures S, emit emit)
+	collect func(figures S, out chan<- prometheus.Metric)
 }
 
 // emit adds a sample.
@@ -36,13 +37,7 @@ func (s scraped[S]) Collect(out chan<- prometheus.Metric) {
 		return
 	}
 	for _, m := range s.metrics {
-		m.samples(figures, func(value float64, labels ...string) {
-			sample, err := prometheus.NewConstMetric(m.desc, m.kind, value, labels...)
-			if err != nil {
-				sample = prometheus.NewInvalidMetric(m.desc, err)
-			}
-			out <- sample
-		})
+		m.collect(figures, out)
 	}
 }
 
@@ -66,7 +61,30 @@ func keyed[S any, K ~string, N number](kind prometheus.ValueType, name, help, la
 }
 
 func labelled[S any](kind prometheus.ValueType, name, help string, labels []string, samples func(S, emit)) metric[S] {
-	return metric[S]{kind: kind, desc: prometheus.NewDesc(name, help, labels, nil), samples: samples}
+	desc := prometheus.NewDesc(name, help, labels, nil)
+	return metric[S]{desc, func(figures S, out chan<- prometheus.Metric) {
+		samples(figures, func(value float64, labels ...string) {
+			sample, err := prometheus.NewConstMetric(desc, kind, value, labels...)
+			if err != nil {
+				sample = prometheus.NewInvalidMetric(desc, err)
+			}
+			out <- sample
+		})
+	}}
+}
+
+// durations defines a histogram without labels. It has a count for each upper bound, and one for all the rest.
+func durations[S any](name, help string, read func(S) (bounds []time.Duration, counts []uint64, sum time.Duration)) metric[S] {
+	desc := prometheus.NewDesc(name, help, nil, nil)
+	return metric[S]{desc, func(figures S, out chan<- prometheus.Metric) {
+		bounds, counts, sum := read(figures)
+		buckets, total := map[float64]uint64{}, uint64(0)
+		for i, bound := range bounds {
+			total += counts[i]
+			buckets[bound.Seconds()] = total
+		}
+		out <- prometheus.MustNewConstHistogram(desc, total+counts[len(bounds)], sum.Seconds(), buckets)
+	}}
 }
 
 func oneIf(condition bool) int {

@@ -101,6 +101,7 @@ type CCounters struct {
 	Bytes   [4]uint64
 	Reasons [32]uint64
 	Retries uint64
+	DnsHits uint64
 }
 
 type CDecision struct {
@@ -114,6 +115,66 @@ type CDecision struct {
 	Hypothetical bool
 	Masquerade   bool
 	Unused       uint8
+}
+
+type CDnsAnswer struct {
+	_            structs.HostLayout
+	Received     uint64
+	Header       [12]uint8
+	TtlAt        [16]uint8
+	Seconds      uint8
+	Size         uint8
+	TtlCount     uint8
+	FirstAddress uint8
+	AddressCount uint8
+	AddressSize  uint8
+	EchoesCookie bool
+	Unused       [5]uint8
+	Records      [240]uint8
+}
+
+type CDnsAsker struct {
+	_        structs.HostLayout
+	Client   CAddress
+	Frontend CAddress
+	Ifindex  uint32
+	Port     uint16
+	Unused   uint16
+}
+
+type CDnsLease struct {
+	_     structs.HostLayout
+	Token uint64
+	Until uint64
+}
+
+type CDnsLimit uint32
+
+const (
+	CDnsLimitDNS_HEADER_SIZE  CDnsLimit = 12
+	CDnsLimitDNS_QUERY_SIZE   CDnsLimit = 152
+	CDnsLimitDNS_RECORDS_SIZE CDnsLimit = 240
+	CDnsLimitDNS_MOST_RECORDS CDnsLimit = 16
+	CDnsLimitDNS_MOST_ANSWERS CDnsLimit = 32768
+	CDnsLimitDNS_MOST_ASKERS  CDnsLimit = 8192
+	CDnsLimitDNS_LEASE_MS     CDnsLimit = 4000
+)
+
+type CDnsQuestion struct {
+	_     structs.HostLayout
+	Token uint64
+	Query [152]uint8
+}
+
+type CDnsWorkspace struct {
+	_           structs.HostLayout
+	Question    CDnsQuestion
+	Answer      CDnsAnswer
+	Spare       [64]uint8
+	Cookie      [8]uint8
+	Buffer      [512]uint8
+	QuestionEnd uint8
+	Unused      [7]uint8
 }
 
 type CDoubt struct {
@@ -653,6 +714,9 @@ const (
 	CMapChoicesHolder      = "choices_holder"
 	CMapClock              = "clock"
 	CMapCounters           = "counters"
+	CMapDnsAnswers         = "dns_answers"
+	CMapDnsLeases          = "dns_leases"
+	CMapDnsWorkspaces      = "dns_workspaces"
 	CMapDoubts             = "doubts"
 	CMapFailures           = "failures"
 	CMapFlowFilter         = "flow_filter"
@@ -757,6 +821,9 @@ type CMapSpecs struct {
 	ChoicesHolder   *ebpf.MapSpec `ebpf:"choices_holder"`
 	Clock           *ebpf.MapSpec `ebpf:"clock"`
 	Counters        *ebpf.MapSpec `ebpf:"counters"`
+	DnsAnswers      *ebpf.MapSpec `ebpf:"dns_answers"`
+	DnsLeases       *ebpf.MapSpec `ebpf:"dns_leases"`
+	DnsWorkspaces   *ebpf.MapSpec `ebpf:"dns_workspaces"`
 	Doubts          *ebpf.MapSpec `ebpf:"doubts"`
 	Failures        *ebpf.MapSpec `ebpf:"failures"`
 	FlowFilter      *ebpf.MapSpec `ebpf:"flow_filter"`
@@ -827,6 +894,9 @@ type CMaps struct {
 	ChoicesHolder   *ebpf.Map `ebpf:"choices_holder"`
 	Clock           *ebpf.Map `ebpf:"clock"`
 	Counters        *ebpf.Map `ebpf:"counters"`
+	DnsAnswers      *ebpf.Map `ebpf:"dns_answers"`
+	DnsLeases       *ebpf.Map `ebpf:"dns_leases"`
+	DnsWorkspaces   *ebpf.Map `ebpf:"dns_workspaces"`
 	Doubts          *ebpf.Map `ebpf:"doubts"`
 	Failures        *ebpf.Map `ebpf:"failures"`
 	FlowFilter      *ebpf.Map `ebpf:"flow_filter"`
@@ -867,6 +937,9 @@ func (m *CMaps) Close() error {
 		m.ChoicesHolder,
 		m.Clock,
 		m.Counters,
+		m.DnsAnswers,
+		m.DnsLeases,
+		m.DnsWorkspaces,
 		m.Doubts,
 		m.Failures,
 		m.FlowFilter,

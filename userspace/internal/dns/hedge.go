@@ -1,0 +1,57 @@
+package dns
+
+import "time"
+
+// repeat sends an unanswered question once more, if that is called for. It reports whether a later try could be.
+//
+// Endpoints that are all slow must not get more queries for it, so each client has a budget. A hedge
+// that wins is refunded, and one that gets past an endpoint which has fallen silent is free.
+func (q *query) repeat(now time.Time) bool {
+	s, x := q.session, &q.exchange
+	// The answer may be waiting in the relay's own queue, and another query would only lengthen that.
+	if q.resolver().behind() {
+		return true
+	}
+	free := q.meetsSilence(now)
+	if !free && !s.share.affordsHedge() {
+		return true
+	}
+	hedged := q.hedge()
+	if !hedged {
+		// The client cannot know of a lost probe, so it gets a second chance here.
+		if q.walk == nil || s.stream || x.unheard != 1 {
+			return false
+		}
+		q.resend(now)
+	}
+	if !free {
+		s.share.payForHedge()
+		x.paid++
+	}
+	return hedged
+}
+
+// meetsSilence reports whether each endpoint that has the question is silent, and not just slow.
+func (q *query) meetsSilence(now time.Time) bool {
+	s, x := q.session, &q.exchange
+	for leg := range Leg(MaxLegs) {
+		if x.tried.has(leg) && !q.resolver().servers.isSilent(s.port, s.link.EndpointOf(leg), x.began, now) {
+			return false
+		}
+	}
+	return true
+}
+
+// hedge sends the question to one more endpoint, if there is one.
+func (q *query) hedge() bool {
+	x := &q.exchange
+	for leg := range Leg(MaxLegs) {
+		if !x.tried.has(leg) && q.session.link.ToEndpoint(leg, x.sent.bytes) {
+			x.tried.add(leg)
+			x.unheard++
+			q.resolver().counts.hedges.Add(1)
+			return true
+		}
+	}
+	return false
+}
