@@ -51,8 +51,6 @@ func (c contender) carrierOf(w workload) string {
 	switch {
 	case c.rival, w.name == otherTraffic.name:
 		return ""
-	case w.dns && c.name != sluiceDirect && c.flags != nil:
-		return "relay"
 	case w.short:
 		return c.short
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"github.com/sluice-proxy/sluice/test/lab"
@@ -18,7 +17,6 @@ const (
 	sluiceInGo   = "sluice --handoff=false"
 	sluiceRelay  = "sluice relay"
 	sluiceDirect = "sluice direct"
-	sluiceDNS    = "sluice --dns-search=shortcut"
 )
 
 // contender is a way to get from the client's pod to the server's.
@@ -45,12 +43,11 @@ var contenders = []contender{
 	{name: legacy, mode: lab.IPTablesLegacy},
 	{name: haproxy},
 	{name: sluiceInGo, flags: []string{"--default-lane=relay", "--handoff=false"}, lasting: "relay", short: "relay"},
-	{name: sluiceDNS, flags: []string{"--dns-search=shortcut"}},
 }
 
-// chosenContenders goes by the flags.
-func chosenContenders() (chosen []contender) {
-	for _, c := range contenders {
+// choose goes by the flags.
+func choose(all []contender) (chosen []contender) {
+	for _, c := range all {
 		if !only.MatchString(c.name) {
 			continue
 		}
@@ -115,13 +112,9 @@ type entrant struct {
 	nameServer netip.Addr
 }
 
-// enter starts an API server only for kube-proxy and CoreDNS, which have no other source, and then keeps it off the CPUs.
-func (c contender) enter(t lab.TB, way path, withDNS bool) *entrant {
-	withDNS = withDNS && slices.Contains(dnsContenders, c.name)
-	e := &entrant{contender: c, arena: newArena(t, way, c.mode != "" || withDNS)}
-	if withDNS {
-		e.nameServer = e.startNameServer(t)
-	}
+// enter starts an API server only for kube-proxy, which has no other source, and then keeps it off the CPUs.
+func (c contender) enter(t lab.TB, way path) *entrant {
+	e := &entrant{contender: c, arena: newArena(t, way, c.mode != "")}
 	e.proxy = c.start(t, e.arena, e.Node1)
 	if way.acrossNodes {
 		c.start(t, e.arena, e.Node2)

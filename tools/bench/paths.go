@@ -30,7 +30,7 @@ var otherPaths = []path{
 func measurePaths(t lab.TB, r *results.Results) {
 	noteVersions(t, r)
 	r.TargetsOnly = true
-	order := slices.DeleteFunc(chosenContenders(), func(c contender) bool {
+	order := slices.DeleteFunc(choose(contenders), func(c contender) bool {
 		return c.rival || c.name != nftables && c.name != sluice && c.name != sluiceDirect
 	})
 	for _, way := range otherPaths {

@@ -23,7 +23,7 @@ type round struct {
 func measureTraffic(t lab.TB, r *results.Results) {
 	all := addTrafficTables(r)
 	noteVersions(t, r)
-	order := chosenContenders()
+	order := choose(contenders)
 	playRounds(t, r, order, func(t lab.TB, number int) { newRound(t, number, all, withinNode, order).play(t) })
 }
 
@@ -50,9 +50,6 @@ func addTrafficTables(r *results.Results) map[string]*results.Table {
 		add(w.name, w.title, nftables, append(w.measures, cpuMeasure)...)
 	}
 	add(otherTraffic.name, otherTraffic.title, noProxy, append(otherTraffic.measures, cpuMeasure)...)
-	for _, w := range []workload{dnsQueries, dnsLookups} {
-		add(w.name, w.title, nftables, append(w.measures, cpuMeasure)...)
-	}
 	add("connect-time", "The time that connect() takes on an idle node", "", results.Measure{Name: "p50 µs", LowerIsBetter: true}, results.Measure{Name: "p99 µs", LowerIsBetter: true})
 	add("idle", "Memory for each idle connection", "", results.Measure{Name: "proxy bytes", LowerIsBetter: true}, results.Measure{Name: "kernel bytes, peers included", LowerIsBetter: true})
 	add("disruption", "Failed requests of 300", "", results.Measure{Name: "rolling update", LowerIsBetter: true}, results.Measure{Name: "node's death", LowerIsBetter: true})
@@ -69,7 +66,6 @@ func addTrafficTables(r *results.Results) map[string]*results.Table {
 	}
 	target("New TCP connections through Go", "connections", sluiceRelay, haproxy, 0.85)
 	target("Traffic for no Service", "other-traffic", sluice, noProxy, 0.98)
-	target("Lookups of an outside name", "dns-lookups", sluiceDNS, nftables, 2.5)
 	r.Overview = results.Overview{
 		Tables:     []string{"round-trips-1", "round-trips-32", "bulk", "udp-round-trips", "udp-packets", "connections"},
 		Contenders: []string{nftables, sluice, sluiceDirect, haproxy},
@@ -88,14 +84,13 @@ func newRound(t lab.TB, number int, tables map[string]*results.Table, way path, 
 	r := &round{number: number, tables: tables}
 	r.progress("starting the contenders")
 	for _, c := range order {
-		r.entrants = append(r.entrants, c.enter(t, way, r.wants(dnsQueries.name) || r.wants(dnsLookups.name)))
+		r.entrants = append(r.entrants, c.enter(t, way))
 	}
 	return r
 }
 
 func (r *round) play(t lab.TB) {
 	r.measureConnectTime(t)
-	r.measureDNS(t)
 	r.measureIdle()
 	r.race(t, otherTraffic, r.among(noProxy, sluice, nftables), func(_ lab.TB, e *entrant, seconds int) []string {
 		return otherTraffic.command(e.server.At(lab.IPv4, httpPort), seconds)
@@ -108,7 +103,7 @@ func (r *round) raceWorkloads(t lab.TB) {
 	for _, w := range workloads {
 		// The relay lane differs from the default only in new connections, and --handoff=false only in lasting flows.
 		able := slices.DeleteFunc(slices.Clone(r.entrants), func(e *entrant) bool {
-			return e.name == sluiceDNS || w.udp && e.name == haproxy || e.name == sluiceRelay && !w.short || e.name == sluiceInGo && w.short
+			return w.udp && e.name == haproxy || e.name == sluiceRelay && !w.short || e.name == sluiceInGo && w.short
 		})
 		r.race(t, w, able, func(t lab.TB, e *entrant, seconds int) (command []string) {
 			if w.oneCPU {

@@ -53,7 +53,7 @@ type workload struct {
 	tool
 	name, title string
 	port        int
-	udp, dns    bool
+	udp         bool
 	// short is true when its flows end before they could be handed off.
 	short bool
 	// target is what sluice should reach against kube-proxy, between pods of one node.
