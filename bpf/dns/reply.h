@@ -9,6 +9,20 @@
 // From a record's TTL to its data: the TTL itself, and the data's length.
 #define TTL_TO_DATA 6
 
+// is_size_up_to reports whether a size is from 1 to most. Older verifiers learn no lower bound from a test for
+// zero, so this tests the size less one, and the barriers keep the compiler from undoing that.
+INLINE bool is_size_up_to(__u64 *size, __u64 most)
+{
+	__u64 less_one = *size - 1;
+
+	barrier_var(less_one);
+	if (less_one >= most)
+		return false;
+	barrier_var(less_one);
+	*size = less_one + 1;
+	return true;
+}
+
 INLINE __u8 *ttl_of(struct dns_workspace *w, __u32 index)
 {
 	return w->answer.records + w->answer.ttl_at[index % DNS_MOST_RECORDS];
@@ -74,8 +88,7 @@ GLOBAL int sum_bytes(struct __sk_buff *skb, __u32 offset, __u32 length)
 	struct dns_workspace *w = only_entry(&dns_workspaces);
 	__u64 size = length;
 
-	barrier_var(size);
-	if (!w || size < 1 || size > sizeof(w->buffer) - 4 || bpf_skb_load_bytes(skb, offset, w->buffer, size))
+	if (!w || !is_size_up_to(&size, sizeof(w->buffer) - 4) || bpf_skb_load_bytes(skb, offset, w->buffer, size))
 		return -1;
 	// The helper takes whole words.
 	__builtin_memset(w->buffer + size, 0, 3);
@@ -97,8 +110,7 @@ GLOBAL __u32 write_reply(struct __sk_buff *skb, const struct packet *p)
 	size = w->answer.size;
 	length = w->question_end + size;
 	before = sum_bytes(skb, start, p->length - UDP_HEADER_SIZE);
-	barrier_var(size);
-	if (before < 0 || size < 1 || size > DNS_RECORDS_SIZE || bpf_skb_change_tail(skb, start + length, 0))
+	if (before < 0 || bpf_skb_change_tail(skb, start + length, 0) || !is_size_up_to(&size, DNS_RECORDS_SIZE))
 		return 0;
 	// The query keeps its ID, and its question with the client's own letter case.
 	if (bpf_skb_store_bytes(skb, start + 2, w->answer.header + 2, DNS_HEADER_SIZE - 2, 0) ||
