@@ -43,7 +43,8 @@ func TestToolsWorkWithAndWithoutTheDaemon(t *testing.T) {
 	expectOutput(t, node.CLI(t, "flows", "--service=web", "--carrier=handoff"), 0, conn.Source().String(), reply.Source.String())
 	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String(), "--from="+client.IPv4.String()), 0, "direct: the relay is stopped")
 	expectOutput(t, node.CLI(t, "explain", "192.0.2.99:80"), 0, "untouched")
-	expectOutput(t, node.CLI(t, "explain", "web"), 1, "not an address and port")
+	expectOutput(t, node.CLI(t, "explain", "192.0.2.99"), 1, "not an address and port")
+	expectOutput(t, node.CLI(t, "explain", "web"), 1, "only the daemon can explain a name")
 	if flows := node.Flows(t, "--protocol=udp"); len(flows) > 0 {
 		t.Errorf("a filter for UDP gave %+v", flows)
 	}
