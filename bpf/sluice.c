@@ -51,6 +51,8 @@ const struct {
 	enum side side;
 	enum stage stage;
 	enum dns_limit dns_limit;
+	enum algorithm algorithm;
+	enum endpoint_set endpoint_set;
 } *shared_types;
 
 // The kernel offers its conntrack functions only to programs whose licence is

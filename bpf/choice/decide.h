@@ -1,8 +1,8 @@
 // What becomes of a first packet: the Service rules. `sluice explain` asks the same code.
 #pragma once
 
+#include "../maps/balancing.h"
 #include "../maps/report.h"
-#include "../maps/services.h"
 #include "../packet/packet.h"
 #include "../relay/obstacles.h"
 #include "../relay/sockets.h"
@@ -20,7 +20,8 @@ struct decision {
 	bool hypothetical;
 	// The nftables table masquerades by the same rules. Only a hypothetical decision says so.
 	bool masquerade;
-	__u8 unused;
+	// The flow has no direct lane to fall back on.
+	bool needs_relay;
 };
 
 INLINE enum verdict conclude(struct decision *d, enum verdict verdict, enum reason reason)
@@ -53,8 +54,27 @@ GLOBAL bool find_frontend(const struct tuple *tuple, __u32 flags, struct decisio
 	return true;
 }
 
+// insist_on_relay is for a connection that is to be held, or needs a PROXY header. It waits for a relay that is
+// late or behind. If the relay cannot have it at all, it is refused for the given reason.
+INLINE enum verdict insist_on_relay(const struct packet *p, const struct settings *node, struct decision *d,
+				    enum reason refusal)
+{
+	d->needs_relay = true;
+	if (state_of_relay(p->ipv6) == RELAY_CLOSED || (obstacle_on_node(p, node) && !is_loopback(&p->tuple.dst)))
+		return conclude(d, VERDICT_REJECT, refusal);
+	return conclude(d, VERDICT_RELAY, REASON_NONE);
+}
+
+// outdoes_nftables reports whether a port's algorithm keeps state that the table's own draw cannot follow.
+// Go then replaces that draw, for the connections of the node's own clients.
+INLINE bool outdoes_nftables(const struct balancing *balancing)
+{
+	return balancing && (balancing->algorithm == ALGORITHM_ROUND_ROBIN ||
+			     balancing->algorithm == ALGORITHM_LEAST_CONNECTION || balancing->slow_start);
+}
+
 INLINE enum verdict choose_lane(const struct packet *p, const struct settings *node, struct service *service,
-				struct decision *d)
+				const struct balancing *balancing, struct decision *d)
 {
 	enum reason obstacle = obstacle_on_node(p, node);
 	enum relay_state relay;
@@ -69,7 +89,7 @@ INLINE enum verdict choose_lane(const struct packet *p, const struct settings *n
 	d->may_resend = !obstacle;
 	if (service->direct || p->tuple.protocol == PROTO_SCTP)
 		return conclude(d, VERDICT_DIRECT, REASON_NONE);
-	if (service->adaptive) {
+	if (service->adaptive && !(p->egress && p->tuple.protocol == PROTO_TCP && outdoes_nftables(balancing))) {
 		__u32 time = now_ms();
 		bool busy = is_busy(service, time);
 
@@ -145,6 +165,7 @@ GLOBAL enum verdict judge_stray(const struct packet *p, __u32 flags, struct deci
 GLOBAL enum verdict decide(struct __sk_buff *skb, const struct packet *p, struct decision *d)
 {
 	struct settings *node = only_entry(&settings);
+	struct balancing *balancing;
 	struct service *service;
 	__u32 flags;
 
@@ -165,11 +186,23 @@ GLOBAL enum verdict decide(struct __sk_buff *skb, const struct packet *p, struct
 		return conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
 	if (d->kind == KIND_LOAD_BALANCER && service->has_source_ranges && !is_admitted(p, d->target.port_id))
 		return conclude(d, VERDICT_DROP, REASON_SOURCE_RANGE);
-	if (!service->set_size[SET_CLUSTER] && !service->set_size[SET_LOCAL])
-		return conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
 	apply_traffic_policy(p, node, service, d);
-	if (!service->set_size[d->target.set & 1])
-		return conclude(d, VERDICT_DROP, REASON_NO_LOCAL_ENDPOINTS);
+	balancing = balancing_of(service, d->target.port_id);
+	if (balancing) {
+		d->target.counts_load = balancing->algorithm == ALGORITHM_LEAST_CONNECTION;
+		d->target.proxy_version = balancing->proxy_version;
+	}
+	if (!service->set_size[d->target.set & 1]) {
+		if (balancing && balancing->holds)
+			return insist_on_relay(p, node, d, REASON_NO_ENDPOINTS);
+		// nftables has no endpoint for such a port, and leaves its refusals to eBPF.
+		d->needs_relay = d->target.proxy_version;
+		if (service->set_size[SET_CLUSTER] || service->set_size[SET_LOCAL])
+			return conclude(d, VERDICT_DROP, REASON_NO_LOCAL_ENDPOINTS);
+		return conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
+	}
+	if (d->target.proxy_version)
+		return insist_on_relay(p, node, d, REASON_NEEDS_RELAY);
 	d->dns = service->dns;
-	return choose_lane(p, node, service, d);
+	return choose_lane(p, node, service, balancing, d);
 }

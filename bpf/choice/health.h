@@ -27,28 +27,41 @@ MAP(doubts, BPF_MAP_TYPE_LRU_HASH, struct doubt_key, struct doubt, 8192);
 #define TRIAL_TIME SECOND
 #define LONGEST_LULL (30 * SECOND)
 
-INLINE bool has_not_ended(__u64 *until, bool begins_trial)
+// doubt_of returns the time until which this one client avoids the endpoint, or NULL.
+INLINE __u64 *doubt_of(const struct member *member, const union address *client)
 {
-	__u64 time = now();
+	struct doubt_key key = {member->number, *client};
+	struct doubt *doubt = member->doubted ? bpf_map_lookup_elem(&doubts, &key) : NULL;
 
-	if (time < *until)
-		return true;
-	if (begins_trial && time < *until + LONGEST_LULL)
-		*until = time + TRIAL_TIME;
-	return false;
+	return doubt && doubt->answered_at == member->answered_at ? &doubt->until : NULL;
 }
 
 // is_avoided reports whether the client's new flows should keep from the endpoint.
-INLINE bool is_avoided(struct member *member, const union address *client, bool begins_trial)
+INLINE bool is_avoided(const struct member *member, const union address *client)
 {
-	if (member->doubted) {
-		struct doubt_key key = {member->number, *client};
-		struct doubt *doubt = bpf_map_lookup_elem(&doubts, &key);
+	__u64 *until = doubt_of(member, client);
 
-		if (doubt && doubt->answered_at == member->answered_at && has_not_ended(&doubt->until, begins_trial))
-			return true;
-	}
-	return member->shunned_until && has_not_ended(&member->shunned_until, begins_trial);
+	return (until && now() < *until) || (member->shunned_until && now() < member->shunned_until);
+}
+
+INLINE void extend_for_trial(__u64 *until)
+{
+	__u64 time = now();
+
+	if (until && *until && time >= *until && time < *until + LONGEST_LULL)
+		*until = time + TRIAL_TIME;
+}
+
+// begin_trial keeps other flows off the target's endpoint, if the time to avoid it has just ended.
+GLOBAL int begin_trial(const struct target *target, const union address *client)
+{
+	struct member *member = target ? member_of(target) : NULL;
+
+	if (!member || !client)
+		return 0;
+	extend_for_trial(doubt_of(member, client));
+	extend_for_trial(&member->shunned_until);
+	return 0;
 }
 
 // avoid_endpoint keeps the client's new flows from the target's endpoint for so many

@@ -1,113 +1,66 @@
-// Choosing an endpoint in the direct lane, and the affinity pins of both lanes.
+// Choosing a flow's endpoint. The direct lane does it all here. Go asks this code for the draws of any
+// port that has an algorithm, weights or a slow start, so the lanes share their turns and counts.
 #pragma once
 
-#include "health.h"
+#include "line.h"
+#include "pins.h"
+#include "rendezvous.h"
 
-struct pin_key {
-	__u64 port_id;
-	union address client;
-};
-
-struct pin {
-	struct endpoint endpoint;
-	__u32 unused;
-	__u64 time;
-};
-
-// It grows when the first Service asks for affinity.
-MAP(pins, BPF_MAP_TYPE_LRU_HASH, struct pin_key, struct pin, FIRST_SIZE);
-HOLDER(pins);
-
-// find_pin fills in the client's endpoint, if its pin still holds.
-GLOBAL bool find_pin(__u64 port_id, const union address *client, struct endpoint *endpoint)
+// prepare tells the search what the port's balancing asks for in the search's set, and returns the size of that.
+GLOBAL __u32 prepare(struct search *search)
 {
-	struct pin_key key = {.port_id = port_id};
-	struct service *service = find_service(key.port_id);
-	struct member *member;
-	struct pin *pin;
+	struct service *service = search ? find_service(search->port_id) : NULL;
+	struct balancing *balancing;
 
-	if (!client || !endpoint || !service || !service->affinity_seconds)
-		return false;
-	key.client = *client;
-	pin = find_in(&pins_holder, &key);
-	if (!pin || pin->time < service->affinity_since || now() > pin->time + service->affinity_seconds * SECOND)
-		return false;
-	*endpoint = pin->endpoint;
-	member = find_member(port_id, &endpoint->address, endpoint->port);
-	return member && pin->time >= member->since;
-}
-
-GLOBAL bool set_pin(__u64 port_id, const union address *client, const struct endpoint *endpoint)
-{
-	struct pin_key key = {.port_id = port_id};
-	struct pin pin = {.time = now()};
-	void *table = only_entry(&pins_holder);
-
-	if (!client || !endpoint || !table)
-		return false;
-	key.client = *client;
-	pin.endpoint = *endpoint;
-	return !bpf_map_update_elem(table, &key, &pin, BPF_ANY);
-}
-
-enum fitness { UNFIT, FAILING, FIT };
-
-// A search for the endpoint of a client's flow.
-struct search {
-	union address client;
-	// The size of the set to draw from.
-	__u32 size;
-	// The flow will show whether its endpoint answers, so it may be a failing one's trial.
-	bool begins_trial;
-	// The best endpoint so far.
-	__u8 fitness;
-	struct endpoint endpoint;
-	__u32 number;
-};
-
-INLINE struct search new_search(const struct target *target, const struct service *service, const union address *client)
-{
-	return (struct search){.client = *client, .size = service->set_size[target->set & 1]};
-}
-
-// consider rates an endpoint, and keeps it if it is the best so far. The one that the target has now is failing it.
-GLOBAL int consider(const struct target *target, const struct endpoint *endpoint, struct search *search)
-{
-	struct member *member;
-	enum fitness fitness = FIT;
-
-	if (!target || !endpoint || !search)
+	if (!service)
 		return 0;
-	member = find_member(target->port_id, &endpoint->address, endpoint->port);
-	if (!member || !member->in_set[target->set & 1])
-		return 0;
-	if (same_endpoint(&target->endpoint, endpoint) || is_avoided(member, &search->client, search->begins_trial))
-		fitness = FAILING;
-	if (fitness > search->fitness) {
-		search->fitness = fitness;
-		search->endpoint = *endpoint;
-		search->number = member->number;
-	}
-	return 0;
+	search->pins = service->affinity_seconds != 0;
+	balancing = balancing_of(service, search->port_id);
+	search->is_balanced = balancing != NULL;
+	if (!balancing)
+		return search->set == SET_SPARE ? 0 : service->set_size[search->set & 1];
+	search->warms = balancing->slow_start != 0;
+	search->ranks_by_load = balancing->algorithm == ALGORITHM_LEAST_CONNECTION;
+	search->hashes = balancing->algorithm == ALGORITHM_SOURCE_HASH;
+	return line_of(balancing, search->set)->size;
 }
 
-// Random draws spread a failing endpoint's share evenly. The walk that follows
-// them is sure to find the last good one of a small set.
-#define RANDOM_DRAWS 4
-#define MOST_DRAWS 20
-
-// draw finds a random endpoint of the target's set, a fit one if it can.
-INLINE void draw(const struct target *target, struct search *search)
+// spill turns a search that has found no good endpoint to the spare ones, and reports whether it did.
+INLINE bool spill(struct search *search)
 {
-	struct choice_key key = {.port_id = target->port_id, .set = target->set};
+	if (search->fitness > FAILING || search->set != SET_CLUSTER || !search->is_balanced)
+		return false;
+	search->set = SET_SPARE;
+	// A spare endpoint that fails too must not replace the preferred one.
+	search->rank = 0;
+	return true;
+}
 
-	for (int i = 0; i < MOST_DRAWS && search->size && search->fitness != FIT; i++) {
-		struct endpoint *candidate;
+// recall_pin offers the client's pinned endpoint, and reports whether the search's set has it.
+GLOBAL bool recall_pin(struct search *search)
+{
+	struct endpoint pinned;
 
-		key.index = (i < RANDOM_DRAWS ? bpf_get_prandom_u32() : key.index + 1) % search->size;
-		candidate = find_in(&choices_holder, &key);
-		if (candidate)
-			consider(target, candidate, search);
+	return search && find_pin(search->port_id, &search->client, &pinned) && consider(search, &pinned, -1, 0);
+}
+
+// search_port finds the client's endpoint: by its pin, or in its own set, or else among the spares.
+INLINE void search_port(struct search *search)
+{
+	for (int pass = 0; pass < 2; pass++) {
+		__u32 size = prepare(search);
+
+		// Other flows' failures do not break a pin. Only that of the flow in hand does.
+		if (search->pins && !search->failed && search->purpose != FOR_RELAY && recall_pin(search))
+			return;
+		if (search->hashes)
+			draw_by_hash(search);
+		else if (search->is_balanced)
+			draw_by_weight(search, size);
+		// Where an algorithm has met only failing endpoints, a good one of little weight may be left.
+		draw_evenly(search, size);
+		if (search->purpose == FOR_RELAY || !spill(search))
+			return;
 	}
 }
 
@@ -124,28 +77,50 @@ GLOBAL bool aim(struct target *target, const struct endpoint *endpoint)
 	return true;
 }
 
-// pick aims the target at the client's next endpoint, if there is one, and returns its fitness.
-GLOBAL enum fitness pick(struct target *target, const union address *client)
+// commit_choice records that a flow goes to the endpoint that the search has found.
+GLOBAL int commit_choice(const struct target *target, const struct search *search)
 {
-	struct service *service = target ? find_service(target->port_id) : NULL;
-	struct search search;
-	bool first;
+	struct service *service = search ? find_service(search->port_id) : NULL;
 
-	if (!target || !client || !service)
+	if (!service)
+		return 0;
+	if (service->affinity_seconds && (search->fitness != FAILING || !search->failed))
+		set_pin(search->port_id, &search->client, &search->endpoint);
+	// Only a connection shows whether its endpoint answers.
+	if (search->doubted && service->protocol == PROTO_TCP)
+		begin_trial(target, &search->client);
+	return 0;
+}
+
+// pick aims the target at the client's next endpoint, if there is one, and returns its fitness.
+GLOBAL enum fitness pick(struct target *target, const union address *client, enum purpose purpose)
+{
+	struct search search;
+
+	if (!target || !client)
 		return UNFIT;
-	search = new_search(target, service, client);
-	search.begins_trial = service->protocol == PROTO_TCP;
-	first = !target->number;
-	// Other flows' failures do not break a pin. Only that of the flow in hand does.
-	if (service->affinity_seconds && first && find_pin(target->port_id, client, &search.endpoint))
-		consider(target, &search.endpoint, &search);
-	if (search.fitness == UNFIT)
-		draw(target, &search);
+	search = new_search(target, client);
+	search.purpose = purpose;
+	search_port(&search);
 	if (search.fitness == UNFIT)
 		return UNFIT;
-	if (service->affinity_seconds && (search.fitness == FIT || first))
-		set_pin(target->port_id, client, &search.endpoint);
 	target->endpoint = search.endpoint;
 	target->number = search.number;
+	if (search.purpose == FOR_FLOW && (search.doubted || search.pins))
+		commit_choice(target, &search);
 	return search.fitness;
+}
+
+// has_good_endpoint reports whether the client could have another endpoint than the target's, one that is not failing.
+GLOBAL bool has_good_endpoint(const struct target *target, const union address *client)
+{
+	struct search search;
+
+	if (!target || !client)
+		return false;
+	search = new_search(target, client);
+	draw_evenly(&search, prepare(&search));
+	if (spill(&search))
+		draw_evenly(&search, prepare(&search));
+	return search.fitness > FAILING;
 }

@@ -40,6 +40,8 @@ enum note {
 	NOTE_PROBE,
 	// Ingress has found the packet's flow, and egress would have nothing to add.
 	NOTE_KNOWN,
+	// Egress has turned a packet of the node round, for the next ingress hook to tag as refused.
+	NOTE_REFUSED,
 };
 
 INLINE void set_note(struct __sk_buff *skb, enum note note)

@@ -94,9 +94,28 @@ INLINE enum action send_to_netfilter(struct __sk_buff *skb, const struct packet 
 {
 	// conntrack may have forgotten a flow that the table remembers, and take any packet for a first.
 	tag_endpoint(skb, flow->target.number);
+	if (!flow->target.number)
+		skb->priority = TAG_REFUSE;
 	if (is_segment(p) && !(p->flags & TCP_SYN) && !flow->loosened)
 		set_note(skb, NOTE_KNOWN);
 	return NEXT;
+}
+
+#define LOOPBACK_IFINDEX 1
+
+// refuse_from_egress has nftables refuse an untranslated SYN of the node. That has passed OUTPUT
+// already, so it is sent in by loopback, to be refused in PREROUTING like a pod's.
+GLOBAL enum action refuse_from_egress(struct __sk_buff *skb, const struct packet *p)
+{
+	const __u8 loopback_mac[ETH_ALEN] = {};
+
+	if (!p)
+		return DROP;
+	expire_conntrack(skb, &p->tuple, 0);
+	if (!ensure_ethernet(skb, p) || bpf_skb_store_bytes(skb, 0, loopback_mac, sizeof(loopback_mac), 0))
+		return drop_unedited();
+	set_note(skb, NOTE_REFUSED);
+	return bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
 }
 
 // return_to_relay brings a DNS flow from the direct lane into Go, if Go can take its query. A resolver
@@ -112,10 +131,13 @@ GLOBAL int return_to_relay(struct __sk_buff *skb, const struct packet *p, struct
 	return 0;
 }
 
-GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+// carry_packet returns STARTED for the first packet of a flow that has just left the relay, and needs an endpoint.
+GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	if (!p || !flow)
 		return DROP;
+	if (flow->target.proxy_size && p->place.from == ENDPOINT && !raise_answer(skb, p, flow))
+		return drop_unedited();
 	// Either step may leave the flow with Go, which then gets the packet below.
 	if (flow->carrier == CARRIER_DIRECT && !flow->answered && p->place.from == ENDPOINT &&
 	    p->tuple.protocol == PROTO_TCP) {
@@ -128,8 +150,11 @@ GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 		return_to_relay(skb, p, flow);
 	if (flow->carrier == CARRIER_RELAY) {
 		bool opening = p->tuple.protocol == PROTO_TCP && flow->stage != STAGE_SPLICED;
+		enum step step = opening ? shake_hands(skb, p, flow) : STEP_PASS;
 
-		if (opening && shake_hands(skb, p, flow) == STEP_HOLD) {
+		if (step == STEP_REFUSE && p->egress)
+			return refuse_from_egress(skb, p);
+		if (step == STEP_HOLD) {
 			if (is_syn(p) || is_syn_ack(p))
 				note_activity(skb, p, flow);
 			return swallow();
@@ -142,6 +167,26 @@ GLOBAL enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 	}
 	if (!p->egress && !flow->from_node && try_bypass(skb, p, flow))
 		return bypass(skb, p, flow);
+	if (flow->carrier == CARRIER_DIRECT && !flow->target.number && may_open(p) && p->place.from == CLIENT)
+		return STARTED;
 	note_passing(skb, p, flow);
+	if (needs_lowering(p, flow) && !lower_syn(skb, p, flow))
+		return swallow();
 	return !p->egress && p->place.from == CLIENT ? send_to_netfilter(skb, p, flow) : NEXT;
+}
+
+// carry is part of the hook's own function, because picking an endpoint needs most of the stack.
+INLINE enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	enum action action = carry_packet(skb, p, flow);
+
+	if (action == STARTED && ensure_endpoint(flow)) {
+		action = carry_packet(skb, p, flow);
+	} else if (action == STARTED) {
+		// The client's next try begins a new flow.
+		flow->ended = true;
+		action = swallow();
+	}
+	mind_load(flow);
+	return action;
 }

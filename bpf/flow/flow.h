@@ -17,6 +17,8 @@ enum stage {
 	STAGE_ANSWERED,
 	// Go has a socket for each peer.
 	STAGE_SPLICED,
+	// Go has held the SYN in vain, and it is to be refused as for a Service without endpoints.
+	STAGE_REFUSED,
 };
 
 enum stream_flag {
@@ -254,7 +256,7 @@ INLINE __u64 idle_limit(const struct flow *flow)
 INLINE bool has_expired(const struct flow *flow)
 {
 	// Go may wait for an endpoint for longer than the client takes to send its SYN again.
-	if (flow->carrier == CARRIER_RELAY && flow->stage == STAGE_DIALING && !flow->ended &&
+	if (flow->carrier == CARRIER_RELAY && flow->stage <= STAGE_DIALING && !flow->ended &&
 	    protocol_of(flow) == PROTO_TCP && after(flow->deadline, now_ms()))
 		return false;
 	return now() > last_seen(flow) + idle_limit(flow);

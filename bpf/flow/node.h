@@ -11,6 +11,13 @@
 // which nftables then draws again.
 #define REDRAW_MILLISECONDS 900
 
+// leaves_choice_to_go reports whether a SYN is to be held, although nftables has given it an endpoint.
+INLINE bool leaves_choice_to_go(const struct flow *flow)
+{
+	return protocol_of(flow) == PROTO_TCP &&
+	       (flow->target.proxy_version || outdoes_nftables(find_balancing(flow->target.port_id)));
+}
+
 // join_flow gives a flow the endpoint and the tuple that netfilter has chosen for it.
 GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
@@ -29,11 +36,9 @@ GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 	set_translation(flow, &p->tuple);
 	p->place = (struct place){flow->slot, TRANSLATED, CLIENT};
 	note_capture(skb, p, flow);
-	if (flow->carrier == CARRIER_RELAY && flow->stage == STAGE_HELD) {
-		struct service *service = find_service(flow->target.port_id);
-
+	if (flow->carrier == CARRIER_RELAY && flow->stage == STAGE_HELD && !leaves_choice_to_go(flow)) {
 		flow->stage = STAGE_DIALING;
-		flow->last_attempt = service && service->set_size[flow->target.set & 1] == 1;
+		flow->last_attempt = !has_second_chance(&flow->target);
 	}
 	if (flow->carrier == CARRIER_DIRECT && is_syn(p) && may_retry(flow))
 		expire_conntrack(skb, &flow->legs[ORIGINAL], REDRAW_MILLISECONDS);
@@ -64,25 +69,27 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 			report_failure(&p->tuple, d.target.port_id, d.reason);
 		return NEXT;
 	}
+	if (translated || d.needs_relay)
+		mind_obstacle(&d, obstacle_on_path(skb, p));
 	if (d.verdict == VERDICT_DROP) {
 		// The entry would keep the flow from being translated once it may be.
 		expire_conntrack(skb, &p->tuple, 0);
 		report_failure(&p->tuple, d.target.port_id, d.reason);
 		return swallow();
 	}
+	if (d.verdict == VERDICT_REJECT && d.needs_relay && !is_loopback(&p->tuple.dst))
+		return translated ? DROP : refuse_from_egress(skb, p);
 	if (d.verdict == VERDICT_REJECT)
 		return reaches_listener(skb, p) ? DROP : NEXT;
 	// The entry is older than the Service, or than the table. Without it the next packet is translated.
-	if (!translated && !is_loopback(&p->tuple.dst)) {
+	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst)) {
 		expire_conntrack(skb, &p->tuple, 0);
 		return NEXT;
 	}
-	if (translated)
-		mind_obstacle(&d, obstacle_on_path(skb, p));
 	if (open_flow(skb, p, &d, epoch))
 		return STARTED;
-	// A localhost NodePort cannot do without a record.
-	if (!translated) {
+	// Neither a localhost NodePort nor a connection that needs the relay can do without a record.
+	if (!translated || d.needs_relay) {
 		report_failure(&p->tuple, d.target.port_id, REASON_TABLE_FULL);
 		return DROP;
 	}
@@ -103,10 +110,17 @@ GLOBAL bool find_original(struct __sk_buff *skb, struct packet *p, struct tuple 
 	return true;
 }
 
+GLOBAL __u32 mark_of_socket(struct __sk_buff *skb)
+{
+	struct bpf_sock *sk = skb->sk;
+
+	sk = sk ? bpf_sk_fullsock(sk) : NULL;
+	return sk ? sk->mark : 0;
+}
+
 // start_translated handles a first packet of the node that nftables has just translated.
 INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
 {
-	struct bpf_sock *sk;
 	struct tuple wire;
 	struct flow *flow;
 
@@ -123,9 +137,7 @@ INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
 		flow = action == STARTED ? find_flow(&p->tuple, &p->place) : NULL;
 		if (!flow)
 			return action == DROP ? DROP : NEXT;
-		sk = skb->sk;
-		sk = sk ? bpf_sk_fullsock(sk) : NULL;
-		flow->socket_mark = sk ? sk->mark : 0;
+		flow->socket_mark = mark_of_socket(skb);
 	}
 	p->tuple = wire;
 	join_flow(skb, p, flow);

@@ -13,19 +13,16 @@ INLINE bool has_waited(const struct flow *flow)
 }
 
 // may_retry reports whether the connection has tries left, and a good endpoint to spend one on.
-GLOBAL bool may_retry(const struct flow *flow)
+INLINE bool may_retry(const struct flow *flow)
 {
-	struct service *service = flow ? find_service(flow->target.port_id) : NULL;
-	struct search search;
+	struct service *service = find_service(flow->target.port_id);
 
 	if (!service || flow->retries >= (flow->from_node ? MOST_NODE_RETRIES : MOST_RETRIES))
 		return false;
-	// Under affinity, nftables knows only one endpoint.
-	if (flow->from_node && service->affinity_seconds)
+	// Under affinity and source-hash, nftables knows only one endpoint.
+	if (flow->from_node && service->node_pin[flow->target.set & 1])
 		return false;
-	search = new_search(&flow->target, service, &flow->legs[ORIGINAL].src);
-	draw(&flow->target, &search);
-	return search.fitness == FIT;
+	return has_good_endpoint(&flow->target, &flow->legs[ORIGINAL].src);
 }
 
 // note_silence has the client avoid the endpoint that left its SYN unanswered. One that
@@ -42,28 +39,32 @@ INLINE void count_retry(struct flow *flow)
 	COUNT(retries, 1);
 }
 
-// move_on gives a flow another endpoint, after its SYN went unanswered. It reports
-// whether the flow still has one.
-GLOBAL bool move_on(struct __sk_buff *skb, struct flow *flow)
+// was_translated reports whether the flow's SYN got past the node's own firewall, with a DNAT. Only
+// then does conntrack keep an entry. One without a DNAT would keep the next SYN from getting any.
+GLOBAL bool was_translated(struct __sk_buff *skb, const struct flow *flow)
 {
 	struct tracking tracking = {};
-	bool tracked;
+
+	return flow && find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking) && tracking.has_dnat;
+}
+
+// move_on gives a flow another endpoint, after its SYN went unanswered. It reports
+// whether the flow still has one.
+INLINE bool move_on(struct __sk_buff *skb, struct flow *flow)
+{
+	bool translated = was_translated(skb, flow);
 	__u32 number;
 
-	if (!flow)
-		return false;
-	// conntrack keeps an entry only for a SYN that got past the node's own firewall.
-	tracked = find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking);
-	if (tracked && tracking.has_dnat)
+	if (translated)
 		note_silence(flow);
 	begin_waiting(flow);
 	number = flow->target.number;
 	// An endpoint that is no better is still worth a try: this one had its chance.
-	if (!pick(&flow->target, &flow->legs[ORIGINAL].src))
+	if (!pick(&flow->target, &flow->legs[ORIGINAL].src, FOR_FLOW))
 		return member_of(&flow->target) != NULL;
 	if (flow->target.number != number)
 		count_retry(flow);
-	if (tracked && (flow->target.number != number || !tracking.has_dnat))
+	if (flow->target.number != number || !translated)
 		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
 	return true;
 }

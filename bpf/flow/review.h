@@ -40,7 +40,8 @@ INLINE bool stays_held(const struct packet *p, struct flow *flow)
 
 	if (is_localhost(flow) || (running && after(flow->deadline, now_ms()) && !is_fragment(p)))
 		return true;
-	go_direct(flow, !running ? REASON_RELAY_CLOSED : is_fragment(p) ? REASON_FRAGMENTED : REASON_RELAY_SILENT);
+	leave_relay(flow, !running ? REASON_RELAY_CLOSED : is_fragment(p) ? REASON_FRAGMENTED : REASON_RELAY_SILENT);
+	ensure_endpoint(flow);
 	return false;
 }
 
@@ -71,9 +72,11 @@ INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct fl
 	if (is_localhost(flow))
 		return flow->stage == STAGE_SPLICED || state_of_relay(p->ipv6) != RELAY_CLOSED;
 	if (state == STATE_CLOSED)
-		return false;
+		return flow->stage == STAGE_REFUSED;
 	if (flow->carrier == CARRIER_RELAY && (flow->stage == STAGE_SPLICED || stays_held(p, flow)))
 		return true;
+	if (flow->ended)
+		return false;
 	if (!had_endpoint) {
 		begin_waiting(flow);
 		return flow->target.number;

@@ -18,7 +18,9 @@ INLINE void mind_obstacle(struct decision *d, enum reason obstacle)
 	if (!obstacle)
 		return;
 	d->may_resend = false;
-	if (d->verdict == VERDICT_RELAY)
+	if (d->verdict == VERDICT_RELAY && d->needs_relay)
+		conclude(d, VERDICT_REJECT, d->target.proxy_version ? REASON_NEEDS_RELAY : REASON_NO_ENDPOINTS);
+	else if (d->verdict == VERDICT_RELAY)
 		conclude(d, VERDICT_DIRECT, obstacle);
 }
 
@@ -93,7 +95,8 @@ GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet
 	if (tracking.is_reply || d->reason == REASON_NO_SUCH_PORT)
 		return HISTORY_FOREIGN;
 	// conntrack itself knows when a SYN reopens a connection that has been answered.
-	if (p->tuple.protocol == PROTO_TCP && tracking.has_answer)
+	// But an entry left by an abandoned handshake must not lead a SYN past the relay.
+	if (p->tuple.protocol == PROTO_TCP && tracking.has_answer && !d->needs_relay)
 		return HISTORY_NONE;
 	member = find_member(d->target.port_id, &tracking.other.dst, tracking.other.dport);
 	if (p->tuple.protocol == PROTO_UDP && member && member->keeps_flows) {
@@ -109,12 +112,12 @@ GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet
 // is busy, and no endpoint is known to answer, it is the relay's after all.
 INLINE void pick_first(const struct packet *p, struct decision *d)
 {
-	enum fitness fitness = pick(&d->target, &p->tuple.src);
+	enum fitness fitness = pick(&d->target, &p->tuple.src, FOR_FLOW);
 
 	if (fitness == UNFIT) {
 		conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
 	} else if (fitness == FAILING && d->reason == REASON_BUSY && d->may_resend && relay_is_open(p->ipv6)) {
-		d->target = (struct target){.port_id = d->target.port_id, .set = d->target.set};
+		d->target.number = 0;
 		conclude(d, VERDICT_RELAY, REASON_NONE);
 	}
 }
@@ -148,10 +151,14 @@ GLOBAL enum action start(struct __sk_buff *skb, struct packet *p)
 	}
 	if (open_flow(skb, p, &d, epoch))
 		return STARTED;
+	if (d.needs_relay) {
+		report_failure(&p->tuple, d.target.port_id, REASON_TABLE_FULL);
+		return DROP;
+	}
 	if (history == HISTORY_NONE)
 		count_unrecorded();
 	if (!d.target.number)
-		pick(&d.target, &p->tuple.src);
+		pick(&d.target, &p->tuple.src, FOR_FLOW);
 	tag_endpoint(skb, d.target.number);
 	return NEXT;
 }

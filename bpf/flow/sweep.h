@@ -2,6 +2,7 @@
 // would, and finds the connections whose endpoint may have died.
 #pragma once
 
+#include "../maps/balancing.h"
 #include "table.h"
 
 enum chore { CHORE_NONE, CHORE_PROBE, CHORE_ABORT };
@@ -47,6 +48,8 @@ struct sweep {
 	// A thorough sweep looks in every slot, since a migration may have lost bits.
 	__u32 thorough;
 	__u32 done;
+	// Some port uses least-connection, or did so at the last sweep.
+	__u32 recounts, unused;
 };
 
 // next_entry moves past a slot, or past the rest of its word if none of those is used.
@@ -74,6 +77,17 @@ INLINE struct flow_entry *next_entry(struct sweep *sweep)
 	return entry;
 }
 
+// recount moves a flow into the present era. It also follows a change of its port's algorithm.
+GLOBAL int recount(struct flow *flow)
+{
+	struct balancing *balancing = flow ? find_balancing(flow->target.port_id) : NULL;
+
+	if (!flow)
+		return 0;
+	ENSURE(flow->target.counts_load, balancing && balancing->algorithm == ALGORITHM_LEAST_CONNECTION);
+	return update_load(flow);
+}
+
 static long sweep_slot(__u32 index, struct sweep **at)
 {
 	struct sweep *sweep = *at;
@@ -92,6 +106,8 @@ static long sweep_slot(__u32 index, struct sweep **at)
 		return 0;
 	}
 	sweep->live++;
+	if (sweep->recounts)
+		recount(&entry->flow);
 	if (!is_home(entry->flow.slot))
 		note_indexed(&entry->flow.legs[ORIGINAL]);
 	if (has_leg(&entry->flow, TRANSLATED))

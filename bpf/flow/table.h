@@ -9,7 +9,7 @@
 #pragma once
 
 #include "filter.h"
-#include "flow.h"
+#include "load.h"
 
 struct leg_ref {
 	__u32 slot, generation;
@@ -217,6 +217,7 @@ GLOBAL int destroy(struct flow *flow)
 	if (!(generation & 1) || __sync_val_compare_and_swap(&flow->generation, generation, CLAIMED) != generation)
 		return 0;
 	slot = flow->slot;
+	mind_load(flow);
 	unindex(&flow->legs[TRANSLATED], slot);
 	if (is_home(slot)) {
 		__sync_lock_test_and_set(&flow->generation, 0);

@@ -25,6 +25,9 @@ enum operation {
 	OP_DESCRIBE,
 	OP_AVOID,
 	OP_RESCUE,
+	OP_DRAW,
+	OP_HOLD,
+	OP_GIVE_UP,
 };
 
 enum status {
@@ -92,7 +95,7 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 {
 	struct flow_entry *entry = call ? entry_at(call->slot) : NULL;
 	struct flow *flow;
-	bool moves, answered;
+	bool moves, answered, was_held;
 
 	if (!entry || entry->flow.carrier != CARRIER_RELAY || entry->flow.ended)
 		return STATUS_NO_FLOW;
@@ -104,8 +107,11 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 	bpf_spin_lock(&entry->lock);
 	moves = flow->target.number && flow->target.number != call->decision.target.number;
 	answered = flow->stage > STAGE_DIALING;
+	was_held = flow->stage == STAGE_HELD;
 	if (!answered) {
-		flow->target = call->decision.target;
+		flow->target.endpoint = call->decision.target.endpoint;
+		flow->target.number = call->decision.target.number;
+		flow->target.proxy_size = call->decision.target.proxy_size;
 		flow->stage = STAGE_DIALING;
 		flow->attempt++;
 		flow->last_attempt = call->last_attempt;
@@ -119,10 +125,46 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 		COUNT(retries, 1);
 	if (flow->dials_from_node)
 		return protocol_of(flow) == PROTO_UDP ? dial_from_node(skb, flow, call) : STATUS_OK;
-	if (moves) {
+	// A held SYN of the node has passed conntrack, perhaps without a DNAT.
+	if (moves || (was_held && flow->from_node && protocol_of(flow) == PROTO_TCP)) {
 		drop_translation(flow);
 		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
 	}
+	return STATUS_OK;
+}
+
+// hold takes a connection's endpoint away, and keeps its SYN back for the call's time. With give_up, that SYN is
+// to be refused instead.
+GLOBAL enum status hold(struct __sk_buff *skb, const struct call *call, bool give_up)
+{
+	struct flow_entry *entry = call ? entry_at(call->slot) : NULL;
+	struct flow *flow;
+	bool answered;
+
+	if (!entry || entry->flow.carrier != CARRIER_RELAY || entry->flow.ended)
+		return STATUS_NO_FLOW;
+	flow = &entry->flow;
+	flow->deadline = now_ms() + call->milliseconds + SHORTEST_TIMEOUT_MS;
+	bpf_spin_lock(&entry->lock);
+	answered = flow->stage > STAGE_DIALING;
+	if (!answered) {
+		flow->target.number = 0;
+		flow->stage = give_up ? STAGE_REFUSED : STAGE_HELD;
+		flow->ended = give_up;
+		flow->attempt++;
+	}
+	bpf_spin_unlock(&entry->lock);
+	if (answered)
+		return STATUS_ANSWERED;
+	drop_translation(flow);
+	expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
+	if (!give_up)
+		return STATUS_OK;
+	// The record must outlast the SYN's way back, however long ago the client last sent one.
+	flow->sides[CLIENT].seen = now();
+	// Egress counts the refusals of the node's own clients.
+	if (!flow->from_node)
+		report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_NO_ENDPOINTS);
 	return STATUS_OK;
 }
 
@@ -137,7 +179,7 @@ GLOBAL enum status branch(struct __sk_buff *skb, const struct flow *trunk, struc
 		return STATUS_FULL;
 	flow->branch = true;
 	flow->stage = STAGE_SPLICED;
-	flow->target = trunk->target;
+	flow->target = (struct target){.port_id = trunk->target.port_id, .set = trunk->target.set};
 	flow->from_node = flow->dials_from_node = trunk->from_node;
 	flow->captures[CLIENT] = trunk->captures[CLIENT];
 	call->slot = flow->slot;
@@ -162,16 +204,14 @@ INLINE enum status splice(struct flow_entry *entry, const struct call *call)
 		// The tuple is that of Go's own connection to the endpoint, which `sluice flows` shows.
 		flow->legs[TRANSLATED] = call->tuple;
 		flow->target.endpoint = call->decision.target.endpoint;
+		aim(&flow->target, &call->decision.target.endpoint);
 		flow->stage = STAGE_SPLICED;
 		return STATUS_OK;
 	}
 	bpf_spin_lock(&entry->lock);
 	ready = flow->carrier == CARRIER_RELAY && flow->stage == STAGE_ANSWERED;
-	if (ready) {
-		splice_side(flow, CLIENT);
-		splice_side(flow, ENDPOINT);
-		flow->stage = STAGE_SPLICED;
-	}
+	if (ready)
+		splice_flow(flow);
 	bpf_spin_unlock(&entry->lock);
 	return ready ? STATUS_OK : STATUS_NO_FLOW;
 }
@@ -184,7 +224,8 @@ INLINE enum status release(struct flow *flow, const struct call *call)
 		return STATUS_OK;
 	if (flow->carrier != CARRIER_RELAY || flow->stage == STAGE_SPLICED || flow->dials_from_node)
 		return STATUS_NO_FLOW;
-	return go_direct(flow, call->decision.reason) ? STATUS_OK : STATUS_NO_ENDPOINT;
+	leave_relay(flow, call->decision.reason);
+	return ensure_endpoint(flow) ? STATUS_OK : STATUS_NO_ENDPOINT;
 }
 
 INLINE bool needs_reopening(struct flow *flow, bool side)
@@ -270,6 +311,9 @@ INLINE enum status act_on_flow(struct __sk_buff *skb, struct call *call)
 	switch (call->operation) {
 	case OP_CONNECT:
 		return connect(skb, call);
+	case OP_HOLD:
+	case OP_GIVE_UP:
+		return hold(skb, call, call->operation == OP_GIVE_UP);
 	case OP_BRANCH:
 		return branch(skb, flow, call);
 	case OP_SPLICE:
@@ -292,19 +336,18 @@ INLINE enum status act_on_flow(struct __sk_buff *skb, struct call *call)
 	return STATUS_INVALID;
 }
 
-GLOBAL enum status explain(struct __sk_buff *skb, struct call *call)
+GLOBAL enum verdict explain(struct __sk_buff *skb, struct call *call)
 {
 	struct packet p = {};
 
 	if (!call)
-		return STATUS_INVALID;
+		return VERDICT_PASS;
 	p.tuple = call->tuple;
 	p.ipv6 = is_ipv6(&p.tuple.dst);
 	p.egress = !call->ifindex;
 	p.link_flags = flags_of_link(call->ifindex);
 	call->decision.hypothetical = true;
-	decide(skb, &p, &call->decision);
-	return STATUS_OK;
+	return decide(skb, &p, &call->decision);
 }
 
 INLINE enum status find(struct call *call)
@@ -338,8 +381,14 @@ INLINE enum status perform(struct __sk_buff *skb, struct call *call)
 		sweep_slots(&call->sweep);
 		call->slot = call->sweep.next - 1;
 		return STATUS_OK;
+	case OP_DRAW:
+		// The call may name an endpoint that has just failed the flow.
+		aim(target, &target->endpoint);
+		return pick(target, &call->tuple.src, FOR_RELAY) ? STATUS_OK : STATUS_NO_ENDPOINT;
 	case OP_EXPLAIN:
-		return explain(skb, call);
+		if (explain(skb, call) >= VERDICT_RELAY)
+			pick(target, &call->tuple.src, FOR_EXPLANATION);
+		return STATUS_OK;
 	}
 	return act_on_flow(skb, call);
 }
@@ -356,8 +405,10 @@ int sluice_control(struct __sk_buff *skb)
 		return STATUS_INVALID;
 	status = perform(skb, &call);
 	entry = entry_at(call.slot);
-	if (entry)
+	if (entry) {
+		mind_load(&entry->flow);
 		bpf_skb_store_bytes(skb, offsetof(struct message, flow), &entry->flow, sizeof(entry->flow), 0);
+	}
 	if (bpf_skb_store_bytes(skb, offsetof(struct message, call), &call, sizeof(call), 0))
 		return STATUS_INVALID;
 	return status;

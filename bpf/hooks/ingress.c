@@ -74,6 +74,8 @@ INLINE enum action from_relay_as_client(struct __sk_buff *skb, struct packet *p,
 {
 	if (!flow->from_node && is_spliced(flow))
 		try_bypass(skb, p, flow);
+	if (needs_lowering(p, flow) && !lower_syn(skb, p, flow))
+		return DROP;
 	return send_to_netfilter(skb, p, flow);
 }
 
@@ -85,6 +87,10 @@ int sluice_ingress(struct __sk_buff *skb)
 	enum action action;
 	struct flow *flow;
 
+	if (take_note(skb, NOTE_REFUSED)) {
+		skb->priority = TAG_REFUSE;
+		return NEXT;
+	}
 	take_tag(skb);
 	take_note(skb, NOTE_PROBE);
 	take_note(skb, NOTE_KNOWN);

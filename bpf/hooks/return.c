@@ -52,6 +52,7 @@ int sluice_return(struct __sk_buff *skb)
 	flow = find_flow(&p.tuple, &p.place);
 	if (!flow || (!flow->branch && !relay_speaks(skb, &p)))
 		return DROP;
+	mind_load(flow);
 	if (!skips_netfilter(skb, &p, flow))
 		return resume(skb, flow, p.place.from);
 	if (!set_tos_and_ttl(skb, p.tos, p.ttl) || !translate(skb, &p, flow))

@@ -24,11 +24,12 @@
 		__type(value, value_type);                 \
 	} name SEC(".maps")
 
+// As a local, this key would take stack in nearly every function.
+static const __u32 first_index;
+
 INLINE void *only_entry(void *array)
 {
-	__u32 first = 0;
-
-	return bpf_map_lookup_elem(array, &first);
+	return bpf_map_lookup_elem(array, &first_index);
 }
 
 // A hash map pays for all its buckets at once. So the tables of Services start

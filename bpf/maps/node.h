@@ -25,7 +25,9 @@ struct settings {
 	bool socket_rules;
 	// Programs of format 1 still have flows.
 	bool has_format1;
-	__u8 unused[3];
+	// Which of the counts in the map loads are the present ones.
+	__u8 load_era;
+	__u8 unused[2];
 };
 
 MAP(settings, BPF_MAP_TYPE_ARRAY, __u32, struct settings, 1);

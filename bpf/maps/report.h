@@ -43,6 +43,8 @@ enum reason {
 	// Sent direct although the lane is the relay.
 	REASON_BUSY,
 	REASON_RELAY_BEHIND,
+	// Refused, because only the relay can send a PROXY header.
+	REASON_NEEDS_RELAY,
 	MOST_REASONS = 32,
 };
 

@@ -20,7 +20,8 @@ struct frontend {
 
 GROWING_MAP(frontends, struct frontend_key, struct frontend);
 
-enum endpoint_set { SET_CLUSTER, SET_LOCAL };
+// The spare set holds the ready endpoints that topology hints keep out of the cluster set.
+enum endpoint_set { SET_CLUSTER, SET_LOCAL, SET_SPARE, SETS };
 
 // One port of one Service in one family.
 struct service {
@@ -38,9 +39,11 @@ struct service {
 	bool adaptive;
 	// The relay reads the port's traffic as DNS.
 	bool dns;
+	// The port has an entry in the map balancings.
+	bool has_balancing;
 	// The rest is for operators. A longer name is cut, which keeps an entry within 256 bytes of kernel memory.
 	__u8 lane_reason, protocol, family;
-	__u8 name[145];
+	__u8 name[144];
 };
 
 GROWING_MAP(services, __u64, struct service);
@@ -73,7 +76,9 @@ struct member {
 	// clients avoid it, and whether single clients may be avoiding it.
 	__u64 answered_at, shunned_until;
 	bool doubted;
-	__u8 unused[7];
+	bool spare;
+	__u16 weight;
+	__u8 unused[4];
 	// The nftables table knows the endpoint by this number.
 	__u32 number;
 	bool in_set[2];
@@ -91,6 +96,11 @@ INLINE struct member *find_member(__u64 port_id, const union address *address, _
 	return find_in(&members_holder, &key);
 }
 
+INLINE bool is_in_set(const struct member *member, enum endpoint_set set)
+{
+	return set == SET_SPARE ? member->spare : member->in_set[set & 1];
+}
+
 // What a flow is sent to: a Service port, the set that its traffic policy allows, and one endpoint.
 struct target {
 	__u64 port_id;
@@ -98,7 +108,12 @@ struct target {
 	// The endpoint's number, or zero while there is no endpoint.
 	__u32 number;
 	__u8 set;
-	__u8 unused[7];
+	// The endpoint is to get a PROXY header of this version, or none if it is zero. Go gives the header's size.
+	__u8 proxy_version, proxy_size;
+	// The port's algorithm needs to know how many flows each endpoint has open.
+	bool counts_load;
+	// The key under which the flow is counted in the map loads, or zero.
+	__u32 load_key;
 };
 
 INLINE struct member *member_of(const struct target *target)

@@ -25,6 +25,19 @@ INLINE void splice_side(struct flow *flow, bool side)
 	flow->sides[!side].relay.flags |= STREAM_ACKS;
 }
 
+// splice_flow starts the records of both sides. A PROXY header counts as bytes of the client's
+// that are yet to be delivered, so no hand-off can come before it.
+INLINE void splice_flow(struct flow *flow)
+{
+	struct half *endpoint = &flow->sides[ENDPOINT];
+
+	splice_side(flow, CLIENT);
+	splice_side(flow, ENDPOINT);
+	endpoint->peer.acked -= flow->target.proxy_size;
+	endpoint->relay.end -= flow->target.proxy_size;
+	flow->stage = STAGE_SPLICED;
+}
+
 // obstacle returns what keeps the connection in the relay for good, or OUTCOME_WAITING.
 INLINE enum outcome obstacle(const struct flow *flow)
 {
@@ -59,12 +72,14 @@ INLINE bool is_throttled(const struct flow *flow, bool side)
 }
 
 // ends_handshake is true of the client's answer to the SYN-ACK, while the endpoint may still wait for it.
+// A PROXY header takes that answer's place.
 INLINE bool ends_handshake(const struct packet *p, const struct flow *flow)
 {
 	const struct stream *client = &flow->sides[CLIENT].peer, *endpoint = &flow->sides[ENDPOINT].peer;
 
-	return p->place.from == CLIENT && p->flags == TCP_ACK && p->length == p->tcp_length &&
-	       p->seq == client->isn + 1 && p->ack == endpoint->isn + 1 && endpoint->end == p->ack;
+	return p->place.from == CLIENT && !flow->target.proxy_size && p->flags == TCP_ACK &&
+	       p->length == p->tcp_length && p->seq == client->isn + 1 && p->ack == endpoint->isn + 1 &&
+	       endpoint->end == p->ack;
 }
 
 // is_for_socket reports whether a peer's segment is for the relay's socket, or else for the other peer.
@@ -73,7 +88,7 @@ INLINE bool is_for_socket(const struct packet *p, struct flow *flow, bool side)
 	// The peers repeat a lost part of their handshake among themselves. An endpoint that
 	// answers with a new sequence number has left the sockets behind.
 	if (p->flags & TCP_SYN) {
-		if (side == ENDPOINT && p->ack == flow->sides[CLIENT].peer.isn + 1 &&
+		if (side == ENDPOINT && !flow->target.proxy_size && p->ack == flow->sides[CLIENT].peer.isn + 1 &&
 		    p->seq != flow->sides[ENDPOINT].peer.isn && !(flow->sides[CLIENT].peer.flags & STREAM_ACKS))
 			flow->carrier = CARRIER_HANDOFF;
 		return false;

@@ -13,6 +13,7 @@
 #include "../flow/table.h"
 #include "../flow/track.h"
 #include "detour.h"
+#include "proxy.h"
 #include "sockets.h"
 
 enum event_kind {
@@ -62,18 +63,28 @@ GLOBAL bool tell_relay(struct __sk_buff *skb, const struct packet *p, const stru
 // A SYN that comes again sooner than this is a duplicate, not a sign of silence.
 #define SHORTEST_TIMEOUT_MS 500
 
-// go_direct takes a flow that Go has not spliced out of the relay lane. It reports
-// whether the flow has an endpoint.
-GLOBAL bool go_direct(struct flow *flow, enum reason reason)
+// leave_relay takes a flow that Go has not spliced out of the relay lane. One that needs a PROXY
+// header cannot go direct. It ends instead, and the client's next SYN begins a new flow.
+GLOBAL int leave_relay(struct flow *flow, enum reason reason)
 {
 	if (!flow)
-		return false;
+		return 0;
+	if (flow->target.proxy_version) {
+		flow->ended = true;
+		return report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_NEEDS_RELAY);
+	}
 	flow->carrier = CARRIER_DIRECT;
 	if (reason && !flow->rescued) {
 		COUNT(flows[CARRIER_DIRECT], 1);
 		COUNT(reasons[reason % MOST_REASONS], 1);
 	}
-	return flow->target.number || pick(&flow->target, &flow->legs[ORIGINAL].src);
+	return 0;
+}
+
+// ensure_endpoint picks for a flow that has left the relay without an endpoint. It reports whether the flow can go on.
+INLINE bool ensure_endpoint(struct flow *flow)
+{
+	return !flow->ended && (flow->target.number || pick(&flow->target, &flow->legs[ORIGINAL].src, FOR_FLOW));
 }
 
 // is_bare_segment reports whether Go can pass a SYN or SYN-ACK on from its TCP header alone.
@@ -88,17 +99,26 @@ INLINE bool can_relay_segment(const struct packet *p, const struct options *o)
 }
 
 // What becomes of a segment in a handshake.
-enum step { STEP_PASS, STEP_HOLD };
+enum step { STEP_PASS, STEP_HOLD, STEP_REFUSE };
+
+// step_without_relay is for a segment whose flow has just left the relay.
+INLINE enum step step_without_relay(const struct flow *flow)
+{
+	return flow->ended ? STEP_HOLD : STEP_PASS;
+}
 
 INLINE enum step client_sends_syn(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	bool first = !flow->sides[CLIENT].peer.flags;
 	struct options o;
 
+	if (flow->stage == STAGE_REFUSED)
+		return STEP_REFUSE;
 	read_options(skb, p, &o);
+	// If the flow cannot go direct, the client will soon try again without Fast Open's data or MPTCP's option.
 	if (first && !is_localhost(flow) && !can_relay_segment(p, &o)) {
-		go_direct(flow, REASON_END_TO_END);
-		return STEP_PASS;
+		leave_relay(flow, REASON_END_TO_END);
+		return step_without_relay(flow);
 	}
 	if (first) {
 		note_syn(&flow->sides[CLIENT].peer, p);
@@ -112,12 +132,16 @@ INLINE enum step client_sends_syn(struct __sk_buff *skb, const struct packet *p,
 		tell_relay(skb, p, flow, EVENT_SYN);
 		return STEP_HOLD;
 	}
-	if (flow->rescued)
+	if (!flow->rescued)
+		decline_ecn(skb, p);
+	if (!first && flow->stage != STAGE_HELD)
 		return STEP_PASS;
-	decline_ecn(skb, p);
-	if (first && !tell_relay(skb, p, flow, EVENT_SYN))
-		go_direct(flow, REASON_TOO_MANY_HELD);
-	return flow->carrier == CARRIER_RELAY && flow->stage == STAGE_HELD ? STEP_HOLD : STEP_PASS;
+	// The copies of a held SYN are reported too, for a daemon that has restarted meanwhile.
+	if (!first)
+		begin_waiting(flow);
+	if (!tell_relay(skb, p, flow, EVENT_SYN) && first)
+		leave_relay(flow, REASON_TOO_MANY_HELD);
+	return flow->carrier == CARRIER_RELAY && flow->stage == STAGE_HELD ? STEP_HOLD : step_without_relay(flow);
 }
 
 // is_refusal reports whether a packet from the endpoint's side makes the client's connect() fail.
@@ -151,8 +175,6 @@ GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 	if (!entry)
 		return STEP_PASS;
 	flow = &entry->flow;
-	if (is_of_earlier_attempt(skb, flow))
-		return STEP_HOLD;
 	read_options(skb, p, &o);
 	bpf_spin_lock(&entry->lock);
 	first = flow->stage == STAGE_DIALING;
@@ -176,6 +198,10 @@ GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 	if (!(p->link_flags & LINK_LOOPBACK) && can_relay_segment(p, &o) && !has_tunnel_key(skb) &&
 	    tell_relay(skb, p, flow, EVENT_SYN_ACK))
 		return STEP_HOLD;
+	if (flow->target.proxy_version) {
+		leave_relay(flow, REASON_NONE);
+		return STEP_HOLD;
+	}
 	flow->carrier = CARRIER_HANDOFF;
 	COUNT(flows[CARRIER_HANDOFF], 1);
 	tell_relay(skb, p, flow, EVENT_TAKEN);
@@ -189,14 +215,17 @@ GLOBAL enum step shake_hands(struct __sk_buff *skb, const struct packet *p, stru
 		return STEP_PASS;
 	if (p->place.from == CLIENT)
 		return is_syn(p) ? client_sends_syn(skb, p, flow) : STEP_PASS;
-	if (is_localhost(flow) || flow->stage == STAGE_HELD)
+	if (is_localhost(flow) || flow->stage == STAGE_REFUSED)
 		return STEP_PASS;
+	// A held flow may have been at an endpoint before, whose late refusal must not reach the client.
+	if (flow->stage == STAGE_HELD)
+		return flow->attempt ? STEP_HOLD : STEP_PASS;
 	if (!relay_is_running(p->ipv6) || (flow->stage == STAGE_ANSWERED && after(now_ms(), flow->deadline))) {
-		go_direct(flow, REASON_RELAY_CLOSED);
-		return STEP_PASS;
+		leave_relay(flow, REASON_RELAY_CLOSED);
+		return step_without_relay(flow);
 	}
 	if (is_syn_ack(p) && p->ack == flow->sides[CLIENT].peer.isn + 1)
-		return endpoint_accepts(skb, p);
+		return is_of_earlier_attempt(skb, flow) ? STEP_HOLD : endpoint_accepts(skb, p);
 	if (flow->stage != STAGE_DIALING || !is_refusal(p, flow))
 		return STEP_PASS;
 	if (tell_relay(skb, p, flow, EVENT_REFUSED) && !flow->last_attempt)

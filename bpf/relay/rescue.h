@@ -44,13 +44,12 @@ INLINE bool awaits_answer(const struct flow *flow)
 	return flow->carrier == CARRIER_DIRECT && flow->stage == STAGE_HELD && !flow->answered && !flow->retries;
 }
 
-// rescue gives Go the handshake of a recent connection, if that waits for an answer and has
-// another endpoint to try. It reports whether it did.
+// rescue gives Go the handshake of a recent connection, if that waits for an answer and has a
+// second chance. It reports whether it did.
 GLOBAL bool rescue(__u32 index)
 {
 	struct recent *recent = recent_at(index);
 	struct flow_entry *entry = recent && recent->header_size ? entry_at(recent->slot) : NULL;
-	struct service *service;
 	struct event *event;
 	struct flow *flow;
 	bool taken;
@@ -58,9 +57,7 @@ GLOBAL bool rescue(__u32 index)
 	if (!entry || entry->flow.generation != recent->generation || !awaits_answer(&entry->flow))
 		return false;
 	flow = &entry->flow;
-	service = find_service(flow->target.port_id);
-	if (!service || service->set_size[flow->target.set & 1] < 2 ||
-	    !relay_is_open(is_ipv6(&flow->legs[ORIGINAL].src)))
+	if (!has_second_chance(&flow->target) || !relay_is_open(is_ipv6(&flow->legs[ORIGINAL].src)))
 		return false;
 	event = bpf_ringbuf_reserve(&handshakes, sizeof(*event), 0);
 	if (!event)

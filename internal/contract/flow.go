@@ -38,6 +38,10 @@ type Flow struct {
 	FromNode bool
 	// Rescued is true of a direct flow whose handshake alone the relay sees through.
 	Rescued bool
+	// Held is true while the client's SYN is kept back, and is on its way to no endpoint.
+	Held bool
+	// Proxy is the version of the PROXY header that the endpoint is to get.
+	Proxy model.ProxyVersion
 	// InKernel is true once eBPF carries the flow.
 	InKernel bool
 	// Link is the ifindex of the link on which the client's packets are captured.

@@ -14,6 +14,12 @@ type Handshakes interface {
 	NextHandshake(event *Handshake) bool
 	// Dial gives the flow an endpoint in place of any that it had, and sends the client's SYN there.
 	Dial(id FlowID, syn *Header, attempt Attempt) (Flow, error)
+	// Hold takes the flow's endpoint away, and keeps the client's SYN back for so long.
+	Hold(id FlowID, duration time.Duration) (Flow, error)
+	// GiveUp has the node refuse the client's SYN, as it does for a Service without endpoints.
+	GiveUp(id FlowID, syn *Header) error
+	// ClientConfirmed reports whether the client of a spliced connection has acknowledged the SYN-ACK.
+	ClientConfirmed(id FlowID) (bool, error)
 	// Splice sends the peers' segments to the relay's sockets from now on, and passes the
 	// endpoint's SYN-ACK to the client.
 	Splice(id FlowID, synAck *Header) error
@@ -70,6 +76,8 @@ type Handshake struct {
 	Flow Flow
 	// Waited is how long ago the client's SYN came, for Opened and Rescued.
 	Waited time.Duration
+	// Age is how long ago the client's first SYN came.
+	Age time.Duration
 	// Header is that of the SYN or the SYN-ACK.
 	Header Header
 	// Client and Endpoint are what each peer announced in its SYN, as far as it has sent one.
@@ -97,6 +105,8 @@ type Attempt struct {
 	Timeout time.Duration
 	// Last lets the client hear the endpoint's refusal.
 	Last bool
+	// ProxySize is the length of the flow's PROXY header, for which the SYN's sequence number must leave room.
+	ProxySize uint8
 }
 
 // Diversion is why a flow of the relay lane goes direct.

@@ -103,6 +103,8 @@ type Config struct {
 	Loops int
 	// PerService fills Stats.Services.
 	PerService bool
+	// NeedPods is told now and then of a Service whose connections are being held. It may be nil, and must not block.
+	NeedPods func(model.ServiceName)
 }
 
 // LevelFlow is the level of per-flow logs, which is -v=3.

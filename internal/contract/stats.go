@@ -8,7 +8,7 @@ import (
 
 // Stats are the relay's figures since the process started. Fields of type
 // uint64 only grow, and fields of type int are gauges. Every map but Services
-// has a small fixed set of keys, all of them always present.
+// and Held has a small fixed set of keys, all of them always present.
 type Stats struct {
 	// LaneOpen is false while the relay is stopped or can take no more.
 	LaneOpen bool
@@ -37,6 +37,10 @@ type Stats struct {
 	Buffered  int
 	DNS       DNSStats
 	Localhost map[model.Family]Localhost
+	// Held counts the connections that wait for an endpoint now, for each Service that has any.
+	// HoldsServed and HoldsFailed count those that have waited, by how that ended.
+	Held                     map[model.ServiceName]int
+	HoldsServed, HoldsFailed uint64
 	// Services is nil unless Config.PerService is set.
 	Services map[model.ServiceName]ServiceTraffic
 }

@@ -80,6 +80,13 @@ type Avoidance interface {
 	Avoid(port model.PortID, endpoint netip.AddrPort, client netip.Addr, duration time.Duration)
 }
 
+// Algorithms lets the relay use the direct lane's balancing, and so share its turns and its counts of open flows.
+type Algorithms interface {
+	// Draw returns an endpoint of the set by the port's algorithm, weights and slow start. It returns the
+	// failed one, which may be the zero value, only if it finds no other. It is safe for concurrent use.
+	Draw(port model.PortID, set model.Set, client netip.Addr, failed netip.AddrPort) (netip.AddrPort, bool)
+}
+
 // Sockets are the descriptors that eBPF delivers one family's traffic to.
 type Sockets struct {
 	// Listener accepts the TCP clients of localhost NodePorts.
@@ -114,5 +121,6 @@ type Kernel interface {
 	Handshakes
 	Pins
 	Avoidance
+	Algorithms
 	Steering
 }

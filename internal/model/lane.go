@@ -17,10 +17,11 @@ type LaneReason string
 
 // The reasons, strongest first.
 const (
-	ReasonProtocol   LaneReason = "protocol"        // SCTP has no relay
-	ReasonNode       LaneReason = "node-annotation" // the emergency switch
-	ReasonAnnotation LaneReason = "annotation"      // the Service asks for it
-	ReasonDefault    LaneReason = "default"
+	ReasonProtocol    LaneReason = "protocol"        // SCTP has no relay
+	ReasonProxyHeader LaneReason = "proxy-protocol"  // only Go can send the header
+	ReasonNode        LaneReason = "node-annotation" // the emergency switch
+	ReasonAnnotation  LaneReason = "annotation"      // the Service asks for it
+	ReasonDefault     LaneReason = "default"
 )
 
 // ReasonBusy is the reason that the kernel gives while an adaptive port's new flows go direct.

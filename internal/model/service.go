@@ -25,6 +25,8 @@ type Service struct {
 	Foreign []netip.Addr
 	// HealthCheckPort is the healthCheckNodePort, or 0.
 	HealthCheckPort uint16
+	// UID is set only if the Service holds connections, which raises Events on it.
+	UID string
 	// Headless and ExternalName describe the Services that only DNS serves. They have no ports.
 	Headless     bool
 	ExternalName string
@@ -80,7 +82,8 @@ type Port struct {
 	// Adaptive lets the new flows of a relayed port go direct while it is busy.
 	Adaptive bool
 	// DNS is true when the relay should understand the port's traffic as DNS.
-	DNS bool
+	DNS       bool
+	Balancing Balancing
 }
 
 // Endpoint returns the port's endpoint at addr.
@@ -130,13 +133,19 @@ type Frontend struct {
 // Set names the endpoints that a traffic policy picks from.
 type Set uint8
 
-// The two sets of a port.
+// The sets of a port.
 const (
 	ClusterSet Set = iota
 	LocalSet
+	// SpareSet holds the ready endpoints that topology hints keep out of ClusterSet. No policy names
+	// it: a flow of ClusterSet spills into it when all of that set's endpoints are failing.
+	SpareSet
 )
 
-func (s Set) String() string { return [...]string{"Cluster", "Local"}[s] }
+// Sets returns every Set, in order.
+func Sets() [3]Set { return [...]Set{ClusterSet, LocalSet, SpareSet} }
+
+func (s Set) String() string { return [...]string{"Cluster", "Local", "Spare"}[s] }
 
 // Endpoint is an address and port that serves a Service.
 type Endpoint struct {
@@ -148,17 +157,17 @@ type Endpoint struct {
 	// Elsewhere is true when it is known to run on another node. An endpoint
 	// whose slice names no node is neither OnNode nor Elsewhere.
 	Elsewhere bool
-	// InCluster and InLocal say whether new flows of that set may pick it.
-	InCluster, InLocal bool
+	// These say whether new flows of each set may pick it.
+	InCluster, InLocal, InSpare bool
+	// Weight is its share of new flows, against the others'. With 0 it is in no set.
+	Weight uint16
 }
 
 // In reports whether new flows that pick from set may go to the endpoint.
-func (e Endpoint) In(set Set) bool {
-	if set == LocalSet {
-		return e.InLocal
-	}
-	return e.InCluster
-}
+func (e Endpoint) In(set Set) bool { return [...]bool{e.InCluster, e.InLocal, e.InSpare}[set] }
+
+// TakesFlows reports whether the endpoint is in any set.
+func (e Endpoint) TakesFlows() bool { return e.InCluster || e.InLocal || e.InSpare }
 
 // KeepsFlows reports whether the UDP flows that it has may stay with it.
 func (e Endpoint) KeepsFlows() bool { return e.Ready || e.Serving }

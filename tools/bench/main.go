@@ -20,7 +20,7 @@ import (
 )
 
 var (
-	suiteNames = flag.String("suites", "traffic,paths,dns,scale", "the suites to run")
+	suiteNames = flag.String("suites", "traffic,paths,dns,balancing,scale", "the suites to run")
 	tables     = pattern("tables", "run only the tables whose names match this `regexp`")
 	only       = pattern("contenders", "run only the contenders whose names match this `regexp`")
 	rounds     = flag.Int("rounds", 3, "how many times to measure everything")
@@ -41,7 +41,8 @@ func pattern(name, usage string) *regexp.Regexp {
 }
 
 var suites = map[string]func(lab.TB, *results.Results){
-	"traffic": measureTraffic, "paths": measurePaths, "dns": measureDNS, "scale": measureScale, "cluster": measureCluster,
+	"traffic": measureTraffic, "paths": measurePaths, "dns": measureDNS, "balancing": measureBalancing,
+	"scale": measureScale, "cluster": measureCluster,
 }
 
 func main() {

@@ -23,8 +23,11 @@ type Port struct {
 	// slowHandshake is the longest of the recent handshakes, in nanoseconds. It fades with each new one.
 	slowHandshake atomic.Int64
 
-	mu      sync.Mutex
-	members [2][]netip.AddrPort // by set; built on first use, as most ports never see a flow
+	mu sync.Mutex
+	// members is by set. It is built on first use, as most ports never see a flow.
+	members *[3][]netip.AddrPort
+	// isEven is true if each member of a set has the same chance. It is valid with members.
+	isEven  bool
 	failing map[netip.AddrPort]*health
 }
 
@@ -69,7 +72,7 @@ func (p *Port) update(spec *model.Port) {
 		return !found
 	}
 	before := p.spec.Swap(spec)
-	p.members = [2][]netip.AddrPort{}
+	p.members = nil
 	maps.DeleteFunc(p.failing, func(addr netip.AddrPort, _ *health) bool { return left(addr) })
 	if before != nil && slices.ContainsFunc(before.Endpoints, func(e model.Endpoint) bool { return left(e.Addr) }) {
 		p.registry.departures.Add(1)
@@ -86,7 +89,7 @@ type Choice struct {
 }
 
 // Pick chooses a member of the set that has not been tried, and pins the client
-// to it if the port has affinity. Skipped endpoints come after all others.
+// to it if the port has affinity. The spare endpoints come after the set's own, and skipped ones after all others.
 func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (Choice, bool) {
 	if p == nil {
 		return Choice{}, false
@@ -95,18 +98,11 @@ func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, no
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	spec := p.Spec()
-	if p.members[set] == nil {
-		p.members[set] = spec.Members(set)
+	field, left := p.bestCandidates(set, client, tried, now)
+	if left == 0 {
+		return Choice{}, false
 	}
-	field := candidates{port: p, members: p.members[set], tried: tried, client: client, now: now}
-	count := field.countUpToTwo()
-	if count == 0 {
-		field.admitSkipped = true
-		if count = field.countUpToTwo(); count == 0 {
-			return Choice{}, false
-		}
-	}
-	choice := Choice{Last: count == 1}
+	choice := Choice{Last: left == 1}
 	if spec.Affinity > 0 {
 		choice.Endpoint, choice.Pinned = p.pickPinned(&field, client)
 	} else {
@@ -114,6 +110,41 @@ func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, no
 	}
 	p.beginTrial(choice.Endpoint, client, now)
 	return choice, true
+}
+
+// bestCandidates returns the most promising endpoints that have not been tried. It also counts,
+// as far as two, those that are left to try without turning to a skipped one.
+func (p *Port) bestCandidates(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (candidates, int) {
+	p.listMembers()
+	own := candidates{port: p, set: set, members: p.members[set], tried: tried, client: client, now: now}
+	spare := own
+	spare.set, spare.members = model.SpareSet, nil
+	if set == model.ClusterSet {
+		spare.members = p.members[model.SpareSet]
+	}
+	for _, admitSkipped := range [...]bool{false, true} {
+		own.admitSkipped, spare.admitSkipped = admitSkipped, admitSkipped
+		ofOwn, ofSpare := own.countUpToTwo(), spare.countUpToTwo()
+		if ofOwn > 0 {
+			return own, ofOwn + ofSpare
+		}
+		if ofSpare > 0 {
+			return spare, ofSpare
+		}
+	}
+	return own, 0
+}
+
+func (p *Port) listMembers() {
+	if p.members != nil {
+		return
+	}
+	spec := p.Spec()
+	p.members = new([3][]netip.AddrPort)
+	for _, set := range model.Sets() {
+		p.members[set] = spec.Members(set)
+	}
+	p.isEven = spec.Balancing.Algorithm == model.Random && spec.Balancing.SlowStart == 0 && !spec.IsWeighted()
 }
 
 func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.AddrPort, pinned bool) {
@@ -130,6 +161,7 @@ func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.
 // candidates are the endpoints that one pick may return.
 type candidates struct {
 	port           *Port
+	set            model.Set
 	members, tried []netip.AddrPort
 	client         netip.Addr
 	now            time.Time
@@ -155,8 +187,27 @@ func (c *candidates) countUpToTwo() int {
 	return count
 }
 
-// draw returns each candidate with the same probability. There must be one.
+// draw returns one of the candidates. There must be one.
 func (c *candidates) draw() netip.AddrPort {
+	if c.port.isEven {
+		return c.drawEvenly()
+	}
+	var failed netip.AddrPort
+	if len(c.tried) > 0 {
+		failed = c.tried[len(c.tried)-1]
+	}
+	// The kernel knows only of the flow's last failure, and hears of a change just after the relay does.
+	for range 4 {
+		drawn, found := c.port.registry.kernel.Draw(c.port.id, c.set, c.client, failed)
+		if found && c.has(drawn) {
+			return drawn
+		}
+	}
+	return c.drawEvenly()
+}
+
+// drawEvenly returns each candidate with the same probability.
+func (c *candidates) drawEvenly() netip.AddrPort {
 	// A few blind draws nearly always hit, and spare a large Service the scan.
 	for range 4 {
 		if member := c.members[rand.IntN(len(c.members))]; c.admits(member) {

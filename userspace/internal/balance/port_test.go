@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
@@ -19,6 +20,7 @@ var (
 
 // fakeKernel has room for one pin, and writes down which clients are to avoid which endpoints.
 type fakeKernel struct {
+	contract.Algorithms
 	pin     netip.AddrPort
 	avoided map[netip.AddrPort][]netip.Addr
 }

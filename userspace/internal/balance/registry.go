@@ -1,5 +1,5 @@
-// Package balance chooses endpoints: at random within the traffic policy's set,
-// by ClientIP affinity, and around those that keep failing.
+// Package balance chooses endpoints: within the traffic policy's set, by ClientIP affinity, around those
+// that keep failing, and then at random or by the port's algorithm.
 package balance
 
 import (
@@ -22,6 +22,7 @@ const changesLoggedAtOnce = 20
 type Kernel interface {
 	contract.Pins
 	contract.Avoidance
+	contract.Algorithms
 }
 
 // Registry holds the Service ports. It is safe for concurrent use.

@@ -36,6 +36,8 @@ type conn struct {
 	flush progress
 	// probed is true once the sockets send keepalives, which most connections do not live to need.
 	probed bool
+	// unconfirmed is true while a PROXY header waits for the end of the client's handshake.
+	unconfirmed bool
 	// suspicion is set while the endpoint is no longer in its Service.
 	suspicion *poll.Timer
 }
@@ -114,7 +116,11 @@ func (s *side) noteFault(errno unix.Errno) {
 func (c *conn) Due() {
 	switch c.phase {
 	case copying:
-		c.mature()
+		if c.unconfirmed {
+			c.pollConfirmation()
+		} else {
+			c.mature()
+		}
 	case flushing:
 		c.checkFlush()
 	case ended:

@@ -21,6 +21,9 @@ const (
 
 // advance moves what can be moved, and ends the connection if that was all.
 func (c *conn) advance() {
+	if !c.isConfirmed() {
+		return
+	}
 	c.client.pump()
 	c.endpoint.pump()
 	switch {

@@ -37,6 +37,7 @@ type dialer struct {
 	// acceptTimer is set while the dialer leaves localhost connections in the backlog.
 	acceptTimer poll.Timer
 	rescueTimer poll.Timer
+	holds       holds
 }
 
 // dial is a connection that no endpoint has accepted yet.
@@ -46,10 +47,14 @@ type dial struct {
 	port   *balance.Port
 	syn    contract.Header
 	// tried holds the endpoints that have failed, and last says that the present one is the last.
-	tried  []netip.AddrPort
-	last   bool
-	dialed time.Time
-	timer  poll.Timer
+	tried []netip.AddrPort
+	last  bool
+	// opened is when the client's first SYN came, and dialed when the present attempt began.
+	opened, dialed time.Time
+	timer          poll.Timer
+	// room is nil unless the port holds connections. parked is true while this one is held, and waited if it has been.
+	room           *waitingRoom
+	parked, waited bool
 	// socket and admitted are for a localhost NodePort.
 	socket   sock.FD
 	admitted bool
@@ -59,6 +64,7 @@ func newDialer(w *worker) *dialer {
 	r := &dialer{worker: w, dials: map[contract.FlowID]*dial{}, ofClient: map[netip.Addr]int{}}
 	r.acceptTimer.Alarm = poll.AlarmFunc(r.resumeAccepting)
 	r.rescueTimer.Alarm = poll.AlarmFunc(r.rescueOverdue)
+	r.initHolds()
 	return r
 }
 
@@ -92,7 +98,7 @@ func (r *dialer) handle(event *contract.Handshake) {
 			r.open(event)
 		}
 	case contract.Refused:
-		if d != nil && d.flow.Attempt == event.Flow.Attempt {
+		if d != nil && !d.parked && d.flow.Attempt == event.Flow.Attempt {
 			d.refused(unix.ECONNREFUSED)
 		}
 	case contract.Accepted:
@@ -114,12 +120,12 @@ func (r *dialer) open(event *contract.Handshake) {
 	if flow.IsLocalhost() {
 		// It cannot go direct. Its client will send the SYN again.
 		if !crowded {
-			r.add(flow, &event.Header).beginOnNode()
+			r.add(flow, &event.Header, event.Age).beginOnNode()
 		}
 		return
 	}
 	// Such a SYN has been sent on already, by netfilter's choice or by eBPF's.
-	sent := flow.FromNode || flow.Rescued
+	sent := (flow.FromNode || flow.Rescued) && !flow.Held
 	if crowded {
 		held := &event.Header
 		if sent {
@@ -128,7 +134,7 @@ func (r *dialer) open(event *contract.Handshake) {
 		_ = r.config.Kernel.SendDirect(flow.ID, held, contract.TooManyHeld) // or the flow has gone
 		return
 	}
-	d := r.add(flow, &event.Header)
+	d := r.add(flow, &event.Header, event.Age)
 	if !flow.Rescued {
 		r.meter.Flow(d.port.Traffic(), flow.Frontend)
 	}
@@ -155,11 +161,15 @@ func (d *dial) follow(waited time.Duration) {
 	r.loop.At(&d.timer, d.dialed.Add(d.timeout(balance.Choice{Last: d.last, Pinned: d.port.Spec().Affinity > 0})))
 }
 
-func (r *dialer) add(flow *contract.Flow, syn *contract.Header) *dial {
-	d := &dial{dialer: r, flow: *flow, port: r.registry.Port(flow.Port), syn: *syn, dialed: r.loop.Now(), socket: sock.None}
+func (r *dialer) add(flow *contract.Flow, syn *contract.Header, age time.Duration) *dial {
+	d := &dial{
+		dialer: r, flow: *flow, port: r.registry.Port(flow.Port), syn: *syn,
+		opened: r.loop.Now().Add(-age), dialed: r.loop.Now(), socket: sock.None,
+	}
 	d.timer.Alarm = d
 	r.dials[flow.ID] = d
 	r.ofClient[flow.Client.Addr()]++
+	d.enterRoom()
 	return d
 }
 
@@ -167,6 +177,7 @@ func (r *dialer) add(flow *contract.Flow, syn *contract.Header) *dial {
 func (d *dial) end() {
 	r, client := d.dialer, d.flow.Client.Addr()
 	d.closeSocket()
+	d.leaveRoom()
 	if d.flow.IsLocalhost() {
 		r.quota.give(client)
 	}
@@ -216,35 +227,57 @@ func (d *dial) next(cause error) {
 		return
 	}
 	choice, found := d.choose()
+	refused := errors.Is(cause, unix.ECONNREFUSED)
+	if !found && !refused && len(d.tried) > 0 && d.mayHold() {
+		// An endpoint that is only slow must still be heard, so silence begins another round in place of a wait.
+		d.tried = nil
+		choice, found = d.choose()
+	}
 	switch {
 	case found:
 		d.send(choice)
-	case errors.Is(cause, unix.ECONNREFUSED):
+	case d.park():
+	case refused:
 		// The refusal was kept from the client. Asked again, the endpoint will refuse for it to hear.
-		d.send(balance.Choice{Endpoint: d.flow.Endpoint, Last: true})
+		d.sendAttempt(balance.Choice{Endpoint: d.flow.Endpoint, Last: true}, true)
+	case len(d.tried) == 0 && d.room != nil:
+		_ = d.dialer.config.Kernel.GiveUp(d.flow.ID, &d.syn) // or the flow has gone
+		d.giveUp(contract.FailedNoEndpoint)
 	default:
 		d.leaveToKernel(cause)
 	}
 }
 
-func (d *dial) send(choice balance.Choice) {
+// send keeps even the last endpoint's refusal from the client, if the connection may be held.
+func (d *dial) send(choice balance.Choice) { d.sendAttempt(choice, choice.Last && !d.mayHold()) }
+
+func (d *dial) sendAttempt(choice balance.Choice, last bool) {
 	r := d.dialer
-	attempt := contract.Attempt{Endpoint: choice.Endpoint, Timeout: d.timeout(choice), Last: choice.Last}
+	attempt := contract.Attempt{
+		Endpoint: choice.Endpoint, Timeout: d.timeout(choice), Last: last, ProxySize: uint8(len(proxyHeader(&d.flow))),
+	}
 	flow, err := r.config.Kernel.Dial(d.flow.ID, &d.syn, attempt)
+	if err != nil {
+		d.meet(err)
+		return
+	}
+	// The loop's own time is that of the start of its turn, which may have been long ago.
+	d.flow, d.last, d.dialed = flow, last, time.Now()
+	r.loop.At(&d.timer, d.dialed.Add(attempt.Timeout))
+}
+
+// meet deals with the kernel's refusal to move the handshake on.
+func (d *dial) meet(err error) {
 	switch {
-	case err == nil:
-		// The loop's own time is that of the start of its turn, which may have been long ago.
-		d.flow, d.last, d.dialed = flow, choice.Last, time.Now()
-		r.loop.At(&d.timer, d.dialed.Add(attempt.Timeout))
 	case errors.Is(err, contract.ErrAnswered):
 		// The event is on its way. The timer ends the dial if it has been lost.
 		d.last = true
-		r.loop.After(&d.timer, r.longestTimeout)
-	case errors.Is(err, contract.ErrNoEndpoint):
+		d.dialer.loop.After(&d.timer, d.dialer.longestTimeout)
+	case !errors.Is(err, contract.ErrNoEndpoint):
+		d.end()
+	case !d.park():
 		// The relay hears of a change a moment before the kernel does.
 		d.leaveToKernel(err)
-	default:
-		d.end()
 	}
 }
 
@@ -252,7 +285,7 @@ func (d *dial) send(choice balance.Choice) {
 // and eBPF finds an endpoint for each SYN that it sends again.
 func (d *dial) leaveToKernel(cause error) {
 	held := &d.syn
-	if d.flow.Endpoint.IsValid() {
+	if d.flow.Endpoint.IsValid() && !d.flow.Held {
 		held = nil
 	}
 	_ = d.dialer.config.Kernel.SendDirect(d.flow.ID, held, contract.Undiverted) // or the flow has gone
@@ -263,6 +296,8 @@ func (d *dial) leaveToKernel(cause error) {
 // Due handles the end of an attempt's time.
 func (d *dial) Due() {
 	switch {
+	case d.parked:
+		d.resume()
 	case d.admitted:
 		d.end()
 	case !d.flow.IsLocalhost():
@@ -338,6 +373,7 @@ func (d *dial) accepted() {
 		return
 	}
 	d.port.Answered(d.flow.Endpoint, d.flow.Client.Addr(), d.dialer.loop.Now())
+	d.noteAnswer()
 	// Past a second it may be a retransmission that was answered.
 	if took := d.dialer.loop.Now().Sub(d.dialed); took < time.Second {
 		d.port.NoteHandshake(took)

@@ -85,7 +85,9 @@ func (d *dial) nextOnNode(cause error) {
 		choice, found = d.choose()
 	}
 	switch {
-	case !found && cause == nil:
+	case !found && d.park():
+		return
+	case !found && (cause == nil || errors.Is(cause, errHeld)):
 		d.refuseClient(contract.FailedNoEndpoint)
 		return
 	case !found:
@@ -132,6 +134,7 @@ func (d *dial) Ready(uint32) {
 		return
 	}
 	r.loop.Unwatch(d.socket)
+	d.noteAnswer()
 	d.port.Answered(d.flow.Endpoint, d.flow.Client.Addr(), r.loop.Now())
 	source, err := d.socket.Local()
 	if err == nil {
@@ -214,6 +217,7 @@ func (r *dialer) join(fd sock.FD, client netip.AddrPort) {
 	owner := r.leastLoaded()
 	c := owner.newConn(d.flow, r.loop.Now())
 	c.client.fd, c.endpoint.fd, d.socket = fd, d.socket, sock.None
+	c.client.hold(proxyHeader(&d.flow))
 	r.quota.take(client.Addr())
 	d.end()
 	if owner == r.worker {

@@ -1,8 +1,10 @@
 // Package tcp relays connections.
 //
 //	dial.go       the client's SYN goes to one endpoint after another, until one accepts
+//	hold.go       where none does, the SYN may wait for one
 //	splice.go     the relay makes a socket for each peer, with the other peer's numbers
 //	localhost.go  the same two steps for a localhost NodePort, with ordinary sockets
+//	proxy.go      the endpoint may first get a PROXY header
 //	copy.go       bytes move between the sockets, on one event loop
 //	handoff.go    the kernel takes a connection that lives on
 //	end.go        or else it ends here
@@ -145,5 +147,6 @@ func (s *Server) Meters() []*meter.Meter {
 // AddTo fills in the server's gauges.
 func (s *Server) AddTo(stats *contract.Stats) {
 	stats.TCP.Active, stats.TCP.Capacity = s.Active(), s.quota.capacity
+	s.dialer.holds.addTo(stats)
 	stats.Buffered = int(s.held.Load())
 }

@@ -34,22 +34,29 @@ type Connection struct {
 	Age      time.Duration   `json:"age"`
 	Offered  bool            `json:"offered,omitempty"`
 	Stays    bool            `json:"stays,omitempty"`
+	// Unconfirmed is true while the client's held bytes are a PROXY header that may not be sent yet.
+	Unconfirmed bool `json:"unconfirmed,omitempty"`
 }
 
 // Dial is the state of a connection that no endpoint has accepted yet.
 type Dial struct {
-	Flow     contract.FlowID  `json:"flow"`
-	Port     model.PortID     `json:"port"`
-	Set      model.Set        `json:"set"`
-	Client   netip.AddrPort   `json:"client"`
-	Frontend netip.AddrPort   `json:"frontend"`
-	Endpoint netip.AddrPort   `json:"endpoint"`
-	FromNode bool             `json:"fromNode,omitempty"`
-	Rescued  bool             `json:"rescued,omitempty"`
-	SYN      []byte           `json:"syn"`
-	Attempt  uint8            `json:"attempt,omitempty"`
-	Tried    []netip.AddrPort `json:"tried,omitempty"`
-	Last     bool             `json:"last,omitempty"`
+	Flow     contract.FlowID    `json:"flow"`
+	Port     model.PortID       `json:"port"`
+	Set      model.Set          `json:"set"`
+	Client   netip.AddrPort     `json:"client"`
+	Frontend netip.AddrPort     `json:"frontend"`
+	Endpoint netip.AddrPort     `json:"endpoint"`
+	FromNode bool               `json:"fromNode,omitempty"`
+	Rescued  bool               `json:"rescued,omitempty"`
+	SYN      []byte             `json:"syn"`
+	Attempt  uint8              `json:"attempt,omitempty"`
+	Tried    []netip.AddrPort   `json:"tried,omitempty"`
+	Last     bool               `json:"last,omitempty"`
+	Age      time.Duration      `json:"age,omitempty"`
+	Proxy    model.ProxyVersion `json:"proxy,omitempty"`
+	// Parked is true while the connection waits for an endpoint, and Waited if it has done so.
+	Parked bool `json:"parked,omitempty"`
+	Waited bool `json:"waited,omitempty"`
 	// Socket and Admitted are for a localhost NodePort.
 	Socket   int  `json:"socket,omitempty"`
 	Admitted bool `json:"admitted,omitempty"`
@@ -100,8 +107,9 @@ func (d *dial) export(bundle *sock.Bundle) Dial {
 		Flow: d.flow.ID, Port: d.flow.Port, Set: d.flow.Set, Client: d.flow.Client, Frontend: d.flow.Frontend,
 		Endpoint: d.flow.Endpoint, FromNode: d.flow.FromNode, SYN: d.syn.Bytes[:d.syn.Size],
 		Rescued: d.flow.Rescued, Attempt: d.flow.Attempt, Tried: d.tried, Last: d.last, Admitted: d.admitted,
+		Age: time.Since(d.opened), Proxy: d.flow.Proxy, Parked: d.parked, Waited: d.waited,
 	}
-	if d.flow.IsLocalhost() {
+	if d.flow.IsLocalhost() && !d.parked {
 		saved.Socket = bundle.Add(d.socket)
 	}
 	return saved
@@ -123,7 +131,7 @@ func (c *conn) export(bundle *sock.Bundle) Connection {
 	return Connection{
 		Flow: c.flow.ID, Port: c.flow.Port, Set: c.flow.Set, Frontend: c.flow.Frontend, Source: c.flow.ToEndpoint.From,
 		Client: c.client.export(c.flow.Client, bundle), Endpoint: c.endpoint.export(c.flow.Endpoint, bundle),
-		Age: time.Since(c.started), Offered: c.offer.open, Stays: c.offer.refused,
+		Age: time.Since(c.started), Offered: c.offer.open, Stays: c.offer.refused, Unconfirmed: c.unconfirmed,
 	}
 }
 
@@ -173,26 +181,35 @@ func (r *dialer) restore(saved *Dial, bundle *sock.Bundle) (err error) {
 	d := r.add(&contract.Flow{
 		ID: saved.Flow, Port: saved.Port, Set: saved.Set, Client: saved.Client, Frontend: saved.Frontend,
 		Endpoint: saved.Endpoint, FromNode: saved.FromNode, Rescued: saved.Rescued, Attempt: saved.Attempt,
-	}, &syn)
-	d.tried, d.last, d.admitted = saved.Tried, saved.Last, saved.Admitted
+		Held: saved.Parked, Proxy: saved.Proxy,
+	}, &syn, saved.Age)
+	d.opened = time.Now().Add(-saved.Age) // The loop's own clock has not started.
+	d.tried, d.last, d.admitted, d.waited = saved.Tried, saved.Last, saved.Admitted, saved.Waited
 	if d.flow.IsLocalhost() {
 		r.quota.take(d.flow.Client.Addr())
+	}
+	if d.flow.IsLocalhost() && !saved.Parked {
 		if d.socket, err = bundle.Take(saved.Socket); err != nil {
 			return err
 		}
 	}
-	r.loop.Post(d.revive)
+	r.loop.Post(func() { d.revive(saved.Parked) })
 	return nil
 }
 
 // revive gives an imported attempt its whole time again.
-func (d *dial) revive() {
+func (d *dial) revive(parked bool) {
 	r := d.dialer
 	// An event may have ended it already.
 	if r.dials[d.flow.ID] != d {
 		return
 	}
 	d.port, d.dialed = r.registry.Port(d.flow.Port), r.loop.Now()
+	d.enterRoom()
+	if parked {
+		d.next(errHeld)
+		return
+	}
 	r.loop.After(&d.timer, d.timeout(balance.Choice{Last: d.last || d.admitted}))
 	if d.flow.IsLocalhost() && !d.admitted && d.watchSocket() != nil {
 		d.refuseClient(contract.FailedOverload)
@@ -214,6 +231,7 @@ func (w *worker) restore(saved *Connection, bundle *sock.Bundle) error {
 		return err
 	}
 	c.offer = offer{open: saved.Offered, refused: saved.Stays, rest: firstRest}
+	c.unconfirmed = saved.Unconfirmed
 	w.loop.Post(c.revive)
 	return nil
 }

@@ -75,7 +75,12 @@ func (c *conn) establish(event *contract.Handshake) error {
 	if err := c.client.fd.Establish(toClient, &event.Endpoint, &event.Client, mss); err != nil {
 		return err
 	}
-	return c.endpoint.fd.Establish(toEndpoint, &event.Client, &event.Endpoint, mss)
+	// The endpoint has been given a lower sequence number, which leaves room for a PROXY header.
+	header, client := proxyHeader(&c.flow), event.Client
+	client.ISN -= uint32(len(header))
+	c.client.hold(header)
+	c.unconfirmed = header != nil
+	return c.endpoint.fd.Establish(toEndpoint, &client, &event.Endpoint, mss)
 }
 
 func largestSegment(route *contract.Route) int {
@@ -106,7 +111,9 @@ func isShortage(err error) bool {
 	return errno == unix.EMFILE || errno == unix.ENFILE || errno == unix.ENOMEM || errno == unix.ENOBUFS || errno == unix.ENOSPC
 }
 
-func (c *conn) readsDNS() bool { return c.worker.config.DNS.Mode.On() && c.port.Spec().DNS }
+func (c *conn) readsDNS() bool {
+	return c.worker.config.DNS.Mode.On() && c.port.Spec().DNS && c.flow.Proxy == 0
+}
 
 // begin follows the handshake, once the connection has both its sockets.
 func (c *conn) begin() {
@@ -119,6 +126,10 @@ func (c *conn) begin() {
 		c.becomeDNSStream()
 		return
 	}
-	w.loop.After(&c.timer, w.config.HandoffDelay)
+	if c.unconfirmed {
+		w.loop.After(&c.timer, 0)
+	} else {
+		w.loop.After(&c.timer, w.config.HandoffDelay)
+	}
 	c.suspectIfDeparted()
 }

@@ -19,8 +19,9 @@ type Flags struct {
 	all    *pflag.FlagSet
 	groups []flagGroup
 	own    Own
-	// lane, dnsServices and resolvConf are own flags that need more than a check.
+	// These are own flags that need more than a check.
 	lane        translate.LaneChoice
+	algorithm   string
 	dnsServices []string
 	resolvConf  string
 	// document receives the flags that have a field in kube-proxy's file, and

@@ -93,6 +93,7 @@ func (f *Flags) addServiceFlags(set *pflag.FlagSet) {
 	set.StringVar(&d.DetectLocal.InterfaceNamePrefix, "pod-interface-name-prefix", "", "`prefix` of the names of the pods' links, for InterfaceNamePrefix")
 	set.BoolVar(&d.IPTables.MasqueradeAll, "masquerade-all", false, "masquerade every client of a cluster IP")
 	set.StringSliceVar(&d.NodePortAddresses, "nodeport-addresses", nil, "local addresses that serve NodePorts: CIDRs, primary, localhost, all; unset means all, or primary,localhost in nftables mode")
+	set.StringVar(&d.IPVS.Scheduler, "ipvs-scheduler", "", "in ipvs mode, the `scheduler` that takes the place of --lb-algorithm: rr, wrr, lc, wlc, sh, mh")
 	set.BoolVar(d.IPTables.LocalhostNodePorts, "iptables-localhost-nodeports", true, "serve NodePorts on 127.0.0.1 and ::1")
 }
 

@@ -44,6 +44,7 @@ func (o *Own) addUpgradeFlags(set *pflag.FlagSet) {
 func (f *Flags) addFlowFlags(set *pflag.FlagSet) {
 	o := &f.own
 	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation; auto is the relay, except while the Service is busy", translate.AutoLane, translate.RelayLane, translate.DirectLane)
+	set.StringVar(&f.algorithm, "lb-algorithm", "random", "`algorithm` of a Service that has no sluice/lb-algorithm annotation: random, round-robin, least-connection, source-hash")
 	set.BoolVar(&o.Handoff, "handoff", true, "move relayed flows that live on into the kernel")
 	set.DurationVar(&o.HandoffAfter, "handoff-after", contract.DefaultHandoffDelay, "age at which a relayed flow is handed off")
 	set.BoolVar(&o.Bypass, "bypass", true, "let the packets of lasting flows skip netfilter and routing")

@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
 )
@@ -24,6 +25,7 @@ func (r *resolver) settings() translate.Settings {
 		MasqueradeAll:      r.masqueradeAll(),
 		DropUnallocated:    r.document.Mode == modeNFTables,
 		DefaultLane:        r.defaultLane(),
+		Algorithm:          r.algorithm(),
 		DNS:                r.flags.own.DNS.Mode.On() || r.usesDNSCache(),
 		DNSServices:        dnsServices,
 	}
@@ -37,6 +39,20 @@ func (r *resolver) defaultLane() translate.LaneChoice {
 		return translate.RelayLane
 	}
 	return r.flags.lane
+}
+
+// algorithm only warns of a scheduler that sluice lacks, since kube-proxy's configuration must keep working.
+func (r *resolver) algorithm() model.Algorithm {
+	algorithm, err := translate.ParseAlgorithm(r.flags.algorithm)
+	r.require(err == nil, "lb-algorithm", "%q is %v", r.flags.algorithm, err)
+	scheduler := r.document.IPVS.Scheduler
+	if r.document.Mode != modeIPVS || scheduler == "" || r.changed("lb-algorithm") {
+		return algorithm
+	}
+	if algorithm, err = translate.ParseAlgorithm(scheduler); err != nil {
+		r.warn("%s is %q, %v, so endpoints are chosen at random", r.name("ipvs-scheduler"), scheduler, err)
+	}
+	return algorithm
 }
 
 func (r *resolver) nodeName() string {

@@ -26,7 +26,6 @@ func (f *Flags) addIgnoredFlags(set *pflag.FlagSet) {
 	set.DurationVar(&d.IPTables.MinSyncPeriod.Duration, "iptables-min-sync-period", defaultMinSyncPeriod, "")
 	set.StringSliceVar(&d.IPVS.ExcludeCIDRs, "ipvs-exclude-cidrs", nil, "")
 	set.DurationVar(&d.IPVS.MinSyncPeriod.Duration, "ipvs-min-sync-period", defaultMinSyncPeriod, "")
-	set.StringVar(&d.IPVS.Scheduler, "ipvs-scheduler", "", "")
 	set.BoolVar(&d.IPVS.StrictARP, "ipvs-strict-arp", false, "")
 	set.DurationVar(&d.IPVS.TCPTimeout.Duration, "ipvs-tcp-timeout", 0, "")
 	set.DurationVar(&d.IPVS.TCPFinTimeout.Duration, "ipvs-tcpfin-timeout", 0, "")
@@ -83,7 +82,6 @@ func (r *resolver) warnUnusedFields() {
 		{"iptables.minSyncPeriod", d.IPTables.MinSyncPeriod.Duration != defaultMinSyncPeriod},
 		{"ipvs.excludeCIDRs", len(d.IPVS.ExcludeCIDRs) > 0},
 		{"ipvs.minSyncPeriod", d.IPVS.MinSyncPeriod.Duration != defaultMinSyncPeriod},
-		{"ipvs.scheduler", d.IPVS.Scheduler != ""},
 		{"ipvs.strictARP", d.IPVS.StrictARP},
 		{"ipvs.tcpFinTimeout", d.IPVS.TCPFinTimeout.Duration != 0},
 		{"ipvs.tcpTimeout", d.IPVS.TCPTimeout.Duration != 0},
@@ -131,6 +129,8 @@ func (r *resolver) overridden() []override {
 		{"masquerade-all", d.IPTables.MasqueradeAll && !r.masqueradeAll(), mode},
 		{"nftables.masqueradeAll", d.NFTables.MasqueradeAll && !r.masqueradeAll(), mode},
 		{"nftables.syncPeriod", r.file != "" && otherPeriod(d.NFTables.SyncPeriod), mode},
+		{"ipvs-scheduler", d.IPVS.Scheduler != "" && d.Mode != modeIPVS, mode},
+		{"ipvs-scheduler", d.IPVS.Scheduler != "" && d.Mode == modeIPVS && r.changed("lb-algorithm"), "beside --lb-algorithm"},
 		{"ipvs-sync-period", otherPeriod(d.IPVS.SyncPeriod), mode},
 		{"iptables-sync-period", otherPeriod(d.IPTables.SyncPeriod), mode},
 		{"kubeconfig", fromManifests && d.ClientConnection.Kubeconfig != "", "beside --manifests"},

@@ -203,3 +203,8 @@ func (d *daemon) warn(reason, message string) {
 	d.log.Warn(message)
 	d.recorder.Warn(reason, message)
 }
+
+func (d *daemon) needPods(service model.ServiceName) {
+	d.log.Info("holding connections until the Service has an endpoint", "service", service.String())
+	d.recorder.NeedPods(service, d.catalog.UID(service))
+}

@@ -186,6 +186,7 @@ func (d *daemon) load() error {
 	sockets, err := userspace.New(contract.Config{
 		Kernel: kernel.Kernel(), DNSCache: kernel.DNSCache(), Log: d.log, DialTimeouts: c.DialTimeouts, MaxDelay: c.RelayMaxDelay,
 		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS, PerService: c.MetricsPerService,
+		NeedPods: d.needPods,
 	})
 	if err != nil {
 		return errors.Join(err, kernel.Close())

@@ -29,6 +29,21 @@ addressType: IPv4
 ports: [{port: 8081}]
 endpoints: [{addresses: [10.244.0.11]}, {addresses: [10.244.0.12]}, {addresses: [10.244.0.13]}]
 ---
+# One replica, which the demo starts late.
+apiVersion: v1
+kind: Service
+metadata: {name: sleepy, annotations: {sluice/hold: 2m}}
+spec:
+  clusterIP: 10.96.0.82
+  ports: [{port: 80}]
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: sleepy, labels: {kubernetes.io/service-name: sleepy}}
+addressType: IPv4
+ports: [{port: 8080}]
+endpoints: [{addresses: [10.244.0.20]}]
+---
 apiVersion: v1
 kind: Service
 metadata: {name: kube-dns, namespace: kube-system}

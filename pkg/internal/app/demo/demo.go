@@ -67,6 +67,7 @@ func (s *stage) play(ctx context.Context, out io.Writer) error {
 		{"a firewall rule", s.firewallRule},
 		{"an endpoint dies", s.deadEndpoint},
 		{"all refuse", s.allRefuse},
+		{"hold", s.hold},
 		{"hand-off", s.handOff},
 		{"direct lane", s.withoutDaemon},
 	} {

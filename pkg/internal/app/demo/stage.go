@@ -28,13 +28,14 @@ var (
 	webService    = netip.MustParseAddrPort("10.96.0.80:80")
 	webLocal      = netip.MustParseAddrPort("127.0.0.1:30080")
 	closedService = netip.MustParseAddrPort("10.96.0.81:80")
+	sleepyService = netip.MustParseAddrPort("10.96.0.82:80")
 	dnsService    = netip.MustParseAddrPort("10.96.0.10:53")
 )
 
 func podIP(last byte) netip.Addr { return netip.AddrFrom4([4]byte{10, 244, 0, last}) }
 
 const (
-	gateway, clientPod, firstWebPod, dnsPod = 1, 2, 11, 53
+	gateway, clientPod, firstWebPod, sleepyPod, dnsPod = 1, 2, 11, 20, 53
 
 	// patience is for a slow machine. Nothing waits for it otherwise.
 	patience = time.Minute

@@ -24,11 +24,15 @@ type Explanation struct {
 	Reason  string `json:"reason,omitempty"`
 	Summary string `json:"summary"`
 	// Service is empty when the destination is no frontend.
-	Service    string   `json:"service,omitempty"`
-	Kind       string   `json:"kind,omitempty"`
-	Set        string   `json:"set,omitempty"`
-	Endpoints  []string `json:"endpoints"`
-	Masquerade bool     `json:"masquerade"`
+	Service    string    `json:"service,omitempty"`
+	Kind       string    `json:"kind,omitempty"`
+	Set        string    `json:"set,omitempty"`
+	Endpoints  []string  `json:"endpoints"`
+	Masquerade bool      `json:"masquerade"`
+	Balancing  Balancing `json:"balancing,omitzero"`
+	// Choice is the endpoint that the flow would get now, and ChoiceRule says how that was chosen.
+	Choice     string `json:"choice,omitempty"`
+	ChoiceRule string `json:"choiceRule,omitempty"`
 }
 
 // Explain says what eBPF would do with a first packet. Without from, it is the node's own.
@@ -56,6 +60,10 @@ func (n *Node) Explain(protocol model.Protocol, from netip.Addr, to netip.AddrPo
 	}
 	if found.Service != "" {
 		e.Kind, e.Set = found.Kind.String(), found.Set.String()
+		e.Balancing = describeBalancing(found.Balancing)
+	}
+	if found.Choice.IsValid() {
+		e.Choice, e.ChoiceRule = found.Choice.String(), describeChoice(found)
 	}
 	return e, err
 }
@@ -100,6 +108,9 @@ func summarize(e datapath.Explanation) string {
 		}
 		why = policy + " is Local and this node has no endpoint"
 	}
+	if e.Verdict == "relay" && len(e.Endpoints) == 0 {
+		return "held: the Service has no usable endpoint, and asks that connections wait for one"
+	}
 	words := map[string][2]string{
 		"pass":   {"untouched", "no Service has this address and port"},
 		"reject": {"refused"},
@@ -129,6 +140,10 @@ func (e *Explanation) WriteText(t *Table) {
 	}
 	if e.Verdict == "relay" || e.Verdict == "direct" {
 		t.Row("  Endpoints:", abridge(e.Endpoints, 8)+" (the "+e.Set+" set)")
+		t.Row("  Balancing:", e.Balancing.String())
+		if e.Choice != "" {
+			t.Row("  Choice:", e.Choice+" ("+e.ChoiceRule+")")
+		}
 		t.Row("  They see:", map[bool]string{true: "an address of this node", false: "the client's address, unless one is the client itself"}[e.Masquerade])
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -31,6 +32,7 @@ type Port struct {
 	AffinitySeconds int        `json:"affinitySeconds"`
 	InternalPolicy  string     `json:"internalTrafficPolicy"`
 	ExternalPolicy  string     `json:"externalTrafficPolicy"`
+	Balancing       Balancing  `json:"balancing"`
 	Frontends       []Frontend `json:"frontends"`
 	Endpoints       []Endpoint `json:"endpoints"`
 }
@@ -44,10 +46,18 @@ type Frontend struct {
 // Endpoint is an endpoint of a port.
 type Endpoint struct {
 	Address string `json:"address"`
-	// Sets names the traffic policies whose new flows may go to it.
+	// Sets names the traffic policies whose new flows may go to it. Spare is for an endpoint that topology
+	// hints do not prefer, which gets flows only while all the preferred ones fail.
 	Sets []string `json:"sets"`
 	// State is ready, terminating or unready. Only the daemon knows it.
-	State string `json:"state,omitempty"`
+	State  string `json:"state,omitempty"`
+	Weight uint16 `json:"weight"`
+	// OpenFlows counts those of this node.
+	OpenFlows int `json:"openFlows"`
+	// SlowStartSeconds is how long it has left to reach its full share.
+	SlowStartSeconds float64 `json:"slowStartSeconds,omitempty"`
+	// Avoided is true while new flows keep from it, because it has been failing.
+	Avoided bool `json:"avoided,omitempty"`
 }
 
 // Services reports on the Service "namespace/name", or on all when that is empty.
@@ -59,6 +69,11 @@ func (n *Node) Services(ctx context.Context, service string) (*Services, error) 
 	if err != nil {
 		return nil, err
 	}
+	flows, err := n.kernel.Flows()
+	if err != nil {
+		return nil, err
+	}
+	open := countOpenFlows(flows)
 	known := map[model.PortID][]admin.Endpoint{}
 	if n.daemon != nil {
 		endpoints, _ := admin.FetchEndpoints(ctx, n.stateDir, service) // the maps say enough without
@@ -69,7 +84,7 @@ func (n *Node) Services(ctx context.Context, service string) (*Services, error) 
 	report := &Services{Ports: []Port{}, detailed: service != ""}
 	for i := range ports {
 		if port := &ports[i]; service == "" || port.Key.Service.String() == service {
-			report.Ports = append(report.Ports, describePort(port, known[port.ID]))
+			report.Ports = append(report.Ports, describePort(port, known[port.ID], open))
 		}
 	}
 	if service != "" && len(report.Ports) == 0 {
@@ -78,18 +93,18 @@ func (n *Node) Services(ctx context.Context, service string) (*Services, error) 
 	return report, nil
 }
 
-func describePort(port *datapath.Port, known []admin.Endpoint) Port {
+func describePort(port *datapath.Port, known []admin.Endpoint, open map[memberID]int) Port {
 	policies := map[bool]string{false: model.ClusterSet.String(), true: model.LocalSet.String()}
 	p := Port{
 		Service: port.Key.Service.String(), Port: port.Key.Name, Protocol: port.Key.Protocol.String(), Family: port.Key.Family.String(),
 		Lane: port.Lane.String(), LaneReason: string(port.LaneReason), AffinitySeconds: int(port.Affinity.Seconds()),
 		InternalPolicy: policies[port.InternalLocal], ExternalPolicy: policies[port.ExternalLocal],
-		Frontends: []Frontend{}, Endpoints: []Endpoint{},
+		Balancing: describeBalancing(port.Balancing), Frontends: []Frontend{}, Endpoints: []Endpoint{},
 	}
 	for _, frontend := range port.Frontends {
 		p.Frontends = append(p.Frontends, Frontend{frontend.Kind.String(), frontend.Addr.String()})
 	}
-	states, addrs := map[netip.AddrPort]string{}, slices.Concat(port.Cluster, port.Local)
+	states, addrs := map[netip.AddrPort]string{}, slices.Collect(maps.Keys(port.Members))
 	for _, endpoint := range known {
 		if addr, err := netip.ParseAddrPort(endpoint.Address); err == nil {
 			states[addr], addrs = stateOf(endpoint), append(addrs, addr)
@@ -97,8 +112,12 @@ func describePort(port *datapath.Port, known []admin.Endpoint) Port {
 	}
 	slices.SortFunc(addrs, netip.AddrPort.Compare)
 	for _, addr := range slices.Compact(addrs) {
-		endpoint := Endpoint{Address: addr.String(), Sets: []string{}, State: states[addr]}
-		for set, members := range [...][]netip.AddrPort{port.Cluster, port.Local} {
+		member := port.Members[addr]
+		endpoint := Endpoint{
+			Address: addr.String(), Sets: []string{}, State: states[addr], Weight: member.Weight,
+			OpenFlows: open[memberID{port.ID, addr}], SlowStartSeconds: member.Warming.Seconds(), Avoided: member.Avoided,
+		}
+		for set, members := range [...][]netip.AddrPort{port.Cluster, port.Local, port.Spare} {
 			if _, in := slices.BinarySearchFunc(members, addr, netip.AddrPort.Compare); in {
 				endpoint.Sets = append(endpoint.Sets, model.Set(set).String())
 			}
@@ -137,7 +156,7 @@ func (s *Services) WriteText(t *Table) {
 			frontends = append(frontends, frontend.Address)
 		}
 		for _, endpoint := range p.Endpoints {
-			if len(endpoint.Sets) > 0 {
+			if len(endpoint.Sets) > 0 && endpoint.Sets[0] != model.SpareSet.String() {
 				usable = append(usable, endpoint.Address)
 			}
 		}
@@ -149,6 +168,7 @@ func (p *Port) writeDetails(t *Table) {
 	t.Row(fmt.Sprintf("%s port %s, %s over %s", p.Service, cmp.Or(p.Port, "(unnamed)"), p.Protocol, p.Family))
 	t.Row("  Lane:", p.Lane+" ("+p.LaneReason+")")
 	t.Row("  Traffic policy:", "internal "+p.InternalPolicy+", external "+p.ExternalPolicy)
+	t.Row("  Balancing:", p.Balancing.String())
 	if p.AffinitySeconds > 0 {
 		t.Row("  Affinity:", fmt.Sprintf("ClientIP, %d s", p.AffinitySeconds))
 	}
@@ -156,6 +176,18 @@ func (p *Port) writeDetails(t *Table) {
 		t.Row("  "+frontend.Kind+":", frontend.Address)
 	}
 	for _, endpoint := range p.Endpoints {
-		t.Row("  Endpoint:", endpoint.Address, orDash(endpoint.State), "used by: "+orDash(strings.Join(endpoint.Sets, ", ")))
+		t.Row("  Endpoint:", endpoint.Address, endpoint.condition(), fmt.Sprint("weight ", endpoint.Weight),
+			fmt.Sprint(endpoint.OpenFlows, " open"), "used by: "+orDash(strings.Join(endpoint.Sets, ", ")))
 	}
+}
+
+func (e *Endpoint) condition() string {
+	words := []string{orDash(e.State)}
+	if e.SlowStartSeconds > 0 && len(e.Sets) > 0 {
+		words = append(words, "in slow start for "+secondsText(e.SlowStartSeconds))
+	}
+	if e.Avoided {
+		words = append(words, "avoided")
+	}
+	return strings.Join(words, ", ")
 }

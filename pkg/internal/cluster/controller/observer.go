@@ -46,10 +46,11 @@ type Warning struct {
 
 // The reasons of the controller's own warnings. A Plane may add one.
 const (
-	ReasonInvalidLane     = "InvalidLaneAnnotation"
-	ReasonMissingGrant    = "MissingPermission"
-	ReasonInvalidManifest = "InvalidManifest"
-	ReasonIncompleteNode  = "IncompleteNode"
-	ReasonApplyFailed     = "FailedToApplyService"
-	ReasonNodeFailed      = "FailedToConfigureNode"
+	ReasonInvalidLane      = "InvalidLaneAnnotation"
+	ReasonInvalidBalancing = "InvalidBalancingAnnotation"
+	ReasonMissingGrant     = "MissingPermission"
+	ReasonInvalidManifest  = "InvalidManifest"
+	ReasonIncompleteNode   = "IncompleteNode"
+	ReasonApplyFailed      = "FailedToApplyService"
+	ReasonNodeFailed       = "FailedToConfigureNode"
 )

@@ -20,10 +20,11 @@ type subject struct {
 }
 
 const (
-	topicLane   = "lane"
-	topicSlices = "slices"
-	topicApply  = "apply"
-	topicNode   = "node"
+	topicLane      = "lane"
+	topicBalancing = "balancing"
+	topicSlices    = "slices"
+	topicApply     = "apply"
+	topicNode      = "node"
 )
 
 // grantEffects says what an operator loses with each grant.
@@ -89,14 +90,16 @@ func (w *warnings) list() []Warning {
 }
 
 func (w *warnings) ofService(name model.ServiceName, service *object.Service, from []*object.Slice, handwritten bool) {
-	var lane, gap error
+	var lane, balancing, gap error
 	if service != nil {
 		lane = translate.CheckLaneAnnotation(service.Lane)
+		balancing = translate.CheckBalancing(service, from)
 		if handwritten {
 			gap = translate.CheckSlices(name, service, from)
 		}
 	}
 	w.set(subject{topicLane, name}, ReasonInvalidLane, lane)
+	w.set(subject{topicBalancing, name}, ReasonInvalidBalancing, balancing)
 	w.set(subject{topicSlices, name}, ReasonInvalidManifest, gap)
 }
 

@@ -8,6 +8,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/record"
+
+	"github.com/sluice-proxy/sluice/internal/model"
 )
 
 // maxMessage is the length at which the API server's newer Events API stops.
@@ -25,7 +27,13 @@ func NewRecorder(ctx context.Context, sink record.EventSink, nodeName string) *R
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
 		// By default one budget covers all of the Node's Events, so a fault that
 		// many Services share would silence every other.
-		SpamKeyFunc: func(event *corev1.Event) string { return event.Reason },
+		SpamKeyFunc: func(event *corev1.Event) string {
+			// An autoscaler waits for a Service's Events, and their rate has been limited already.
+			if event.InvolvedObject.Kind == "Service" {
+				return event.Name
+			}
+			return event.Reason
+		},
 	}))
 	broadcaster.StartRecordingToSink(sink)
 	return &Recorder{
@@ -40,6 +48,17 @@ func (r *Recorder) Warn(reason, message string) { r.record(corev1.EventTypeWarni
 
 // Note records something on the Node that is no fault.
 func (r *Recorder) Note(reason, message string) { r.record(corev1.EventTypeNormal, reason, message) }
+
+// NeedPods records on a Service that connections are waiting for it to have an endpoint.
+func (r *Recorder) NeedPods(service model.ServiceName, uid string) {
+	if r == nil {
+		return
+	}
+	about := &corev1.ObjectReference{
+		APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name, UID: types.UID(uid),
+	}
+	r.recorder.Event(about, corev1.EventTypeNormal, "NeedPods", "connections are held until the Service has an endpoint that accepts them")
+}
 
 func (r *Recorder) record(kind, reason, message string) {
 	if r == nil {

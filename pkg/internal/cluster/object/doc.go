@@ -12,8 +12,15 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// LaneAnnotation asks for a lane, on a Service or on a Node.
-const LaneAnnotation = "sluice/lane"
+// The annotations. The first is for a Service or a Node, the last for an EndpointSlice, and the rest for a Service.
+const (
+	LaneAnnotation      = "sluice/lane"
+	AlgorithmAnnotation = "sluice/lb-algorithm"
+	SlowStartAnnotation = "sluice/slow-start"
+	HoldAnnotation      = "sluice/hold"
+	ProxyAnnotation     = "sluice/proxy-protocol"
+	WeightAnnotation    = "sluice/weight"
+)
 
 // Key names an object within its kind.
 type Key struct {

@@ -22,6 +22,8 @@ type Service struct {
 	Ports                                []ServicePort
 	// Lane is the text of the lane annotation.
 	Lane string
+	// Balancing is nil for a Service with none of those annotations.
+	Balancing *Balancing
 	// Affinity is the ClientIP timeout, or 0.
 	Affinity                     time.Duration
 	HealthCheckPort              uint16
@@ -31,6 +33,26 @@ type Service struct {
 	// With either of these, nothing else is set. Only the DNS cache needs to know of such a Service.
 	Headless     bool
 	ExternalName string
+}
+
+// Balancing holds the texts of a Service's balancing annotations.
+type Balancing struct {
+	Algorithm, SlowStart, Hold, Proxy string
+	// UID is the Service's, for the Events that a hold raises.
+	UID string
+}
+
+func readBalancing(service *corev1.Service) *Balancing {
+	notes := service.Annotations
+	texts := Balancing{
+		Algorithm: notes[AlgorithmAnnotation], SlowStart: notes[SlowStartAnnotation],
+		Hold: notes[HoldAnnotation], Proxy: notes[ProxyAnnotation],
+	}
+	if texts == (Balancing{}) {
+		return nil
+	}
+	texts.UID = string(service.UID)
+	return new(texts)
 }
 
 // ServicePort is one of a Service's ports. NodePort is 0 where it has none.
@@ -60,6 +82,7 @@ func ReadService(service *corev1.Service) *Service {
 		SourceRanges:  parseAll(spec.LoadBalancerSourceRanges, ParsePrefix),
 		Ports:         readServicePorts(spec.Ports),
 		Lane:          service.Annotations[LaneAnnotation],
+		Balancing:     readBalancing(service),
 		Affinity:      readAffinity(spec),
 		InternalLocal: ptr.Deref(spec.InternalTrafficPolicy, "") == corev1.ServiceInternalTrafficPolicyLocal,
 		ExternalLocal: spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,

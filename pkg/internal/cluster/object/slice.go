@@ -20,6 +20,8 @@ type Slice struct {
 	Family    model.Family
 	Ports     []SlicePort
 	Endpoints []Endpoint
+	// Weight is the text of the weight annotation.
+	Weight string
 	// Triggered is when the change behind this version happened, or zero.
 	Triggered time.Time
 }
@@ -63,6 +65,7 @@ func ReadSlice(slice *discoveryv1.EndpointSlice, nodeName string) *Slice {
 		Name:      slice.Name,
 		Service:   model.ServiceName{Namespace: slice.Namespace, Name: service},
 		Family:    family,
+		Weight:    slice.Annotations[WeightAnnotation],
 		Ports:     readSlicePorts(slice.Ports),
 		Endpoints: make([]Endpoint, 0, len(slice.Endpoints)),
 	}

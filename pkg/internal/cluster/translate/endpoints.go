@@ -12,24 +12,27 @@ import (
 // candidate is an endpoint of a slice, with the port that the slice gives it.
 type candidate struct {
 	*object.Endpoint
-	port uint16
+	port, weight uint16
 	// order is the candidate's place in the slices, and settles the last ties.
 	order int32
 }
 
-// endpoints joins the slices to one port, and works out its two sets.
+// isUsable is false of an endpoint with no weight, which keeps its flows and gets no more.
+func (c candidate) isUsable() bool { return c.Ready && c.weight > 0 }
+
+// endpoints joins the slices to one port, and works out its sets.
 func (v *View) endpoints(key model.PortKey, from []*object.Slice) []model.Endpoint {
 	all := candidates(key, from)
 	if len(all) == 0 {
 		return nil
 	}
-	anyReady := slices.ContainsFunc(all, func(c candidate) bool { return c.Ready })
-	anyReadyHere := slices.ContainsFunc(all, func(c candidate) bool { return c.Ready && c.Runs == object.Here })
+	anyReady := slices.ContainsFunc(all, candidate.isUsable)
+	anyReadyHere := slices.ContainsFunc(all, func(c candidate) bool { return c.isUsable() && c.Runs == object.Here })
 	preferred := v.hintFilter(all)
 	endpoints := make([]model.Endpoint, len(all))
 	for i, c := range all {
 		// An endpoint that is shutting down serves only when its set has no other.
-		lastResort := c.Serving && c.Terminating
+		lastResort := c.Serving && c.Terminating && c.weight > 0
 		endpoints[i] = model.Endpoint{
 			Addr:        netip.AddrPortFrom(c.Addr, c.port),
 			Ready:       c.Ready,
@@ -37,8 +40,10 @@ func (v *View) endpoints(key model.PortKey, from []*object.Slice) []model.Endpoi
 			Terminating: c.Terminating,
 			OnNode:      c.Runs == object.Here,
 			Elsewhere:   c.Runs == object.Elsewhere,
-			InCluster:   c.Ready && preferred(c) || !anyReady && lastResort,
-			InLocal:     c.Runs == object.Here && (c.Ready || !anyReadyHere && lastResort),
+			InCluster:   c.isUsable() && preferred(c) || !anyReady && lastResort,
+			InLocal:     c.Runs == object.Here && (c.isUsable() || !anyReadyHere && lastResort),
+			InSpare:     c.isUsable() && !preferred(c),
+			Weight:      c.weight,
 		}
 	}
 	return endpoints
@@ -52,9 +57,10 @@ func candidates(key model.PortKey, from []*object.Slice) []candidate {
 			if slice.Family != key.Family || port.Name != key.Name || port.Protocol != key.Protocol {
 				continue
 			}
+			weight, _ := readWeight(slice)
 			all = slices.Grow(all, len(slice.Endpoints))
 			for i := range slice.Endpoints {
-				all = append(all, candidate{Endpoint: &slice.Endpoints[i], port: port.Port, order: int32(len(all))})
+				all = append(all, candidate{Endpoint: &slice.Endpoints[i], port: port.Port, weight: weight, order: int32(len(all))})
 			}
 		}
 	}
@@ -98,7 +104,7 @@ func (v *View) hintFilter(all []candidate) func(candidate) bool {
 func hintsApply(all []candidate, hinted, meant func(candidate) bool) bool {
 	found := false
 	for _, c := range all {
-		if !c.Ready {
+		if !c.isUsable() {
 			continue
 		}
 		if !hinted(c) {

@@ -11,10 +11,12 @@ import (
 const maxQuoted = 40
 
 // lane chooses where a port's new flows start. The cases go strongest first.
-func (v *View) lane(protocol model.Protocol, wish LaneChoice) (model.Lane, model.LaneReason) {
+func (v *View) lane(port *model.Port, wish LaneChoice) (model.Lane, model.LaneReason) {
 	switch {
-	case protocol == model.SCTP:
+	case port.Key.Protocol == model.SCTP:
 		return model.Direct, model.ReasonProtocol
+	case port.Balancing.Proxy != 0:
+		return model.Relay, model.ReasonProxyHeader
 	case v.direct:
 		return model.Direct, model.ReasonNode
 	case wish == DirectLane:

@@ -22,6 +22,10 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 	served.HealthCheckPort = service.HealthCheckPort
 	served.Ports = make([]model.Port, 0, len(service.ClusterIPs)*len(service.Ports))
 	wish := laneWish(service.Lane)
+	balancing, _ := readBalancing(service.Balancing, v.settings.Algorithm)
+	if balancing.Hold > 0 {
+		served.UID = service.Balancing.UID
+	}
 	for _, clusterIP := range service.ClusterIPs {
 		family := model.FamilyOf(clusterIP)
 		sourceRanges := v.sourceRanges(service, family)
@@ -35,9 +39,10 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 				ExternalLocal: service.ExternalLocal,
 				SourceRanges:  sourceRanges,
 				Affinity:      service.Affinity,
+				Balancing:     v.balancingOf(spec.Protocol, balancing),
 			}
-			port.Lane, port.LaneReason = v.lane(spec.Protocol, wish)
-			port.DNS = port.Lane == model.Relay && v.settings.carriesDNS(key, spec.Port)
+			port.Lane, port.LaneReason = v.lane(&port, wish)
+			port.DNS = port.Lane == model.Relay && port.Balancing.Proxy == 0 && v.settings.carriesDNS(key, spec.Port)
 			port.Adaptive = v.isAdaptive(&port)
 			served.Ports = append(served.Ports, port)
 		}

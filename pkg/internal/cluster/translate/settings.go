@@ -4,6 +4,8 @@ package translate
 
 import (
 	"net/netip"
+
+	"github.com/sluice-proxy/sluice/internal/model"
 )
 
 // Settings are the parts of the configuration that shape the model.
@@ -26,6 +28,8 @@ type Settings struct {
 	InterfacePrefix string
 
 	DefaultLane LaneChoice
+	// Algorithm is for the Services that name none.
+	Algorithm model.Algorithm
 
 	// DNS is false when the relay treats DNS like any other traffic.
 	DNS bool

@@ -40,13 +40,9 @@ func (w *Writer) writeChoices(id model.PortID, set model.Set, endpoints []netip.
 
 // trimChoices removes the entries past each set's size, last first so that a
 // failure leaves no gap.
-func (w *Writer) trimChoices(id model.PortID, sizes [2]uint32) error {
+func (w *Writer) trimChoices(id model.PortID, sizes [3]uint32) error {
 	for set, size := range sizes {
-		end := size
-		for w.hasChoice(choiceKey(id, model.Set(set), end)) {
-			end++
-		}
-		for ; end > size; end-- {
+		for end := endOfRun(&w.choices, choiceKey(id, model.Set(set), size)); end > size; end-- {
 			if err := w.choices.remove(choiceKey(id, model.Set(set), end-1)); err != nil {
 				return err
 			}
@@ -55,7 +51,11 @@ func (w *Writer) trimChoices(id model.PortID, sizes [2]uint32) error {
 	return nil
 }
 
-func (w *Writer) hasChoice(key bpf.CChoiceKey) bool {
-	_, present := w.choices.entries[key]
-	return present
+// endOfRun returns the first index, from the key's on, that the map does not have.
+func endOfRun[V comparable](m *mirror[bpf.CChoiceKey, V], key bpf.CChoiceKey) uint32 {
+	for ; ; key.Index++ {
+		if _, present := m.entries[key]; !present {
+			return key.Index
+		}
+	}
 }

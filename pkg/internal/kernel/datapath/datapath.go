@@ -125,7 +125,7 @@ func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
 // done. A veth keeps that field, so two nodes on one kernel, as under kind, need different
 // values. The pin directory is named after the namespace's inode, and the kernel counts those up.
 func firstNote(pinDir string) uint16 {
-	const lowest, notes, namespaces = 0x8000, 4, 0x2000
+	const lowest, notes, namespaces = 0x8000, 8, 0x1000
 	inode, _ := strconv.ParseUint(filepath.Base(pinDir), 10, 64)
 	return uint16(lowest + inode%namespaces*notes)
 }

@@ -12,6 +12,7 @@ import (
 var fullSizes = map[string]uint32{
 	bpf.CMapAddresses: 131072, bpf.CMapFrontends: 131072, bpf.CMapServices: 131072,
 	bpf.CMapChoices: 262144, bpf.CMapMembers: 262144, bpf.CMapPins: 65536,
+	bpf.CMapBalancings: 131072, bpf.CMapPages: 262144, bpf.CMapLoads: 131072,
 }
 
 // middleSize is enough for 10,000 Services, at a quarter of the memory or less.
@@ -48,11 +49,11 @@ func (d *Datapath) grow(name string, entries int, copyTo func(*ebpf.Map) error) 
 	return grown, nil
 }
 
-// growPins makes room for affinity, which no Service has had before.
-func (w *Writer) growPins() error {
-	if w.maps[bpf.CMapPins].MaxEntries() >= fullSizes[bpf.CMapPins] {
+// growAtFirstUse gives its full size to a map that eBPF fills, when the first Service needs it.
+func (w *Writer) growAtFirstUse(name string) error {
+	if w.maps[name].MaxEntries() >= fullSizes[name] {
 		return nil
 	}
-	_, err := w.grow(bpf.CMapPins, int(fullSizes[bpf.CMapPins]), func(*ebpf.Map) error { return nil })
+	_, err := w.grow(name, int(fullSizes[name]), func(*ebpf.Map) error { return nil })
 	return err
 }

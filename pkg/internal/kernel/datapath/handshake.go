@@ -62,6 +62,7 @@ func (k *kernel) NextHandshake(into *contract.Handshake) bool {
 	}
 	*into = contract.Handshake{
 		Kind: handshakeKinds[event.Kind], Flow: relayFlow(&event.Flow),
+		Age:      elapsed(event.Flow.Created, kernelTime()),
 		Header:   contract.Header{Size: event.HeaderSize, Bytes: event.Header},
 		Client:   announcement(&event.Flow.Sides[clientSide].Peer),
 		Endpoint: announcement(&event.Flow.Sides[endpointSide].Peer),
@@ -90,6 +91,7 @@ func bytesOf(header *contract.Header) []byte { return header.Bytes[:header.Size]
 func (k *kernel) Dial(id contract.FlowID, syn *contract.Header, attempt contract.Attempt) (contract.Flow, error) {
 	message := aimedAt(attempt.Endpoint)
 	message.Call.Milliseconds, message.Call.LastAttempt = uint32(attempt.Timeout.Milliseconds()), attempt.Last
+	message.Call.Decision.Target.ProxySize = attempt.ProxySize
 	if err := k.on(id, bpf.COperationOP_CONNECT, &message); err != nil {
 		return contract.Flow{}, err
 	}
@@ -103,6 +105,33 @@ func (k *kernel) Dial(id contract.FlowID, syn *contract.Header, attempt contract
 	// If the SYN is lost here, the client's own retransmission takes its place.
 	k.logLoss(k.sendSYN(flow, syn))
 	return relayFlow(flow), nil
+}
+
+func (k *kernel) Hold(id contract.FlowID, duration time.Duration) (contract.Flow, error) {
+	var message bpf.CMessage
+	message.Call.Milliseconds = uint32(duration.Milliseconds())
+	err := k.on(id, bpf.COperationOP_HOLD, &message)
+	return relayFlow(&message.Flow), err
+}
+
+func (k *kernel) GiveUp(id contract.FlowID, syn *contract.Header) error {
+	var message bpf.CMessage
+	if err := k.on(id, bpf.COperationOP_GIVE_UP, &message); err != nil {
+		return err
+	}
+	if message.Flow.FromNode {
+		return k.resend(&message.Flow, syn, 0)
+	}
+	return k.sendSYN(&message.Flow, syn)
+}
+
+func (k *kernel) ClientConfirmed(id contract.FlowID) (bool, error) {
+	var message bpf.CMessage
+	if err := k.on(id, bpf.COperationOP_DESCRIBE, &message); err != nil {
+		return false, err
+	}
+	client, endpoint := &message.Flow.Sides[clientSide].Peer, &message.Flow.Sides[endpointSide].Peer
+	return has(client, bpf.CStreamFlagSTREAM_ACKS) && client.Acked == endpoint.Isn+1, nil
 }
 
 // sendSYN sends a client's SYN to the flow's endpoint. One of the node's must pass OUTPUT again.

@@ -206,6 +206,16 @@ func (k *kernel) Avoid(port model.PortID, endpoint netip.AddrPort, client netip.
 	}
 }
 
+func (k *kernel) Draw(port model.PortID, set model.Set, client netip.Addr, failed netip.AddrPort) (netip.AddrPort, bool) {
+	message := pinMessage(port, client)
+	target := &message.Call.Decision.Target
+	target.Set, target.Endpoint = uint8(set), toEndpoint(failed)
+	if k.call(bpf.COperationOP_DRAW, &message) != nil {
+		return netip.AddrPort{}, false
+	}
+	return fromEndpoint(target.Endpoint), true
+}
+
 func (k *kernel) UseFrames(fd int) { k.sender.useFrames(fd) }
 
 func (k *kernel) Steer(family model.Family, sockets contract.Sockets) error {

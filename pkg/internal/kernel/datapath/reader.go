@@ -102,6 +102,8 @@ func (r *Reader) describe(message *bpf.CMessage) Flow {
 	flow.Legs[translatedLeg] = message.Call.Tuple
 	f := identify(flow, r.serviceName(flow.Target.PortId))
 	f.Carrier, f.State = carriers[flow.Carrier], flowStates[message.Call.State]
+	finished := has(&flow.Sides[clientSide].Peer, bpf.CStreamFlagSTREAM_FIN) && has(&flow.Sides[endpointSide].Peer, bpf.CStreamFlagSTREAM_FIN)
+	f.Open = !finished && bpf.CFlowState(message.Call.State) != bpf.CFlowStateSTATE_CLOSED
 	f.Age, f.Idle = elapsed(flow.Created, now), elapsed(max(flow.Sides[clientSide].Seen, flow.Sides[endpointSide].Seen), now)
 	f.BytesOut, f.BytesIn = flow.Sides[clientSide].Bytes, flow.Sides[endpointSide].Bytes
 	return f
@@ -109,7 +111,7 @@ func (r *Reader) describe(message *bpf.CMessage) Flow {
 
 // identify fills in who talks to what. It is safe with a record from any release.
 func identify(flow *bpf.CFlow, service string) Flow {
-	f := Flow{Protocol: model.Protocol(flow.Legs[originalLeg].Protocol), Service: service}
+	f := Flow{Protocol: model.Protocol(flow.Legs[originalLeg].Protocol), Service: service, Port: model.PortID(flow.Target.PortId)}
 	f.Client, f.Frontend = legEnds(flow, originalLeg)
 	f.Source, f.Endpoint = legEnds(flow, translatedLeg)
 	if !f.Endpoint.IsValid() && flow.Target.Number != 0 {
@@ -148,9 +150,15 @@ func (r *Reader) Ports() ([]Port, error) {
 				port.Frontends = append(port.Frontends, model.Frontend{Kind: model.FrontendKind(frontend.Kind), Addr: addr})
 			}
 		}),
+		each(r.maps, bpf.CMapMembers, func(key bpf.CMemberKey, member bpf.CMember) {
+			if port := byID[key.PortId]; port != nil {
+				port.addMember(fromEndpoint(key.Endpoint), &member)
+			}
+		}),
 	)
 	ports := make([]Port, 0, len(byID))
 	for _, port := range byID {
+		slices.SortFunc(port.Spare, netip.AddrPort.Compare)
 		slices.SortFunc(port.Frontends, func(a, b model.Frontend) int { return cmp.Or(cmp.Compare(a.Kind, b.Kind), a.Addr.Compare(b.Addr)) })
 		ports = append(ports, *port)
 	}
@@ -166,6 +174,7 @@ func (r *Reader) describePort(id uint64, service *bpf.CService) *Port {
 		Cluster: r.choices(id, service, model.ClusterSet), Local: r.choices(id, service, model.LocalSet),
 		InternalLocal: service.InternalLocal, ExternalLocal: service.ExternalLocal,
 		Affinity: time.Duration(service.AffinitySeconds) * time.Second, Lane: model.Lane(count(service.Direct)),
+		Members: map[netip.AddrPort]Member{}, Balancing: r.balancing(id, service),
 	}
 	if int(service.LaneReason) < len(laneReasons) {
 		port.LaneReason = laneReasons[service.LaneReason]
@@ -179,6 +188,28 @@ func (r *Reader) describePort(id uint64, service *bpf.CService) *Port {
 	name, port.Key.Name, _ = strings.Cut(nameOf(service), ":")
 	port.Key.Service.Namespace, port.Key.Service.Name, _ = strings.Cut(name, "/")
 	return port
+}
+
+func (p *Port) addMember(addr netip.AddrPort, member *bpf.CMember) {
+	now := kernelTime()
+	p.Members[addr] = Member{
+		Weight: member.Weight, Avoided: now < member.ShunnedUntil,
+		Warming: max(p.Balancing.SlowStart-elapsed(member.Since, now), 0),
+	}
+	if member.Spare {
+		p.Spare = append(p.Spare, addr)
+	}
+}
+
+func (r *Reader) balancing(id uint64, service *bpf.CService) Balancing {
+	var entry bpf.CBalancing
+	if !service.HasBalancing || r.maps[bpf.CMapBalancings].Lookup(id, &entry) != nil {
+		return Balancing{}
+	}
+	return Balancing{
+		Algorithm: model.Algorithm(entry.Algorithm), SlowStart: time.Duration(entry.SlowStart),
+		Holds: entry.Holds, Proxy: model.ProxyVersion(entry.ProxyVersion),
+	}
 }
 
 func (r *Reader) choices(id uint64, service *bpf.CService, set model.Set) []netip.AddrPort {
@@ -211,6 +242,10 @@ func (r *Reader) Explain(protocol model.Protocol, from netip.Addr, link int, to 
 	if r.maps[bpf.CMapServices].Lookup(decision.Target.PortId, &service) == nil {
 		e.Service, e.Kind, e.Set, e.Masquerade = nameOf(&service), model.FrontendKind(decision.Kind), model.Set(decision.Target.Set), decision.Masquerade
 		e.Endpoints = r.choices(decision.Target.PortId, &service, e.Set)
+		e.Balancing, e.Affinity = r.balancing(decision.Target.PortId, &service), service.AffinitySeconds > 0
+	}
+	if decision.Target.Number != 0 {
+		e.Choice = fromEndpoint(decision.Target.Endpoint)
 	}
 	return e, nil
 }

@@ -29,6 +29,7 @@ var reasons = map[bpf.CReason]reasonInfo{
 	bpf.CReasonREASON_NO_ENDPOINTS:       {"no-endpoints", refused, "the Service has no usable endpoint on any node"},
 	bpf.CReasonREASON_NO_SUCH_PORT:       {"no-such-port", refused, "the address is a cluster IP, but its Service has no such port"},
 	bpf.CReasonREASON_ENDPOINT_GONE:      {"endpoint-gone", refused, "the endpoint left its Service and fell silent"},
+	bpf.CReasonREASON_NEEDS_RELAY:        {"needs-relay", refused, "the Service asks for a PROXY header, and the relay could not take the connection"},
 	bpf.CReasonREASON_SOURCE_RANGE:       {"source-range", dropped, "the client is outside loadBalancerSourceRanges"},
 	bpf.CReasonREASON_NO_LOCAL_ENDPOINTS: {NoLocalEndpoints, dropped, "the traffic policy is Local and this node has no endpoint"},
 	bpf.CReasonREASON_UNALLOCATED:        {"unallocated", dropped, "the address is in a Service range, but no Service has it"},

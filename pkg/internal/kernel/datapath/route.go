@@ -14,6 +14,7 @@ func relayFlow(flow *bpf.CFlow) contract.Flow {
 		ID: idOf(flow), Port: model.PortID(flow.Target.PortId), Set: model.Set(flow.Target.Set),
 		Attempt: flow.Attempt, LastAttempt: flow.LastAttempt,
 		FromNode: flow.FromNode, Rescued: flow.Rescued, InKernel: bpf.CCarrier(flow.Carrier) != bpf.CCarrierCARRIER_RELAY,
+		Held: bpf.CStage(flow.Stage) == bpf.CStageSTAGE_HELD, Proxy: model.ProxyVersion(flow.Target.ProxyVersion),
 		Link: flow.Captures[clientSide].Ifindex, ReachedPod: flow.Sides[endpointSide].Peer.Timestamp != 0,
 		ToClient: routeTo(flow, clientSide), ToEndpoint: routeTo(flow, endpointSide),
 	}

@@ -13,7 +13,7 @@ import (
 // laneReasons gives each reason its number in the maps. New ones go at the end.
 var laneReasons = []model.LaneReason{
 	model.ReasonDefault, model.ReasonProtocol, model.ReasonNode,
-	model.ReasonPolicy, model.ReasonAnnotation, model.ReasonNoAccess,
+	model.ReasonPolicy, model.ReasonAnnotation, model.ReasonNoAccess, model.ReasonProxyHeader,
 }
 
 // applyService adds all that the Service needs, then removes what only its
@@ -57,6 +57,7 @@ func (w *Writer) checkRoom(service *model.Service) error {
 		stored, present := w.services.entries[uint64(id)]
 		ports += count(!present)
 		choices -= int(stored.SetSize[model.ClusterSet] + stored.SetSize[model.LocalSet])
+		choices -= int(w.balancings.entries[uint64(id)].Lines[model.SpareSet].Size)
 		for _, frontend := range port.Frontends {
 			_, present := w.frontends.entries[frontendKey(port.Key.Protocol, frontend.Addr)]
 			frontends += count(!present)
@@ -64,7 +65,7 @@ func (w *Writer) checkRoom(service *model.Service) error {
 		for _, endpoint := range port.Endpoints {
 			_, present := w.members.entries[memberKey(id, endpoint)]
 			members += count(!present)
-			choices += count(endpoint.InCluster) + count(endpoint.InLocal)
+			choices += count(endpoint.InCluster) + count(endpoint.InLocal) + count(endpoint.InSpare)
 		}
 	}
 	return cmp.Or(w.services.reserve(ports), w.frontends.reserve(frontends), w.members.reserve(members), w.choices.reserve(choices))
@@ -85,7 +86,7 @@ func (w *Writer) writePort(port *model.Port, withRanges bool) error {
 	id := port.Key.ID()
 	w.touchPort(id, port.Key.Protocol)
 	if port.Affinity > 0 {
-		if err := w.growPins(); err != nil {
+		if err := w.growAtFirstUse(bpf.CMapPins); err != nil {
 			return err
 		}
 	}
@@ -98,21 +99,29 @@ func (w *Writer) writePort(port *model.Port, withRanges bool) error {
 	if err := w.writeMembers(id, port, true); err != nil {
 		return err
 	}
-	entry := w.serviceEntry(id, port)
-	for _, set := range [...]model.Set{model.ClusterSet, model.LocalSet} {
+	var sizes [3]uint32
+	for _, set := range model.Sets() {
 		size, err := w.writeChoices(id, set, port.Members(set))
 		if err != nil {
 			return err
 		}
-		entry.SetSize[set] = size
-		if port.Affinity > 0 {
-			entry.NodePin[set] = w.chooseNodePin(id, set, size, w.services.entries[uint64(id)].NodePin[set])
+		sizes[set] = size
+	}
+	entry := w.serviceEntry(id, port, sizes)
+	if entry.HasBalancing {
+		if err := w.writeBalancing(id, port); err != nil {
+			return err
 		}
 	}
 	if err := w.services.set(uint64(id), entry); err != nil {
 		return err
 	}
-	return errors.Join(w.trimChoices(id, entry.SetSize), w.writeMembers(id, port, false))
+	if !entry.HasBalancing {
+		if err := w.removeBalancing(id); err != nil {
+			return err
+		}
+	}
+	return errors.Join(w.trimChoices(id, sizes), w.writeMembers(id, port, false))
 }
 
 func (w *Writer) touchPort(id model.PortID, protocol model.Protocol) {
@@ -120,7 +129,7 @@ func (w *Writer) touchPort(id model.PortID, protocol model.Protocol) {
 	w.udpTouched = w.udpTouched || protocol == model.UDP
 }
 
-func (w *Writer) serviceEntry(id model.PortID, port *model.Port) bpf.CService {
+func (w *Writer) serviceEntry(id model.PortID, port *model.Port, sizes [3]uint32) bpf.CService {
 	old := w.services.entries[uint64(id)]
 	entry := bpf.CService{
 		AffinitySince: old.AffinitySince, AffinitySeconds: uint32(port.Affinity / time.Second),
@@ -128,6 +137,10 @@ func (w *Writer) serviceEntry(id model.PortID, port *model.Port) bpf.CService {
 		Direct: port.Lane == model.Direct, Adaptive: port.Adaptive,
 		LaneReason: uint8(max(slices.Index(laneReasons, port.LaneReason), 0)),
 		Protocol:   uint8(port.Key.Protocol), Family: uint8(port.Key.Family), Dns: port.DNS,
+		HasBalancing: port.Balancing != (model.Balancing{}) || sizes[model.SpareSet] > 0 || port.IsWeighted(),
+	}
+	for _, set := range [...]model.Set{model.ClusterSet, model.LocalSet} {
+		entry.SetSize[set], entry.NodePin[set] = sizes[set], w.chooseNodePin(id, port, set, sizes[set], old.NodePin[set])
 	}
 	copy(entry.Name[:], port.Key.String())
 	if entry.AffinitySeconds != old.AffinitySeconds {
@@ -141,11 +154,13 @@ func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) e
 	for _, endpoint := range port.Endpoints {
 		key := memberKey(id, endpoint)
 		member := w.members.entries[key]
-		was, moved := member.InSet, member.Number != 0 && member.Elsewhere != endpoint.Elsewhere
+		was, wasSpare := member.InSet, member.Spare
+		moved := member.Number != 0 && member.Elsewhere != endpoint.Elsewhere
 		member.Number = cmp.Or(member.Number, w.numbers.reserved[key])
 		member.KeepsFlows, member.Elsewhere = endpoint.KeepsFlows(), endpoint.Elsewhere
 		member.InSet = [2]bool{endpoint.InCluster || keepOld && was[0], endpoint.InLocal || keepOld && was[1]}
-		if was == [2]bool{} && member.InSet != was {
+		member.Spare, member.Weight = endpoint.InSpare || keepOld && wasSpare, endpoint.Weight
+		if was == [2]bool{} && !wasSpare && endpoint.TakesFlows() {
 			member.Since = kernelTime()
 		}
 		if err := w.members.set(key, member); err != nil {
@@ -200,7 +215,7 @@ func (w *Writer) retirePort(old, current *model.Port) error {
 	id := old.Key.ID()
 	w.touchPort(id, old.Key.Protocol)
 	if current.Key != old.Key {
-		if err := errors.Join(w.services.remove(uint64(id)), w.trimChoices(id, [2]uint32{})); err != nil {
+		if err := errors.Join(w.services.remove(uint64(id)), w.removeBalancing(id), w.trimChoices(id, [3]uint32{})); err != nil {
 			return err
 		}
 	}

@@ -51,6 +51,8 @@ type sweeper struct {
 	*Datapath
 	end    uint32
 	sweeps int
+	// counted is true if the last sweep counted open flows.
+	counted bool
 }
 
 func (s *sweeper) sweep(ctx context.Context) error {
@@ -60,6 +62,13 @@ func (s *sweeper) sweep(ctx context.Context) error {
 		progress.Thorough = 1
 	}
 	s.sweeps++
+	counts, err := s.beginLoadEra()
+	if err != nil {
+		return err
+	}
+	// One more sweep stops the flows from counting themselves.
+	progress.Recounts = uint32(count(counts || s.counted))
+	s.counted = counts
 	for progress.End = s.end; progress.Done == 0; {
 		if ctx.Err() != nil {
 			return nil
@@ -77,6 +86,9 @@ func (s *sweeper) sweep(ctx context.Context) error {
 		}
 	}
 	s.liveFlows.Store(int64(progress.Live))
+	if counts {
+		return s.endLoadEra()
+	}
 	return nil
 }
 

@@ -1,9 +1,7 @@
 package datapath
 
 import (
-	"math/rand/v2"
 	"net/netip"
-	"slices"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
@@ -113,75 +111,6 @@ func (w *Writer) setTableFrontend(key bpf.CFrontendKey, kind model.FrontendKind,
 		pool.Set = model.LocalSet
 	}
 	w.table.SetFrontend(protocol, addr, nftables.Frontend{Kind: kind, ExternalLocal: externalLocal, Pool: pool})
-}
-
-func (w *Writer) followPort(id uint64) {
-	service, present := w.services.entries[id]
-	refuse := present && service.SetSize == [2]uint32{}
-	for _, set := range [...]model.Set{model.ClusterSet, model.LocalSet} {
-		pool := nftables.PoolID{Port: model.PortID(id), Set: set}
-		switch {
-		case !present || set == model.LocalSet && !service.InternalLocal:
-			w.table.DeletePool(pool)
-		case service.NodePin[set] != 0:
-			w.table.SetPool(pool, []uint32{service.NodePin[set]}, false)
-		default:
-			w.table.SetPool(pool, w.numbersOf(pool.Port, set, service.SetSize[set]), refuse)
-		}
-	}
-}
-
-// numbersOf lists the numbers of a set's endpoints, in the order of its choices.
-func (w *Writer) numbersOf(id model.PortID, set model.Set, size uint32) []uint32 {
-	numbers := make([]uint32, 0, size)
-	for index := range size {
-		key := bpf.CMemberKey{PortId: uint64(id), Endpoint: w.choices.entries[choiceKey(id, set, index)]}
-		if member, present := w.members.entries[key]; present {
-			numbers = append(numbers, member.Number)
-		}
-	}
-	return numbers
-}
-
-// chooseNodePin returns the endpoint that the node's own clients use under affinity. The table
-// draws for them and keeps no pins, so its pool holds just that one for as long as it serves.
-func (w *Writer) chooseNodePin(id model.PortID, set model.Set, size, present uint32) uint32 {
-	numbers := w.numbersOf(id, set, size)
-	if len(numbers) == 0 {
-		return 0
-	}
-	if slices.Contains(numbers, present) {
-		return present
-	}
-	// Format 1 pinned the node's clients like any other.
-	for address := range w.nodeFlags {
-		var pin bpf.CPin
-		if w.maps[bpf.CMapPins].Lookup(&bpf.CPinKey{PortId: uint64(id), Client: address}, &pin) != nil {
-			continue
-		}
-		pinned := w.members.entries[bpf.CMemberKey{PortId: uint64(id), Endpoint: pin.Endpoint}].Number
-		if slices.Contains(numbers, pinned) && !fromAddress(address).IsLoopback() {
-			return pinned
-		}
-	}
-	return numbers[rand.IntN(len(numbers))]
-}
-
-// moveNodePin follows a client of the node that the relay has had to give another endpoint.
-func (w *Writer) moveNodePin(target bpf.CTarget) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	service, set := w.services.entries[target.PortId], model.Set(target.Set)
-	if service.NodePin[set] == 0 ||
-		!slices.Contains(w.numbersOf(model.PortID(target.PortId), set, service.SetSize[set]), target.Number) {
-		return nil
-	}
-	service.NodePin[set] = target.Number
-	w.touched.ports[target.PortId] = true
-	if err := w.services.write(target.PortId, service); err != nil {
-		return err
-	}
-	return w.commitTable()
 }
 
 // dropRetiredNumbers deletes from the table the numbers that no packet can carry any more.

@@ -31,9 +31,12 @@ type Flow struct {
 	Source, Endpoint netip.AddrPort
 	// Service is "namespace/name:port", or empty once the Service is gone.
 	Service string
+	Port    model.PortID
 	Carrier Carrier
 	// State is "opening", "established", "closing" or "closed".
-	State     string
+	State string
+	// Open is false once the flow has been reset, or both peers have finished sending.
+	Open      bool
 	Age, Idle time.Duration
 	// BytesOut counts the client's packets and BytesIn the endpoint's, with headers.
 	BytesOut, BytesIn uint64
@@ -46,11 +49,30 @@ type Port struct {
 	ID                           model.PortID
 	Key                          model.PortKey
 	Frontends                    []model.Frontend
-	Cluster, Local               []netip.AddrPort
+	Cluster, Local, Spare        []netip.AddrPort
+	Members                      map[netip.AddrPort]Member
+	Balancing                    Balancing
 	InternalLocal, ExternalLocal bool
 	Affinity                     time.Duration
 	Lane                         model.Lane
 	LaneReason                   model.LaneReason
+}
+
+// Balancing is what the kernel knows of a port's balancing.
+type Balancing struct {
+	Algorithm model.Algorithm
+	SlowStart time.Duration
+	Holds     bool
+	Proxy     model.ProxyVersion
+}
+
+// Member is what the kernel knows of one of a port's endpoints.
+type Member struct {
+	Weight uint16
+	// Warming is how much of its slow start is left.
+	Warming time.Duration
+	// Avoided is true while all clients keep from it, because it has been failing.
+	Avoided bool
 }
 
 // Failure is a recent refusal or drop.
@@ -74,6 +96,11 @@ type Explanation struct {
 	Set        model.Set
 	Endpoints  []netip.AddrPort
 	Masquerade bool
+	Balancing  Balancing
+	// Affinity is true if a pin may decide the choice.
+	Affinity bool
+	// Choice is the endpoint that a flow would get now, if there is one. It may be a random one.
+	Choice netip.AddrPort
 }
 
 // Stats are the kernel's counters. They live as long as the pinned maps.

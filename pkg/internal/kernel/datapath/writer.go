@@ -23,17 +23,19 @@ type Writer struct {
 	// udpChanged has a value while conntrack may hold stale UDP entries.
 	udpChanged chan struct{}
 
-	mu        sync.Mutex
-	maps      map[string]*ebpf.Map
-	settings  mirror[uint32, bpf.CSettings]
-	links     mirror[uint32, bpf.CLink]
-	summaries mirror[uint32, uint64]
-	addresses mirror[bpf.CAddress, uint32]
-	ranges    mirror[bpf.CRangeKey, uint8]
-	frontends mirror[bpf.CFrontendKey, bpf.CFrontend]
-	services  mirror[uint64, bpf.CService]
-	choices   mirror[bpf.CChoiceKey, bpf.CEndpoint]
-	members   mirror[bpf.CMemberKey, bpf.CMember]
+	mu         sync.Mutex
+	maps       map[string]*ebpf.Map
+	settings   mirror[uint32, bpf.CSettings]
+	links      mirror[uint32, bpf.CLink]
+	summaries  mirror[uint32, uint64]
+	addresses  mirror[bpf.CAddress, uint32]
+	ranges     mirror[bpf.CRangeKey, uint8]
+	frontends  mirror[bpf.CFrontendKey, bpf.CFrontend]
+	services   mirror[uint64, bpf.CService]
+	choices    mirror[bpf.CChoiceKey, bpf.CEndpoint]
+	members    mirror[bpf.CMemberKey, bpf.CMember]
+	balancings mirror[uint64, bpf.CBalancing]
+	pages      mirror[bpf.CChoiceKey, bpf.CPageOfEndpoints]
 
 	node *model.Node
 	host *hostnet.State
@@ -73,6 +75,7 @@ func (w *Writer) Reload() error {
 		w.addresses.open(w, bpf.CMapAddresses), w.ranges.open(w, bpf.CMapRanges),
 		w.frontends.open(w, bpf.CMapFrontends), w.services.open(w, bpf.CMapServices),
 		w.choices.open(w, bpf.CMapChoices), w.members.open(w, bpf.CMapMembers),
+		w.balancings.open(w, bpf.CMapBalancings), w.pages.open(w, bpf.CMapPages),
 	)
 	if err != nil {
 		return err
@@ -159,7 +162,9 @@ func (w *Writer) Prune() error {
 	for id := range w.services.inherited {
 		w.touched.ports[id] = true
 	}
-	if err := errors.Join(w.frontends.prune(), w.refreshAddresses(), w.services.prune(), w.choices.prune()); err != nil {
+	if err := errors.Join(
+		w.frontends.prune(), w.refreshAddresses(), w.services.prune(), w.balancings.prune(), w.pages.prune(), w.choices.prune(),
+	); err != nil {
 		return err
 	}
 	for key := range w.members.inherited {

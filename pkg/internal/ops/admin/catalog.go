@@ -36,6 +36,16 @@ func (c *Catalog) Apply(services []*model.Service) []model.Failure {
 	return nil
 }
 
+// UID returns that of a Service which holds connections.
+func (c *Catalog) UID(name model.ServiceName) string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if service := c.services[name]; service != nil {
+		return service.UID
+	}
+	return ""
+}
+
 // endpoints lists those of the named Service, or of all when name is empty.
 func (c *Catalog) endpoints(name string) []Endpoint {
 	endpoints := []Endpoint{}

@@ -92,7 +92,7 @@ func checkOf(service *model.Service) check {
 	for _, port := range service.Ports {
 		count := local[port.Key.Family]
 		for _, endpoint := range port.Endpoints {
-			if addr := endpoint.Addr.Addr(); endpoint.OnNode && endpoint.Ready && !counted[addr] {
+			if addr := endpoint.Addr.Addr(); endpoint.InLocal && endpoint.Ready && !counted[addr] {
 				counted[addr] = true
 				count++
 			}

@@ -21,7 +21,7 @@ type Traffic struct {
 func DataPlane(read func() (Traffic, bool)) prometheus.Collector {
 	return scraped[Traffic]{
 		read:    read,
-		metrics: slices.Concat(kernelMetrics(), relayMetrics(), handoffMetrics(), localhostMetrics(), dnsMetrics(), serviceMetrics()),
+		metrics: slices.Concat(kernelMetrics(), relayMetrics(), holdMetrics(), handoffMetrics(), localhostMetrics(), dnsMetrics(), serviceMetrics()),
 	}
 }
 

@@ -41,6 +41,21 @@ func relayMetrics() []metric[Traffic] {
 	}
 }
 
+func holdMetrics() []metric[Traffic] {
+	return []metric[Traffic]{
+		labelled(gauge, "sluice_held_connections", "Connections that wait for their Service to have an endpoint.",
+			[]string{"namespace", "service"}, func(t Traffic, emit emit) {
+				for service, count := range t.Relay.Held {
+					emit(float64(count), service.Namespace, service.Name)
+				}
+			}),
+		keyed(counter, "sluice_holds_total", "Connections that have waited for an endpoint, by how that ended.", "result",
+			func(t Traffic) map[string]uint64 {
+				return map[string]uint64{"served": t.Relay.HoldsServed, "failed": t.Relay.HoldsFailed}
+			}),
+	}
+}
+
 func handoffMetrics() []metric[Traffic] {
 	return []metric[Traffic]{
 		byProtocol(counter, "sluice_handoffs_total", "Flows handed off to the kernel.",

@@ -29,6 +29,25 @@ const (
 	CAddressFlagADDRESS_CACHE      CAddressFlag = 64
 )
 
+type CAlgorithm uint32
+
+const (
+	CAlgorithmALGORITHM_RANDOM           CAlgorithm = 0
+	CAlgorithmALGORITHM_ROUND_ROBIN      CAlgorithm = 1
+	CAlgorithmALGORITHM_LEAST_CONNECTION CAlgorithm = 2
+	CAlgorithmALGORITHM_SOURCE_HASH      CAlgorithm = 3
+)
+
+type CBalancing struct {
+	_            structs.HostLayout
+	Lines        [3]CLine
+	SlowStart    uint64
+	Algorithm    uint8
+	ProxyVersion uint8
+	Holds        bool
+	Unused       [5]uint8
+}
+
 type CCall struct {
 	_             structs.HostLayout
 	Operation     uint32
@@ -114,7 +133,7 @@ type CDecision struct {
 	MayResend    bool
 	Hypothetical bool
 	Masquerade   bool
-	Unused       uint8
+	NeedsRelay   bool
 }
 
 type CDnsAnswer struct {
@@ -195,6 +214,15 @@ type CEndpoint struct {
 	Port    uint16
 	Unused  uint16
 }
+
+type CEndpointSet uint32
+
+const (
+	CEndpointSetSET_CLUSTER CEndpointSet = 0
+	CEndpointSetSET_LOCAL   CEndpointSet = 1
+	CEndpointSetSET_SPARE   CEndpointSet = 2
+	CEndpointSetSETS        CEndpointSet = 3
+)
 
 type CEvent struct {
 	_          structs.HostLayout
@@ -378,6 +406,16 @@ type CLegRef struct {
 	Unused     [2]uint8
 }
 
+type CLine struct {
+	_        structs.HostLayout
+	Length   uint64
+	Stride   uint64
+	Position uint64
+	Oldest   uint64
+	Size     uint32
+	Pages    uint32
+}
+
 type CLink struct {
 	_             structs.HostLayout
 	BridgeIfindex uint32
@@ -412,7 +450,9 @@ type CMember struct {
 	AnsweredAt   uint64
 	ShunnedUntil uint64
 	Doubted      bool
-	Unused       [7]uint8
+	Spare        bool
+	Weight       uint16
+	Unused       [4]uint8
 	Number       uint32
 	InSet        [2]bool
 	KeepsFlows   bool
@@ -451,6 +491,9 @@ const (
 	COperationOP_DESCRIBE COperation = 12
 	COperationOP_AVOID    COperation = 13
 	COperationOP_RESCUE   COperation = 14
+	COperationOP_DRAW     COperation = 15
+	COperationOP_HOLD     COperation = 16
+	COperationOP_GIVE_UP  COperation = 17
 )
 
 type COutcome uint32
@@ -462,6 +505,14 @@ const (
 	COutcomeOUTCOME_FRAGMENTED COutcome = 3
 	COutcomeOUTCOME_CLOSING    COutcome = 4
 )
+
+type CPageOfEndpoints struct {
+	_         structs.HostLayout
+	Count     uint32
+	Weight    uint32
+	Seeds     [32]uint64
+	Endpoints [32]CEndpoint
+}
 
 type CPin struct {
 	_        structs.HostLayout
@@ -530,6 +581,7 @@ const (
 	CReasonREASON_NO_MEMORY          CReason = 23
 	CReasonREASON_BUSY               CReason = 24
 	CReasonREASON_RELAY_BEHIND       CReason = 25
+	CReasonREASON_NEEDS_RELAY        CReason = 26
 	CReasonMOST_REASONS              CReason = 32
 )
 
@@ -576,10 +628,11 @@ type CService struct {
 	Direct          bool
 	Adaptive        bool
 	Dns             bool
+	HasBalancing    bool
 	LaneReason      uint8
 	Protocol        uint8
 	Family          uint8
-	Name            [145]uint8
+	Name            [144]uint8
 }
 
 type CSettings struct {
@@ -594,7 +647,8 @@ type CSettings struct {
 	StandingBy      bool
 	SocketRules     bool
 	HasFormat1      bool
-	Unused          [3]uint8
+	LoadEra         uint8
+	Unused          [2]uint8
 }
 
 type CSide uint32
@@ -611,6 +665,7 @@ const (
 	CStageSTAGE_DIALING  CStage = 1
 	CStageSTAGE_ANSWERED CStage = 2
 	CStageSTAGE_SPLICED  CStage = 3
+	CStageSTAGE_REFUSED  CStage = 4
 )
 
 type CStatus uint32
@@ -660,6 +715,8 @@ type CSweep struct {
 	Chore    uint32
 	Thorough uint32
 	Done     uint32
+	Recounts uint32
+	Unused   uint32
 }
 
 type CTag uint32
@@ -676,12 +733,15 @@ type CTallies struct {
 }
 
 type CTarget struct {
-	_        structs.HostLayout
-	PortId   uint64
-	Endpoint CEndpoint
-	Number   uint32
-	Set      uint8
-	Unused   [7]uint8
+	_            structs.HostLayout
+	PortId       uint64
+	Endpoint     CEndpoint
+	Number       uint32
+	Set          uint8
+	ProxyVersion uint8
+	ProxySize    uint8
+	CountsLoad   bool
+	LoadKey      uint32
 }
 
 type CTuple struct {
@@ -710,6 +770,8 @@ const (
 const (
 	CMapAddresses          = "addresses"
 	CMapAddressesHolder    = "addresses_holder"
+	CMapBalancings         = "balancings"
+	CMapBalancingsHolder   = "balancings_holder"
 	CMapChoices            = "choices"
 	CMapChoicesHolder      = "choices_holder"
 	CMapClock              = "clock"
@@ -732,9 +794,13 @@ const (
 	CMapHandshakes         = "handshakes"
 	CMapLinkSummaries      = "link_summaries"
 	CMapLinks              = "links"
+	CMapLoads              = "loads"
+	CMapLoadsHolder        = "loads_holder"
 	CMapLoosenings         = "loosenings"
 	CMapMembers            = "members"
 	CMapMembersHolder      = "members_holder"
+	CMapPages              = "pages"
+	CMapPagesHolder        = "pages_holder"
 	CMapPins               = "pins"
 	CMapPinsHolder         = "pins_holder"
 	CMapRanges             = "ranges"
@@ -815,45 +881,51 @@ type CProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type CMapSpecs struct {
-	Addresses       *ebpf.MapSpec `ebpf:"addresses"`
-	AddressesHolder *ebpf.MapSpec `ebpf:"addresses_holder"`
-	Choices         *ebpf.MapSpec `ebpf:"choices"`
-	ChoicesHolder   *ebpf.MapSpec `ebpf:"choices_holder"`
-	Clock           *ebpf.MapSpec `ebpf:"clock"`
-	Counters        *ebpf.MapSpec `ebpf:"counters"`
-	DnsAnswers      *ebpf.MapSpec `ebpf:"dns_answers"`
-	DnsLeases       *ebpf.MapSpec `ebpf:"dns_leases"`
-	DnsWorkspaces   *ebpf.MapSpec `ebpf:"dns_workspaces"`
-	Doubts          *ebpf.MapSpec `ebpf:"doubts"`
-	Failures        *ebpf.MapSpec `ebpf:"failures"`
-	FlowFilter      *ebpf.MapSpec `ebpf:"flow_filter"`
-	FlowHomes       *ebpf.MapSpec `ebpf:"flow_homes"`
-	FlowIndex       *ebpf.MapSpec `ebpf:"flow_index"`
-	FlowRecords     *ebpf.MapSpec `ebpf:"flow_records"`
-	FlowSlotBits    *ebpf.MapSpec `ebpf:"flow_slot_bits"`
-	Format1Index    *ebpf.MapSpec `ebpf:"format1_index"`
-	Format1Programs *ebpf.MapSpec `ebpf:"format1_programs"`
-	Fragments       *ebpf.MapSpec `ebpf:"fragments"`
-	Frontends       *ebpf.MapSpec `ebpf:"frontends"`
-	FrontendsHolder *ebpf.MapSpec `ebpf:"frontends_holder"`
-	Handshakes      *ebpf.MapSpec `ebpf:"handshakes"`
-	LinkSummaries   *ebpf.MapSpec `ebpf:"link_summaries"`
-	Links           *ebpf.MapSpec `ebpf:"links"`
-	Loosenings      *ebpf.MapSpec `ebpf:"loosenings"`
-	Members         *ebpf.MapSpec `ebpf:"members"`
-	MembersHolder   *ebpf.MapSpec `ebpf:"members_holder"`
-	Pins            *ebpf.MapSpec `ebpf:"pins"`
-	PinsHolder      *ebpf.MapSpec `ebpf:"pins_holder"`
-	Ranges          *ebpf.MapSpec `ebpf:"ranges"`
-	Recents         *ebpf.MapSpec `ebpf:"recents"`
-	RelayBehind     *ebpf.MapSpec `ebpf:"relay_behind"`
-	RelayHeartbeat  *ebpf.MapSpec `ebpf:"relay_heartbeat"`
-	RelaySockets    *ebpf.MapSpec `ebpf:"relay_sockets"`
-	Rings           *ebpf.MapSpec `ebpf:"rings"`
-	Services        *ebpf.MapSpec `ebpf:"services"`
-	ServicesHolder  *ebpf.MapSpec `ebpf:"services_holder"`
-	Settings        *ebpf.MapSpec `ebpf:"settings"`
-	Tallies         *ebpf.MapSpec `ebpf:"tallies"`
+	Addresses        *ebpf.MapSpec `ebpf:"addresses"`
+	AddressesHolder  *ebpf.MapSpec `ebpf:"addresses_holder"`
+	Balancings       *ebpf.MapSpec `ebpf:"balancings"`
+	BalancingsHolder *ebpf.MapSpec `ebpf:"balancings_holder"`
+	Choices          *ebpf.MapSpec `ebpf:"choices"`
+	ChoicesHolder    *ebpf.MapSpec `ebpf:"choices_holder"`
+	Clock            *ebpf.MapSpec `ebpf:"clock"`
+	Counters         *ebpf.MapSpec `ebpf:"counters"`
+	DnsAnswers       *ebpf.MapSpec `ebpf:"dns_answers"`
+	DnsLeases        *ebpf.MapSpec `ebpf:"dns_leases"`
+	DnsWorkspaces    *ebpf.MapSpec `ebpf:"dns_workspaces"`
+	Doubts           *ebpf.MapSpec `ebpf:"doubts"`
+	Failures         *ebpf.MapSpec `ebpf:"failures"`
+	FlowFilter       *ebpf.MapSpec `ebpf:"flow_filter"`
+	FlowHomes        *ebpf.MapSpec `ebpf:"flow_homes"`
+	FlowIndex        *ebpf.MapSpec `ebpf:"flow_index"`
+	FlowRecords      *ebpf.MapSpec `ebpf:"flow_records"`
+	FlowSlotBits     *ebpf.MapSpec `ebpf:"flow_slot_bits"`
+	Format1Index     *ebpf.MapSpec `ebpf:"format1_index"`
+	Format1Programs  *ebpf.MapSpec `ebpf:"format1_programs"`
+	Fragments        *ebpf.MapSpec `ebpf:"fragments"`
+	Frontends        *ebpf.MapSpec `ebpf:"frontends"`
+	FrontendsHolder  *ebpf.MapSpec `ebpf:"frontends_holder"`
+	Handshakes       *ebpf.MapSpec `ebpf:"handshakes"`
+	LinkSummaries    *ebpf.MapSpec `ebpf:"link_summaries"`
+	Links            *ebpf.MapSpec `ebpf:"links"`
+	Loads            *ebpf.MapSpec `ebpf:"loads"`
+	LoadsHolder      *ebpf.MapSpec `ebpf:"loads_holder"`
+	Loosenings       *ebpf.MapSpec `ebpf:"loosenings"`
+	Members          *ebpf.MapSpec `ebpf:"members"`
+	MembersHolder    *ebpf.MapSpec `ebpf:"members_holder"`
+	Pages            *ebpf.MapSpec `ebpf:"pages"`
+	PagesHolder      *ebpf.MapSpec `ebpf:"pages_holder"`
+	Pins             *ebpf.MapSpec `ebpf:"pins"`
+	PinsHolder       *ebpf.MapSpec `ebpf:"pins_holder"`
+	Ranges           *ebpf.MapSpec `ebpf:"ranges"`
+	Recents          *ebpf.MapSpec `ebpf:"recents"`
+	RelayBehind      *ebpf.MapSpec `ebpf:"relay_behind"`
+	RelayHeartbeat   *ebpf.MapSpec `ebpf:"relay_heartbeat"`
+	RelaySockets     *ebpf.MapSpec `ebpf:"relay_sockets"`
+	Rings            *ebpf.MapSpec `ebpf:"rings"`
+	Services         *ebpf.MapSpec `ebpf:"services"`
+	ServicesHolder   *ebpf.MapSpec `ebpf:"services_holder"`
+	Settings         *ebpf.MapSpec `ebpf:"settings"`
+	Tallies          *ebpf.MapSpec `ebpf:"tallies"`
 }
 
 // CVariableSpecs contains global variables before they are loaded into the kernel.
@@ -888,51 +960,59 @@ func (o *CObjects) Close() error {
 //
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CMaps struct {
-	Addresses       *ebpf.Map `ebpf:"addresses"`
-	AddressesHolder *ebpf.Map `ebpf:"addresses_holder"`
-	Choices         *ebpf.Map `ebpf:"choices"`
-	ChoicesHolder   *ebpf.Map `ebpf:"choices_holder"`
-	Clock           *ebpf.Map `ebpf:"clock"`
-	Counters        *ebpf.Map `ebpf:"counters"`
-	DnsAnswers      *ebpf.Map `ebpf:"dns_answers"`
-	DnsLeases       *ebpf.Map `ebpf:"dns_leases"`
-	DnsWorkspaces   *ebpf.Map `ebpf:"dns_workspaces"`
-	Doubts          *ebpf.Map `ebpf:"doubts"`
-	Failures        *ebpf.Map `ebpf:"failures"`
-	FlowFilter      *ebpf.Map `ebpf:"flow_filter"`
-	FlowHomes       *ebpf.Map `ebpf:"flow_homes"`
-	FlowIndex       *ebpf.Map `ebpf:"flow_index"`
-	FlowRecords     *ebpf.Map `ebpf:"flow_records"`
-	FlowSlotBits    *ebpf.Map `ebpf:"flow_slot_bits"`
-	Format1Index    *ebpf.Map `ebpf:"format1_index"`
-	Format1Programs *ebpf.Map `ebpf:"format1_programs"`
-	Fragments       *ebpf.Map `ebpf:"fragments"`
-	Frontends       *ebpf.Map `ebpf:"frontends"`
-	FrontendsHolder *ebpf.Map `ebpf:"frontends_holder"`
-	Handshakes      *ebpf.Map `ebpf:"handshakes"`
-	LinkSummaries   *ebpf.Map `ebpf:"link_summaries"`
-	Links           *ebpf.Map `ebpf:"links"`
-	Loosenings      *ebpf.Map `ebpf:"loosenings"`
-	Members         *ebpf.Map `ebpf:"members"`
-	MembersHolder   *ebpf.Map `ebpf:"members_holder"`
-	Pins            *ebpf.Map `ebpf:"pins"`
-	PinsHolder      *ebpf.Map `ebpf:"pins_holder"`
-	Ranges          *ebpf.Map `ebpf:"ranges"`
-	Recents         *ebpf.Map `ebpf:"recents"`
-	RelayBehind     *ebpf.Map `ebpf:"relay_behind"`
-	RelayHeartbeat  *ebpf.Map `ebpf:"relay_heartbeat"`
-	RelaySockets    *ebpf.Map `ebpf:"relay_sockets"`
-	Rings           *ebpf.Map `ebpf:"rings"`
-	Services        *ebpf.Map `ebpf:"services"`
-	ServicesHolder  *ebpf.Map `ebpf:"services_holder"`
-	Settings        *ebpf.Map `ebpf:"settings"`
-	Tallies         *ebpf.Map `ebpf:"tallies"`
+	Addresses        *ebpf.Map `ebpf:"addresses"`
+	AddressesHolder  *ebpf.Map `ebpf:"addresses_holder"`
+	Balancings       *ebpf.Map `ebpf:"balancings"`
+	BalancingsHolder *ebpf.Map `ebpf:"balancings_holder"`
+	Choices          *ebpf.Map `ebpf:"choices"`
+	ChoicesHolder    *ebpf.Map `ebpf:"choices_holder"`
+	Clock            *ebpf.Map `ebpf:"clock"`
+	Counters         *ebpf.Map `ebpf:"counters"`
+	DnsAnswers       *ebpf.Map `ebpf:"dns_answers"`
+	DnsLeases        *ebpf.Map `ebpf:"dns_leases"`
+	DnsWorkspaces    *ebpf.Map `ebpf:"dns_workspaces"`
+	Doubts           *ebpf.Map `ebpf:"doubts"`
+	Failures         *ebpf.Map `ebpf:"failures"`
+	FlowFilter       *ebpf.Map `ebpf:"flow_filter"`
+	FlowHomes        *ebpf.Map `ebpf:"flow_homes"`
+	FlowIndex        *ebpf.Map `ebpf:"flow_index"`
+	FlowRecords      *ebpf.Map `ebpf:"flow_records"`
+	FlowSlotBits     *ebpf.Map `ebpf:"flow_slot_bits"`
+	Format1Index     *ebpf.Map `ebpf:"format1_index"`
+	Format1Programs  *ebpf.Map `ebpf:"format1_programs"`
+	Fragments        *ebpf.Map `ebpf:"fragments"`
+	Frontends        *ebpf.Map `ebpf:"frontends"`
+	FrontendsHolder  *ebpf.Map `ebpf:"frontends_holder"`
+	Handshakes       *ebpf.Map `ebpf:"handshakes"`
+	LinkSummaries    *ebpf.Map `ebpf:"link_summaries"`
+	Links            *ebpf.Map `ebpf:"links"`
+	Loads            *ebpf.Map `ebpf:"loads"`
+	LoadsHolder      *ebpf.Map `ebpf:"loads_holder"`
+	Loosenings       *ebpf.Map `ebpf:"loosenings"`
+	Members          *ebpf.Map `ebpf:"members"`
+	MembersHolder    *ebpf.Map `ebpf:"members_holder"`
+	Pages            *ebpf.Map `ebpf:"pages"`
+	PagesHolder      *ebpf.Map `ebpf:"pages_holder"`
+	Pins             *ebpf.Map `ebpf:"pins"`
+	PinsHolder       *ebpf.Map `ebpf:"pins_holder"`
+	Ranges           *ebpf.Map `ebpf:"ranges"`
+	Recents          *ebpf.Map `ebpf:"recents"`
+	RelayBehind      *ebpf.Map `ebpf:"relay_behind"`
+	RelayHeartbeat   *ebpf.Map `ebpf:"relay_heartbeat"`
+	RelaySockets     *ebpf.Map `ebpf:"relay_sockets"`
+	Rings            *ebpf.Map `ebpf:"rings"`
+	Services         *ebpf.Map `ebpf:"services"`
+	ServicesHolder   *ebpf.Map `ebpf:"services_holder"`
+	Settings         *ebpf.Map `ebpf:"settings"`
+	Tallies          *ebpf.Map `ebpf:"tallies"`
 }
 
 func (m *CMaps) Close() error {
 	return _CClose(
 		m.Addresses,
 		m.AddressesHolder,
+		m.Balancings,
+		m.BalancingsHolder,
 		m.Choices,
 		m.ChoicesHolder,
 		m.Clock,
@@ -955,9 +1035,13 @@ func (m *CMaps) Close() error {
 		m.Handshakes,
 		m.LinkSummaries,
 		m.Links,
+		m.Loads,
+		m.LoadsHolder,
 		m.Loosenings,
 		m.Members,
 		m.MembersHolder,
+		m.Pages,
+		m.PagesHolder,
 		m.Pins,
 		m.PinsHolder,
 		m.Ranges,

@@ -1,0 +1,73 @@
+package inspect
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+)
+
+// Balancing is what a port asks for with its annotations.
+type Balancing struct {
+	Algorithm        string  `json:"algorithm"`
+	SlowStartSeconds float64 `json:"slowStartSeconds,omitempty"`
+	// Holds is true if a connection waits while there is no endpoint for it.
+	Holds bool `json:"holds,omitempty"`
+	// ProxyProtocol is v1, v2 or empty.
+	ProxyProtocol string `json:"proxyProtocol,omitempty"`
+}
+
+func describeBalancing(found datapath.Balancing) Balancing {
+	b := Balancing{Algorithm: found.Algorithm.String(), SlowStartSeconds: found.SlowStart.Seconds(), Holds: found.Holds}
+	if found.Proxy != 0 {
+		b.ProxyProtocol = fmt.Sprint("v", found.Proxy)
+	}
+	return b
+}
+
+func (b Balancing) String() string {
+	parts := []string{b.Algorithm}
+	if b.SlowStartSeconds > 0 {
+		parts = append(parts, "slow start of "+secondsText(b.SlowStartSeconds))
+	}
+	if b.Holds {
+		parts = append(parts, "holds connections while no endpoint accepts")
+	}
+	if b.ProxyProtocol != "" {
+		parts = append(parts, "PROXY protocol "+b.ProxyProtocol)
+	}
+	return strings.Join(parts, ", ")
+}
+
+// describeChoice says how far the endpoint that was drawn for an explanation foretells a real flow's.
+func describeChoice(found datapath.Explanation) string {
+	rule := map[model.Algorithm]string{
+		model.Random:          "one random draw, by weight",
+		model.RoundRobin:      "whose turn is next",
+		model.LeastConnection: "the less loaded of two random draws",
+		model.SourceHash:      "by the hash of the client's address, on every node",
+	}[found.Balancing.Algorithm]
+	if found.Affinity {
+		return "the client's pin, or without one " + rule
+	}
+	return rule
+}
+
+// memberID names an endpoint of one port.
+type memberID struct {
+	port model.PortID
+	addr netip.AddrPort
+}
+
+// countOpenFlows counts the flows that each endpoint has from this node.
+func countOpenFlows(flows []datapath.Flow) map[memberID]int {
+	counts := map[memberID]int{}
+	for i := range flows {
+		if f := &flows[i]; f.Open {
+			counts[memberID{f.Port, f.Endpoint}]++
+		}
+	}
+	return counts
+}

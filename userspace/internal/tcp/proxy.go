@@ -1,0 +1,67 @@
+package tcp
+
+import (
+	"errors"
+	"net"
+	"time"
+
+	"github.com/pires/go-proxyproto"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+)
+
+// A PROXY header tells the endpoint who the client is. It must not vouch for a forged address, so
+// it is sent only once the client has shown that it got the SYN-ACK. The client's first bytes show
+// that. A client that waits for the server to speak sends a bare ACK, which only eBPF notices.
+
+const (
+	slowestConfirmPoll = 50 * time.Millisecond
+	// confirmPatience allows for a SYN-ACK that is lost three times.
+	confirmPatience = 10 * time.Second
+)
+
+var errUnconfirmed = errors.New("the client did not complete its handshake")
+
+// proxyHeader returns nil for a flow that needs none.
+func proxyHeader(flow *contract.Flow) []byte {
+	if flow.Proxy == 0 {
+		return nil
+	}
+	client, frontend := net.TCPAddrFromAddrPort(flow.Client), net.TCPAddrFromAddrPort(flow.Frontend)
+	// Two TCP addresses of one family always have a header.
+	header, _ := proxyproto.HeaderProxyFromAddrs(byte(flow.Proxy), client, frontend).Format()
+	return header
+}
+
+// isConfirmed reports whether bytes may move. It drops the header of a connection that has failed first.
+func (c *conn) isConfirmed() bool {
+	switch {
+	case !c.unconfirmed:
+	case c.client.fault != 0 || c.endpoint.fault != 0:
+		c.client.hold(nil)
+		c.unconfirmed = false
+	case c.client.readable:
+		c.confirm()
+	}
+	return !c.unconfirmed
+}
+
+func (c *conn) confirm() {
+	c.unconfirmed = false
+	c.worker.loop.After(&c.timer, c.worker.config.HandoffDelay)
+}
+
+// pollConfirmation asks eBPF, and sets the timer to ask again when the connection is half as old again.
+func (c *conn) pollConfirmation() {
+	w := c.worker
+	confirmed, err := w.config.Kernel.ClientConfirmed(c.flow.ID)
+	switch age := w.loop.Now().Sub(c.started); {
+	case confirmed:
+		c.confirm()
+		c.advance()
+	case err != nil || age > confirmPatience:
+		c.fail(contract.FailedNoFlow, errUnconfirmed)
+	default:
+		w.loop.After(&c.timer, min(max(age/2, time.Millisecond), slowestConfirmPoll))
+	}
+}
