@@ -56,6 +56,18 @@ GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
 	return find_receiver(skb, &p->tuple, false) != RECEIVER_NONE;
 }
 
+// report_localhost_refusal is for a localhost NodePort with no relay behind it, whose packets the stack refuses.
+GLOBAL int report_localhost_refusal(const struct packet *p, __u64 port_id)
+{
+	if (!p)
+		return 0;
+	if (p->tuple.protocol == PROTO_SCTP)
+		COUNT(localhost_refusals[p->ipv6 ? 1 : 0][2], 1);
+	else
+		COUNT(localhost_refusals[p->ipv6 ? 1 : 0][p->tuple.protocol == PROTO_UDP ? 1 : 0], 1);
+	return report_failure(&p->tuple, port_id, REASON_RELAY_CLOSED);
+}
+
 // start_original handles a packet of the node that has its original tuple, or has
 // been given it back for the decision.
 GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool translated)
@@ -66,7 +78,7 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 	// A macvlan pod's packets leave by the node's link too, and are none of the node's.
 	if (!p || decide(skb, p, &d) == VERDICT_PASS || !(address_flags(&p->tuple.src) & ADDRESS_LOCAL)) {
 		if (p && d.verdict == VERDICT_PASS && d.reason == REASON_RELAY_CLOSED)
-			report_failure(&p->tuple, d.target.port_id, d.reason);
+			report_localhost_refusal(p, d.target.port_id);
 		return NEXT;
 	}
 	if (translated || d.needs_relay)

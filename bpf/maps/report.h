@@ -52,6 +52,8 @@ struct counters {
 	__u64 flows[CARRIERS], bytes[CARRIERS];
 	__u64 reasons[MOST_REASONS];
 	__u64 retries, dns_hits;
+	// First packets for a localhost NodePort that nothing could serve: of IPv4 and IPv6, and of TCP, UDP and SCTP.
+	__u64 localhost_refusals[2][3];
 };
 
 MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct counters, 1);

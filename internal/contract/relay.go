@@ -107,5 +107,5 @@ type Config struct {
 	NeedPods func(model.ServiceName)
 }
 
-// LevelFlow is the level of per-flow logs, which is -v=3.
-const LevelFlow = slog.Level(-3)
+// LevelFlow is the level of per-flow logs, which is -v=4. Some managed clusters run kube-proxy with -v=3.
+const LevelFlow = slog.Level(-4)

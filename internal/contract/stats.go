@@ -65,6 +65,8 @@ type Localhost struct {
 	// Served is the number of ports that the relay answers on, and Held the
 	// number that a host process keeps.
 	Served, Held int
+	// Conflicts counts the times that a port was found to be held.
+	Conflicts uint64
 	// Flows counts the flows to them, and Failures those that failed.
 	Flows, Failures uint64
 }

@@ -130,7 +130,7 @@ func TestEverydayToolsWork(t *testing.T) {
 	server.Spawn(t, "iperf3", "--server", "--forceflush").AwaitLog(t, "listening")
 	web, iperf := l.Service("web", server.Endpoint(8080)), l.Service("iperf", server.Endpoint(5201))
 	l.Apply(t, web, iperf)
-	daemon := l.Node1.StartSluice(t, "--v=3")
+	daemon := l.Node1.StartSluice(t, "--v=4")
 
 	if page := client.Exec(t, "curl", "-sS", "http://"+web.ClusterIP(lab.IPv6).String()); !strings.Contains(page, client.IPv6.String()) {
 		t.Errorf("curl got %q, want the client's address", page)

@@ -22,6 +22,8 @@ type Config struct {
 	Settings translate.Settings
 	// Document is kube-proxy's configuration as it applies, with its defaults.
 	Document *kubeproxy.KubeProxyConfiguration
+	// Flags holds the value of every flag, given or not.
+	Flags map[string]string
 	// Warnings has one line for each setting that has no effect.
 	Warnings []string
 }

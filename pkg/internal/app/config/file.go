@@ -13,6 +13,8 @@ import (
 	kubeproxy "k8s.io/kube-proxy/config/v1alpha1"
 	strictjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/yamltree"
 )
 
 const (
@@ -49,9 +51,13 @@ func parse(data []byte) (*kubeproxy.KubeProxyConfiguration, []string, error) {
 	if err != nil {
 		return nil, nil, err
 	}
+	tree := yamltree.Tree{Root: root}
+	if tree.Expansion() > yamltree.MaxExpansion {
+		return nil, nil, yamltree.ErrExpansion
+	}
 	document, unknown, err := decode(root)
 	if err != nil {
-		return nil, nil, locate(root, err)
+		return nil, nil, locate(tree, err)
 	}
 	if want := kubeproxy.SchemeGroupVersion.String(); document.APIVersion != want {
 		return nil, nil, fmt.Errorf("apiVersion is %q, and must be %s", document.APIVersion, want)
@@ -76,7 +82,7 @@ func findDocument(data []byte) (*yamlnode.Node, error) {
 			return nil, errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
 		}
 		root := document.Content[0]
-		if !slices.ContainsFunc(entries(root), func(e entry) bool { return e.key.Value == "kind" && e.value.Value == kind }) {
+		if !slices.ContainsFunc(yamltree.Fields(root), func(f yamltree.Field) bool { return f.Key.Value == "kind" && f.Value.Value == kind }) {
 			continue
 		}
 		if found != nil {

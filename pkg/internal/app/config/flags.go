@@ -108,7 +108,8 @@ func (f *Flags) Config() (*Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	config := &Config{Own: f.own, Document: r.document}
+	config := &Config{Own: f.own, Document: r.document, Flags: map[string]string{}}
+	f.all.VisitAll(func(flag *pflag.Flag) { config.Flags[flag.Name] = flag.Value.String() })
 	config.Inherited = r.inherited()
 	config.Settings = r.settings()
 	r.checkOwn(&config.Own)

@@ -41,7 +41,12 @@ func (r *resolver) inherited() Inherited {
 
 func (r *resolver) api() kube.Options {
 	client := r.document.ClientConnection
-	oneOf(r, "kube-api-content-type", client.ContentType, protobufType, jsonType)
+	if client.ContentType != protobufType && client.ContentType != jsonType {
+		if client.ContentType != "" {
+			r.warn("%s is %q, which sluice does not speak, so it uses %s", r.name("kube-api-content-type"), client.ContentType, protobufType)
+		}
+		client.ContentType = protobufType
+	}
 	r.require(!math.IsNaN(float64(client.QPS)) && !math.IsInf(float64(client.QPS), 0), "kube-api-qps", "%v is not a finite number", client.QPS)
 	within(r, "kube-api-burst", client.Burst, 0, math.MaxInt32)
 	return kube.Options{
@@ -99,10 +104,14 @@ func (r *resolver) conntrack() Conntrack {
 		return int(value)
 	}
 	timeout := func(flag string, value time.Duration) time.Duration {
-		if value != 0 {
-			within(r, flag, value, time.Second, maxConntrackTimeout)
+		if !r.require(value >= 0, flag, "%v is negative", value) || value == 0 {
+			return 0
 		}
-		return value
+		taken := min(max(value, time.Second), maxConntrackTimeout)
+		if taken != value {
+			r.warn("%s is %v, and conntrack takes %v to %v, so %v applies", r.name(flag), value, time.Second, maxConntrackTimeout, taken)
+		}
+		return taken
 	}
 	return Conntrack{
 		MaxPerCore:     count("conntrack-max-per-core", *c.MaxPerCore),

@@ -40,7 +40,6 @@ var fields = map[string]string{
 	"conntrack-udp-timeout":             "conntrack.udpTimeout",
 	"conntrack-udp-timeout-stream":      "conntrack.udpStreamTimeout",
 	"detect-local-mode":                 "detectLocalMode",
-	"feature-gates":                     "featureGates",
 	"healthz-bind-address":              "healthzBindAddress",
 	"healthz-port":                      "healthzBindAddress",
 	"iptables-localhost-nodeports":      "iptables.localhostNodePorts",
@@ -94,6 +93,7 @@ func (f *Flags) addServiceFlags(set *pflag.FlagSet) {
 	set.BoolVar(&d.IPTables.MasqueradeAll, "masquerade-all", false, "masquerade every client of a cluster IP")
 	set.StringSliceVar(&d.NodePortAddresses, "nodeport-addresses", nil, "local addresses that serve NodePorts: CIDRs, primary, localhost, all; unset means all, or primary,localhost in nftables mode")
 	set.StringVar(&d.IPVS.Scheduler, "ipvs-scheduler", "", "in ipvs mode, the `scheduler` that takes the place of --lb-algorithm: rr, wrr, lc, wlc, sh, mh")
+	set.Var((*gatesValue)(&d.FeatureGates), "feature-gates", "Name=true or Name=false, for each of kube-proxy's `gates`; only AllowServiceExternalIPs has an effect")
 	set.BoolVar(d.IPTables.LocalhostNodePorts, "iptables-localhost-nodeports", true, "serve NodePorts on 127.0.0.1 and ::1")
 }
 
@@ -109,7 +109,7 @@ func (f *Flags) addServerFlags(set *pflag.FlagSet) {
 	set.BoolVar(&d.EnableProfiling, "profiling", false, "serve /debug/pprof beside the metrics")
 	set.DurationVar(&d.IPTables.SyncPeriod.Duration, "iptables-sync-period", defaultSyncPeriod, "health fails when a change has waited for twice this long")
 	set.DurationVar(&d.IPVS.SyncPeriod.Duration, "ipvs-sync-period", defaultSyncPeriod, "the same, in ipvs mode")
-	set.Uint32VarP((*uint32)(&d.Logging.Verbosity), "v", "v", 0, "log `level`; 3 logs every relayed flow")
+	set.Uint32VarP((*uint32)(&d.Logging.Verbosity), "v", "v", 0, "log `level`; 4 logs every relayed flow")
 	choiceVar(set, &f.extra.logFormat, "logging-format", "format of the log", "text", "json")
 }
 

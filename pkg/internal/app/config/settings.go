@@ -24,6 +24,7 @@ func (r *resolver) settings() translate.Settings {
 		LocalhostNodePorts: *r.document.IPTables.LocalhostNodePorts,
 		MasqueradeAll:      r.masqueradeAll(),
 		DropUnallocated:    r.document.Mode == modeNFTables,
+		NoExternalIPs:      r.isGateOff(externalIPsGate),
 		DefaultLane:        r.defaultLane(),
 		Algorithm:          r.algorithm(),
 		DNS:                r.flags.own.DNS.Mode.On() || r.usesDNSCache(),
@@ -31,6 +32,18 @@ func (r *resolver) settings() translate.Settings {
 	}
 	r.setPodDetection(&settings)
 	return settings
+}
+
+// externalIPsGate is the one feature gate of kube-proxy's that means anything to sluice.
+const externalIPsGate = "AllowServiceExternalIPs"
+
+// isGateOff reads the flag as well as the file, since kube-proxy applies the flag's gates beside a file too.
+func (r *resolver) isGateOff(name string) bool {
+	enabled, stated := r.flags.document.FeatureGates[name]
+	if !stated {
+		enabled, stated = r.document.FeatureGates[name]
+	}
+	return stated && !enabled
 }
 
 // defaultLane keeps busy Services in Go where a flag asks for something that only Go does.
@@ -70,6 +83,9 @@ func (r *resolver) nodeName() string {
 }
 
 func (r *resolver) nodeIP() netip.Addr {
+	if r.document.BindAddress == "" {
+		return netip.Addr{}
+	}
 	addr, ok := object.ParseAddr(r.document.BindAddress)
 	r.require(ok, "bind-address", "%q is not an IP address", r.document.BindAddress)
 	if addr.IsUnspecified() {

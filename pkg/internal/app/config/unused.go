@@ -2,6 +2,8 @@ package config
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 
 	"github.com/spf13/pflag"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -21,7 +23,6 @@ func addDeprecatedFlags(set *pflag.FlagSet) {
 func (f *Flags) addIgnoredFlags(set *pflag.FlagSet) {
 	d := f.document
 	set.DurationVar(&d.ConfigSyncPeriod.Duration, "config-sync-period", defaultConfigSyncPeriod, "")
-	set.Var((*gatesValue)(&d.FeatureGates), "feature-gates", "")
 	set.Int32Var(d.IPTables.MasqueradeBit, "iptables-masquerade-bit", *d.IPTables.MasqueradeBit, "")
 	set.DurationVar(&d.IPTables.MinSyncPeriod.Duration, "iptables-min-sync-period", defaultMinSyncPeriod, "")
 	set.StringSliceVar(&d.IPVS.ExcludeCIDRs, "ipvs-exclude-cidrs", nil, "")
@@ -54,6 +55,11 @@ func (r *resolver) warnUnused() {
 	if r.file != "" {
 		r.warnUnusedFields()
 	}
+	gates := slices.Concat(slices.Collect(maps.Keys(r.document.FeatureGates)), slices.Collect(maps.Keys(r.flags.document.FeatureGates)))
+	gates = slices.DeleteFunc(gates, func(name string) bool { return name == externalIPsGate })
+	if slices.Sort(gates); len(gates) > 0 {
+		r.warn("the feature gates %q have no effect in sluice", slices.Compact(gates))
+	}
 	for _, setting := range r.overridden() {
 		if setting.unused {
 			r.warn("%s has no effect %s", r.name(setting.name), setting.because)
@@ -78,7 +84,6 @@ func (r *resolver) warnUnusedFields() {
 		set  bool
 	}{
 		{"configSyncPeriod", d.ConfigSyncPeriod.Duration != defaultConfigSyncPeriod},
-		{"featureGates", len(d.FeatureGates) > 0},
 		{"iptables.minSyncPeriod", d.IPTables.MinSyncPeriod.Duration != defaultMinSyncPeriod},
 		{"ipvs.excludeCIDRs", len(d.IPVS.ExcludeCIDRs) > 0},
 		{"ipvs.minSyncPeriod", d.IPVS.MinSyncPeriod.Duration != defaultMinSyncPeriod},

@@ -99,6 +99,9 @@ func (l *localhostPorts) check() (err error) {
 		}
 	}
 	held, counts := map[localhostPort]bool{}, map[model.Family]contract.Localhost{}
+	for family, earlier := range l.counts {
+		counts[family] = contract.Localhost{Conflicts: earlier.Conflicts}
+	}
 	for _, port := range ports {
 		family := model.FamilyOf(port.addr.Addr())
 		count := counts[family]
@@ -108,10 +111,11 @@ func (l *localhostPorts) check() (err error) {
 		} else {
 			count.Served++
 		}
-		counts[family] = count
 		if held[port] && !l.held[port] {
+			count.Conflicts++
 			l.warn("LocalhostPortHeld", fmt.Sprintf("a host process listens on %s %s, so %s is not served there until it stops", port.protocol, port.addr, port.service))
 		}
+		counts[family] = count
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -123,7 +127,8 @@ func (l *localhostPorts) addTo(stats *contract.Stats) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for family, figures := range stats.Localhost {
-		figures.Served, figures.Held = l.counts[family].Served, l.counts[family].Held
+		found := l.counts[family]
+		figures.Served, figures.Held, figures.Conflicts = found.Served, found.Held, found.Conflicts
 		stats.Localhost[family] = figures
 	}
 }

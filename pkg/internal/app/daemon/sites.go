@@ -52,7 +52,12 @@ func newSites(d *daemon, healthz http.Handler, registry prometheus.Gatherer) *si
 func (d *daemon) metricsHandler(registry prometheus.Gatherer) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/metrics", metrics.Handler(registry, d.log))
-	mux.Handle("/healthz", health.Check(func() error { return nil }))
+	healthz, slis := metrics.SLIs(d.started, d.log)
+	mux.Handle("/healthz", healthz)
+	mux.Handle("/metrics/slis", slis)
+	mux.Handle("/flagz", health.Flagz(d.config.Flags))
+	paths := []string{"/configz", "/flagz", "/healthz", "/metrics", "/metrics/slis", "/proxyMode"}
+	mux.Handle("/statusz", health.Statusz(d.started, paths))
 	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) { health.WriteText(w, "sluice") })
 	mux.HandleFunc("/configz", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")

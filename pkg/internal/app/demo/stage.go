@@ -160,7 +160,7 @@ func (s *stage) startDaemon(ctx context.Context) error {
 	defer log.Close()
 	command := exec.Command(self, append([]string{
 		"run", "--manifests=" + s.path("cluster.yaml"), "--hostname-override=node", "--resolv-conf=",
-		"--conntrack-max-per-core=0", "--oom-score-adj=0", "--v=3",
+		"--conntrack-max-per-core=0", "--oom-score-adj=0", "--v=4",
 		// The demo shows the relay at work, however slow the machine.
 		"--default-lane=relay", "--relay-max-delay=1m",
 	}, s.stateFlags()...)...)

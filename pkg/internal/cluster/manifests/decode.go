@@ -9,12 +9,14 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	strictjson "sigs.k8s.io/json"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/source"
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/yamltree"
 )
 
 // identity names an object among those of all kinds.
@@ -34,28 +36,43 @@ type item struct {
 type decoded struct {
 	items  []*item
 	faults []fault
+	// expansion is what its aliases add to it, in bytes.
+	expansion int
 }
 
 // decoder reads the objects of one document.
 type decoder struct {
-	text     []byte
+	// tree parses the document a second time, for the lines of its faults. Most have none.
+	tree     func() yamltree.Tree
 	nodeName string
+	// depth counts the lists around the object in hand.
+	depth int
 	decoded
 }
 
-func decodeDocument(text []byte, nodeName string) *decoded {
+// maxListDepth allows for a List of Lists, which tools that merge files make.
+const maxListDepth = 4
+
+// decodeDocument returns nil if the document's aliases would add more than so many bytes.
+func decodeDocument(text []byte, nodeName string, room int) *decoded {
+	d := decoder{tree: sync.OnceValue(func() yamltree.Tree { return yamltree.Parse(text) }), nodeName: nodeName}
+	if bytes.IndexByte(text, '&') >= 0 && bytes.IndexByte(text, '*') >= 0 && !json.Valid(text) {
+		d.expansion = d.tree().Expansion()
+	}
+	if d.expansion > room {
+		return nil
+	}
 	data, fault := toJSON(text)
-	d := decoder{text: text, nodeName: nodeName}
 	if fault != nil {
 		d.faults = append(d.faults, *fault)
 	} else if !bytes.Equal(bytes.TrimSpace(data), []byte("null")) {
 		d.decode(data, "", metav1.TypeMeta{})
 	}
-	return &decoded{d.items, d.faults}
+	return new(d.decoded)
 }
 
 func (d *decoder) complain(at string, c complaint) {
-	d.faults = append(d.faults, fault{line: lineOf(d.text, at+"."+c.field), text: c.text, harmless: c.harmless})
+	d.faults = append(d.faults, fault{line: d.tree().Line(at + "." + c.field), text: c.text, harmless: c.harmless})
 }
 
 // decode reads the object at a path of the document. The items of a typed list
@@ -73,9 +90,7 @@ func (d *decoder) decode(data []byte, at string, implied metav1.TypeMeta) {
 	}
 	var items []json.RawMessage
 	if itemKind, isList := strings.CutSuffix(kind, "List"); isList && json.Unmarshal(head.Items, &items) == nil {
-		for i, data := range items {
-			d.decode(data, fmt.Sprintf("%s.items[%d]", at, i), metav1.TypeMeta{APIVersion: version, Kind: itemKind})
-		}
+		d.decodeItems(items, at, metav1.TypeMeta{APIVersion: version, Kind: itemKind})
 		return
 	}
 	switch version + " " + kind {
@@ -99,6 +114,18 @@ func (d *decoder) decode(data []byte, at string, implied metav1.TypeMeta) {
 			d.complain(at, complaint{field: "kind", text: fmt.Sprintf("there is no kind %q in apiVersion %q", kind, version)})
 		}
 	}
+}
+
+func (d *decoder) decodeItems(items []json.RawMessage, at string, implied metav1.TypeMeta) {
+	if d.depth == maxListDepth {
+		d.complain(at, complaint{text: fmt.Sprintf("Lists are nested deeper than the limit of %d", maxListDepth)})
+		return
+	}
+	d.depth++
+	for i, data := range items {
+		d.decode(data, fmt.Sprintf("%s.items[%d]", at, i), implied)
+	}
+	d.depth--
 }
 
 var (

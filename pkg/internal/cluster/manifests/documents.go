@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	yamlnode "go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	"sigs.k8s.io/yaml"
@@ -31,8 +30,11 @@ type fault struct {
 	harmless bool
 }
 
-// splitDocuments takes a file as people save it: with or without a byte order
-// mark, in UTF-8 or UTF-16, with any line ending.
+// maxDocuments is more than the Services and slices that a node has room for.
+const maxDocuments = 500_000
+
+// splitDocuments takes a file as people save it: with or without a byte order mark, in UTF-8
+// or UTF-16, with any line ending. It stops once it has more than maxDocuments.
 func splitDocuments(data []byte) []document {
 	if decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data); err == nil {
 		data = decoded
@@ -46,6 +48,9 @@ func splitDocuments(data []byte) []document {
 	var documents []document
 	start, end, first, number := 0, 0, 1, 1
 	for line := range bytes.Lines(data) {
+		if len(documents) > maxDocuments {
+			break
+		}
 		if isMarker(line, "---") || isMarker(line, "...") {
 			documents = append(documents, document{data[start:end], first})
 			start, first = end+len("---"), number
@@ -69,7 +74,7 @@ func splitJSON(data []byte) ([]document, bool) {
 	}
 	var documents []document
 	decoder := json.NewDecoder(bytes.NewReader(data))
-	for start, line := 0, 1; ; {
+	for start, line := 0, 1; len(documents) <= maxDocuments; {
 		var value json.RawMessage
 		if err := decoder.Decode(&value); err != nil {
 			return documents, errors.Is(err, io.EOF)
@@ -78,6 +83,7 @@ func splitJSON(data []byte) ([]document, bool) {
 		documents = append(documents, document{text, line})
 		start, line = start+len(text), line+bytes.Count(text, []byte("\n"))
 	}
+	return documents, true
 }
 
 var yamlError = regexp.MustCompile(`(?s)line (\d+): (.*)`)
@@ -96,41 +102,6 @@ func toJSON(text []byte) ([]byte, *fault) {
 		return nil, &fault{line: line, text: match[2]}
 	}
 	return nil, &fault{line: 1, text: strings.TrimPrefix(err.Error(), "yaml: ")}
-}
-
-// lineOf finds a field such as "spec.ports[1].port", or as much of it as the
-// document has. A list without an index stands for its first item.
-func lineOf(text []byte, path string) int {
-	var root yamlnode.Node
-	if yamlnode.Unmarshal(text, &root) != nil || len(root.Content) == 0 {
-		return 1
-	}
-	node := root.Content[0]
-	line := node.Line
-	for _, step := range strings.FieldsFunc(path, func(r rune) bool { return r == '.' || r == '[' || r == ']' }) {
-		index, err := strconv.Atoi(step)
-		if node.Kind == yamlnode.SequenceNode && index >= 0 && index < len(node.Content) {
-			if node = node.Content[index]; err == nil {
-				line = node.Line
-				continue
-			}
-		}
-		key, value := field(node, step)
-		if key == nil {
-			break
-		}
-		line, node = key.Line, value
-	}
-	return line
-}
-
-func field(mapping *yamlnode.Node, name string) (key, value *yamlnode.Node) {
-	for i := 0; mapping.Kind == yamlnode.MappingNode && i+1 < len(mapping.Content); i += 2 {
-		if mapping.Content[i].Value == name {
-			return mapping.Content[i], mapping.Content[i+1]
-		}
-	}
-	return nil, nil
 }
 
 func (f fault) describe(path string, d document) string {

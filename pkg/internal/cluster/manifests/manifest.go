@@ -6,6 +6,8 @@ import (
 	"io"
 	"maps"
 	"os"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/cluster/yamltree"
 )
 
 // maxManifestSize is twice what 250,000 endpoints take.
@@ -54,14 +56,23 @@ func (m *manifest) load(nodeName string) {
 // may be in the part that cannot be read.
 func (m *manifest) parse(data []byte, nodeName string) {
 	items, documents, sound := map[identity]*item{}, map[[sha256.Size]byte]*decoded{}, true
+	all, room := splitDocuments(data), yamltree.MaxExpansion
+	if len(all) > maxDocuments {
+		m.errors = []string{fmt.Sprintf("%s: the file has more than the limit of %d documents: split it", m.path, maxDocuments)}
+		return
+	}
 	m.errors = nil
-	for _, doc := range splitDocuments(data) {
+	for _, doc := range all {
 		sum := sha256.Sum256(doc.text)
 		result := m.documents[sum]
 		if result == nil {
-			result = decodeDocument(doc.text, nodeName)
+			result = decodeDocument(doc.text, nodeName, room)
 		}
-		documents[sum] = result
+		if result == nil || result.expansion > room {
+			result = &decoded{faults: []fault{{line: 1, text: yamltree.ErrExpansion.Error()}}}
+		} else {
+			documents[sum], room = result, room-result.expansion
+		}
 		for _, fault := range result.faults {
 			m.errors, sound = append(m.errors, fault.describe(m.path, doc)), sound && fault.harmless
 		}

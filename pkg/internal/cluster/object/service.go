@@ -28,7 +28,7 @@ type Service struct {
 	Affinity                     time.Duration
 	HealthCheckPort              uint16
 	InternalLocal, ExternalLocal bool
-	// Foreign is true for a Service of another proxy. Only ClusterIPs is set then.
+	// Foreign is true for a Service that a label tells proxies to leave alone. Only ClusterIPs is set then.
 	Foreign bool
 	// With either of these, nothing else is set. Only the DNS cache needs to know of such a Service.
 	Headless     bool
@@ -72,7 +72,9 @@ func ReadService(service *corev1.Service) *Service {
 	if len(clusterIPs) == 0 {
 		return &Service{Headless: true}
 	}
-	if _, foreign := service.Labels[ProxyNameLabel]; foreign {
+	_, ofOtherProxy := service.Labels[ProxyNameLabel]
+	_, calledHeadless := service.Labels[corev1.IsHeadlessService]
+	if ofOtherProxy || calledHeadless {
 		return &Service{ClusterIPs: clusterIPs, Foreign: true}
 	}
 	kept := &Service{

@@ -33,7 +33,7 @@ func (v *View) Service(name model.ServiceName, service *object.Service, from []*
 			key := portKey(name, spec, family)
 			port := model.Port{
 				Key:           key,
-				Frontends:     frontends(service, clusterIP, spec),
+				Frontends:     v.frontends(service, clusterIP, spec),
 				Endpoints:     v.endpoints(key, from),
 				InternalLocal: service.InternalLocal,
 				ExternalLocal: service.ExternalLocal,
@@ -61,7 +61,7 @@ func portKey(service model.ServiceName, spec object.ServicePort, family model.Fa
 
 // frontends lists the cluster IP first. An address that the Service names twice
 // keeps its first kind, so an external IP cannot get round the source ranges.
-func frontends(service *object.Service, clusterIP netip.Addr, spec object.ServicePort) []model.Frontend {
+func (v *View) frontends(service *object.Service, clusterIP netip.Addr, spec object.ServicePort) []model.Frontend {
 	family := model.FamilyOf(clusterIP)
 	var all []model.Frontend
 	add := func(kind model.FrontendKind, port uint16, addrs ...netip.Addr) {
@@ -76,7 +76,9 @@ func frontends(service *object.Service, clusterIP netip.Addr, spec object.Servic
 	add(model.ClusterIP, spec.Port, clusterIP)
 	add(model.NodePort, spec.NodePort, family.Unspecified())
 	add(model.LoadBalancer, spec.Port, service.BalancerIPs...)
-	add(model.ExternalIP, spec.Port, service.ExternalIPs...)
+	if !v.settings.NoExternalIPs {
+		add(model.ExternalIP, spec.Port, service.ExternalIPs...)
+	}
 	return all
 }
 

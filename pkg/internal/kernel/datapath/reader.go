@@ -278,6 +278,7 @@ func readCounters(m *ebpf.Map) (Stats, error) {
 	stats := Stats{
 		Flows: map[Carrier]uint64{}, Bytes: map[Carrier]uint64{},
 		Refused: map[Reason]uint64{}, Dropped: map[Reason]uint64{}, Diverted: map[Reason]uint64{},
+		LocalhostRefusals: map[Transport]uint64{},
 	}
 	byEffect := map[effect]map[Reason]uint64{refused: stats.Refused, dropped: stats.Dropped, diverted: stats.Diverted, passed: {}}
 	var perCPU []bpf.CCounters
@@ -288,6 +289,11 @@ func readCounters(m *ebpf.Map) (Stats, error) {
 		counters := &perCPU[i]
 		stats.Retries += counters.Retries
 		stats.DNSHits += counters.DnsHits
+		for _, family := range model.Families() {
+			for number, protocol := range [...]model.Protocol{model.TCP, model.UDP, model.SCTP} {
+				stats.LocalhostRefusals[Transport{family, protocol}] += counters.LocalhostRefusals[familyIndex(family)][number]
+			}
+		}
 		for number, carrier := range carriers {
 			stats.Flows[carrier] += counters.Flows[number]
 			stats.Bytes[carrier] += counters.Bytes[number]

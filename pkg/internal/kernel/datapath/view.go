@@ -117,8 +117,16 @@ type Stats struct {
 	Retries uint64
 	// DNSHits counts the queries that eBPF answered from the cache.
 	DNSHits uint64
+	// LocalhostRefusals counts the first packets for a localhost NodePort that the relay could not take.
+	LocalhostRefusals map[Transport]uint64
 	// Maps holds the fill of each table, as of the last sweep or write.
 	Maps []MapFill
+}
+
+// Transport is one protocol in one family.
+type Transport struct {
+	Family   model.Family
+	Protocol model.Protocol
 }
 
 // FlowTable is the name of the flow table in a MapFill and in a Report.

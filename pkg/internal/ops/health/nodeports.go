@@ -116,9 +116,22 @@ func (n *NodePorts) publish() {
 			for _, addr := range addresses[family] {
 				sites[netip.AddrPortFrom(addr, check.port)] = site
 			}
+			if other := n.otherWildcard(family, addresses[family]); other.IsValid() && len(check.local) == 1 {
+				sites[netip.AddrPortFrom(other, check.port)] = site
+			}
 		}
 	}
 	n.serve(sites)
+}
+
+// otherWildcard returns the unspecified address of the other family, if this one is served on all addresses
+// and the node has the other. kube-proxy's wildcard socket takes both, and some load balancers rely on that.
+func (n *NodePorts) otherWildcard(family model.Family, served []netip.Addr) netip.Addr {
+	at := slices.IndexFunc(n.addresses, func(addr netip.Addr) bool { return model.FamilyOf(addr) != family })
+	if at < 0 || !slices.Contains(served, family.Unspecified()) {
+		return netip.Addr{}
+	}
+	return model.FamilyOf(n.addresses[at]).Unspecified()
 }
 
 func compareNames(a, b model.ServiceName) int {

@@ -24,7 +24,7 @@ const (
 
 // levelFlows is the level of the lines about single flows. Whoever asks for it
 // wants every line, so from here down nothing is rate-limited.
-const levelFlows = slog.Level(-3)
+const levelFlows = slog.Level(-4)
 
 // Options configure a logger.
 type Options struct {

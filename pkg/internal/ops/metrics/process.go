@@ -2,7 +2,10 @@ package metrics
 
 import (
 	"context"
+	"fmt"
 	"net/url"
+	"runtime"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -23,6 +26,10 @@ func RegisterProcess(registerer prometheus.Registerer) {
 		Name: "sluice_build_info", Help: "Always 1; the labels name the build.",
 		ConstLabels: prometheus.Labels{"version": build.Version, "commit": build.Commit},
 	}).Set(1)
+	factory.NewGauge(prometheus.GaugeOpts{
+		Name: "kubernetes_build_info", Help: "Always 1; the labels name the release of Kubernetes whose libraries the build has.",
+		ConstLabels: kubernetesBuild(build),
+	}).Set(1)
 
 	requests := apiRequests{
 		results: factory.NewCounterVec(prometheus.CounterOpts{
@@ -34,6 +41,17 @@ func RegisterProcess(registerer prometheus.Registerer) {
 		}, []string{"verb", "host"}),
 	}
 	clientmetrics.Register(clientmetrics.RegisterOpts{RequestResult: requests, RequestLatency: requests})
+}
+
+// kubernetesBuild has the labels that every Kubernetes component gives this metric.
+func kubernetesBuild(build version.Info) prometheus.Labels {
+	major, minor, patch := version.Kubernetes()
+	commit, dirty := strings.CutSuffix(build.Commit, "-dirty")
+	return prometheus.Labels{
+		"major": major, "minor": minor, "git_version": fmt.Sprintf("v%s.%s.%s+sluice", major, minor, patch),
+		"git_commit": commit, "git_tree_state": map[bool]string{true: "dirty", false: "clean"}[dirty], "build_date": "",
+		"go_version": build.Go, "compiler": runtime.Compiler, "platform": build.Platform,
+	}
 }
 
 type apiRequests struct {

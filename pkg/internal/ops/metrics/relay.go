@@ -68,6 +68,7 @@ func handoffMetrics() []metric[Traffic] {
 }
 
 func localhostMetrics() []metric[Traffic] {
+	const upstream = "kubeproxy_nftables_localhost_nodeport_"
 	total := func(name, help string, value func(contract.Localhost) uint64) metric[Traffic] {
 		return labelled(counter, name, help, []string{familyLabel}, func(t Traffic, emit emit) {
 			for family, localhost := range t.Relay.Localhost {
@@ -85,6 +86,23 @@ func localhostMetrics() []metric[Traffic] {
 			}),
 		total("sluice_localhost_flows_total", "Flows to localhost NodePorts.", func(l contract.Localhost) uint64 { return l.Flows }),
 		total("sluice_localhost_failures_total", "Flows to localhost NodePorts that failed.", func(l contract.Localhost) uint64 { return l.Failures }),
+
+		// kube-proxy's names for the same things.
+		labelled(gauge, upstream+"listeners", "Localhost NodePorts that are served.", []string{familyLabel}, func(t Traffic, emit emit) {
+			for family, localhost := range t.Relay.Localhost {
+				emit(float64(localhost.Served), family.String())
+			}
+		}),
+		total(upstream+"listener_creation_failures_total", "Times that a host process was found to hold a localhost NodePort.",
+			func(l contract.Localhost) uint64 { return l.Conflicts }),
+		labelled(counter, upstream+"rejected_packets_total", "First packets for a localhost NodePort that the relay could not take.",
+			[]string{familyLabel, "protocol"}, func(t Traffic, emit emit) {
+				for transport, packets := range t.Kernel.LocalhostRefusals {
+					emit(float64(packets), transport.Family.String(), transport.Protocol.String())
+				}
+			}),
+		single(counter, "kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "First packets for an IPv4 localhost NodePort that were accepted.",
+			func(t Traffic) uint64 { return t.Relay.Localhost[model.IPv4].Flows }),
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+	"strings"
 )
 
 // A release build sets these with the linker's -X flag. Any other build takes
@@ -53,6 +54,21 @@ func fromBuild(build *debug.BuildInfo) Info {
 		info.Commit += "-dirty"
 	}
 	return info
+}
+
+// Kubernetes returns the release whose client libraries the build has. Their v0.N.M belongs to Kubernetes 1.N.M.
+func Kubernetes() (major, minor, patch string) {
+	build, ok := debug.ReadBuildInfo()
+	if !ok {
+		return "0", "0", "0"
+	}
+	for _, module := range build.Deps {
+		if module.Path == "k8s.io/client-go" {
+			minor, patch, _ = strings.Cut(strings.TrimPrefix(module.Version, "v0."), ".")
+			return "1", minor, patch
+		}
+	}
+	return "0", "0", "0"
 }
 
 func (i Info) String() string {

@@ -115,12 +115,13 @@ const (
 )
 
 type CCounters struct {
-	_       structs.HostLayout
-	Flows   [4]uint64
-	Bytes   [4]uint64
-	Reasons [32]uint64
-	Retries uint64
-	DnsHits uint64
+	_                 structs.HostLayout
+	Flows             [4]uint64
+	Bytes             [4]uint64
+	Reasons           [32]uint64
+	Retries           uint64
+	DnsHits           uint64
+	LocalhostRefusals [2][3]uint64
 }
 
 type CDecision struct {
