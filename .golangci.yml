@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [kubelet, qemu]
+  build-tags: [kubelet, qemu, conformance]
 linters:
   default: standard
   enable:

@@ -1,9 +1,9 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := build
-export PATH := $(PATH):$(CURDIR)/.tools/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/runtime
 
-include tools/release/release.mk deploy/deploy.mk
+include tools/release/release.mk deploy/deploy.mk test/conformance/conformance.mk
 
 generated := pkg/internal/kernel/datapath/internal/bpf
 ebpf := $(wildcard bpf/*.[ch] bpf/*/*.[ch])
@@ -16,7 +16,7 @@ netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6table
 	/usr/lib/x86_64-linux-gnu/xtables /etc/protocols
 SOAK ?= 20m
 
-.PHONY: help build demo setup generate test lint test-go test-boot test-kernels test-kubelet torture soak bench
+.PHONY: help build demo setup generate test lint test-go test-boot test-kernels cluster-tools test-kubelet torture soak bench
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -44,8 +44,8 @@ lint test-release: export CGO_ENABLED = 0
 lint: setup ## Check formatting, types and lint rules, and that generated files are current
 	@unformatted=$$(gofmt -l cmd internal pkg test tools userspace); [[ -z $$unformatted ]] || { echo "run gofmt on: $$unformatted"; exit 1; }
 	clang-format-19 --dry-run -Werror $(ebpf)
-	shellcheck $(scripts)
-	go vet -tags kubelet,qemu ./...
+	shellcheck --external-sources $(scripts)
+	go vet -tags kubelet,qemu,conformance ./...
 	golangci-lint run
 	cd tools/release && go vet ./... && golangci-lint run
 	@before=$$(cat $(generated)/sluice_* | sha256sum); go generate ./$(generated); \
@@ -69,11 +69,16 @@ test-kernels: setup build ## Run the core scenarios on Linux 6.1 and 6.12, under
 			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 1800 -f bash -f ip -f nft -f tc -f wg -f $(CURDIR)/bin/sluice -e SLUICE_BINARY=$(CURDIR)/bin/sluice -e SLUICE_LAB_PATIENCE=3m"; \
 	done
 
-test-kubelet: image ## Install, upgrade and remove the chart on a real kubelet and containerd (as root)
+# The nodes of a test cluster need only this machine's architecture.
+cluster-tools: setup
+	tools/setup cluster
+	test/internal/cluster/files/setup.sh .tools/runtime
+	$(MAKE) --no-print-directory image ARCHES=$$(go env GOARCH)
+
+test-kubelet: cluster-tools ## Install, upgrade and remove the chart on real kubelets and containerd (as root)
 	tools/setup bench
 	go build -o bin/bench ./tools/bench
-	test/kubelet/setup.sh .tools/runtime
-	PATH=$(CURDIR)/.tools/runtime:$$PATH go test -v -timeout 30m -tags kubelet ./test/kubelet
+	go test -v -count=1 -timeout 30m -tags kubelet ./test/kubelet
 
 torture: setup ## Hand off 100,000 connections on bad links, and one of 5 GiB (as root)
 	go test -v -timeout 60m ./test/handoff -run 'Torture|LongStream' -connections 100000 -stream-mib 5120

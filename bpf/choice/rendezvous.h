@@ -20,21 +20,29 @@ INLINE __u64 hash_of_client(const union address *client)
 	return mix(mix(bpf_be64_to_cpu(halves[0])) ^ bpf_be64_to_cpu(halves[1]));
 }
 
-// lowest_draw returns the place of the page's lowest draw above the floor, or PAGE_ENDPOINTS if there is none.
-GLOBAL __u32 lowest_draw(const struct page_of_endpoints *page, __u64 client, __u64 floor)
+// Both hashes are random already, so one multiplication is mixing enough.
+INLINE __u64 draw_of(__u64 seed, __u64 client)
 {
-	__u64 lowest = -1, count;
+	return (seed ^ client) * 0x9e3779b97f4a7c15;
+}
+
+// lowest_draw returns the place of the page's lowest draw from the floor up to the ceiling, or PAGE_ENDPOINTS.
+GLOBAL __u32 lowest_draw(const struct page_of_endpoints *page, __u64 client, __u64 floor, __u64 ceiling)
+{
+	__u32 place = PAGE_ENDPOINTS;
 
 	if (!page)
-		return PAGE_ENDPOINTS;
-	count = page->count;
-	for (__u64 i = 0; i < PAGE_ENDPOINTS && i < count; i++) {
-		// The place rides in the low bits, and a draw below the floor wraps round to a high one.
-		__u64 draw = ((mix(page->seeds[i] ^ client) & -PAGE_ENDPOINTS) - floor) | i;
+		return place;
+#pragma unroll 8
+	for (__u32 i = 0; i < PAGE_ENDPOINTS; i++) {
+		__u64 draw = draw_of(page->seeds[i], client);
 
-		lowest = MIN(lowest, draw);
+		if (__builtin_expect(draw < ceiling, 0) && draw >= floor && i < page->count) {
+			ceiling = draw;
+			place = i;
+		}
 	}
-	return lowest + floor < floor || !count ? PAGE_ENDPOINTS : lowest % PAGE_ENDPOINTS;
+	return place;
 }
 
 #define ONE (1ULL << 31)
@@ -56,6 +64,18 @@ GLOBAL __u64 exponential(__u64 draw)
 	return sum + 2 * (z + z * (z2 / 3 + z2 * z2 / ONE / 5) / ONE);
 }
 
+// A rank is an exponential draw divided by the weight, with this many bits kept after the point.
+#define RANK_SHIFT 24
+
+// ceiling_for returns a draw from which on no endpoint of the weight could beat the best so far. That
+// holds because -ln(1 - u) is never below u, and it spares nearly all of a large set the arithmetic.
+INLINE __u64 ceiling_for(const struct search *search, __u32 weight)
+{
+	__u64 best = (search->rank >> RANK_SHIFT) + 1;
+
+	return search->fitness == FIT && best < ONE && best * weight < ONE ? best * weight << 33 : -1;
+}
+
 struct scan {
 	struct search *search;
 	struct choice_key key;
@@ -71,12 +91,12 @@ static long scan_page(__u32 step, struct scan *scan)
 
 	if (!page)
 		return 1;
-	at = lowest_draw(page, client, scan->floor);
+	at = lowest_draw(page, client, scan->floor, ceiling_for(search, page->weight));
 	barrier_var(at);
 	if (at < PAGE_ENDPOINTS) {
-		draw = mix(page->seeds[at] ^ client);
-		rank = (exponential(draw) << 24) / (page->weight ?: 1);
-		scan->floor = (draw | (PAGE_ENDPOINTS - 1)) + 1;
+		draw = draw_of(page->seeds[at], client);
+		rank = (exponential(draw) << RANK_SHIFT) / (page->weight ?: 1);
+		scan->floor = draw + 1;
 		// The lottery number is the client's own, so a rising share only ever gains clients.
 		if ((search->fitness != FIT || rank < search->rank) &&
 		    consider(search, &page->endpoints[at], rank, draw >> 16) != FIT)

@@ -59,12 +59,14 @@ GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
 // report_localhost_refusal is for a localhost NodePort with no relay behind it, whose packets the stack refuses.
 GLOBAL int report_localhost_refusal(const struct packet *p, __u64 port_id)
 {
+	__u64 index;
+
 	if (!p)
 		return 0;
-	if (p->tuple.protocol == PROTO_SCTP)
-		COUNT(localhost_refusals[p->ipv6 ? 1 : 0][2], 1);
-	else
-		COUNT(localhost_refusals[p->ipv6 ? 1 : 0][p->tuple.protocol == PROTO_UDP ? 1 : 0], 1);
+	index = (p->ipv6 ? 3 : 0) + (p->tuple.protocol == PROTO_SCTP ? 2 : p->tuple.protocol == PROTO_UDP);
+	barrier_var(index);
+	if (index < LOCALHOST_KINDS)
+		COUNT(localhost_refusals[index], 1);
 	return report_failure(&p->tuple, port_id, REASON_RELAY_CLOSED);
 }
 

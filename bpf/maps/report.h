@@ -48,12 +48,15 @@ enum reason {
 	MOST_REASONS = 32,
 };
 
+// TCP, UDP and SCTP over IPv4, and then over IPv6.
+#define LOCALHOST_KINDS 6
+
 struct counters {
 	__u64 flows[CARRIERS], bytes[CARRIERS];
 	__u64 reasons[MOST_REASONS];
 	__u64 retries, dns_hits;
-	// First packets for a localhost NodePort that nothing could serve: of IPv4 and IPv6, and of TCP, UDP and SCTP.
-	__u64 localhost_refusals[2][3];
+	// First packets for a localhost NodePort that nothing could serve.
+	__u64 localhost_refusals[LOCALHOST_KINDS];
 };
 
 MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct counters, 1);

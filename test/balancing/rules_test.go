@@ -216,7 +216,8 @@ func TestCountsFollowAFlowsWholeLife(t *testing.T) {
 			daemon, to := s.Node1.StartSluice(t, flags...), web.ClusterIP(lab.IPv4)
 			var old []*lab.Conn
 			for range 6 {
-				conn, _ := s.Node1.OpenInKernel(t, s.client.Host, lab.TCP, to)
+				conn, _ := s.client.Open(t, lab.TCP, to)
+				s.Node1.AwaitCarrier(t, conn.Source(), map[string]string{"relay": "handoff", "direct": "direct"}[lane], nil)
 				old = append(old, conn)
 			}
 			// awaitLeader waits for a run of short connections that all go to one server.

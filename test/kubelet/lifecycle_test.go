@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sluice-proxy/sluice/test/internal/cluster"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -18,7 +19,7 @@ const (
 
 // TestLifecycle follows docs/install.md. Each step starts from what the last one left.
 func TestLifecycle(t *testing.T) {
-	c := startCluster(t)
+	c := startSite(t)
 	before := c.inventory(t)
 	for _, step := range []struct {
 		name string
@@ -37,7 +38,7 @@ func TestLifecycle(t *testing.T) {
 		{"remove both proxies", c.removeBothProxies},
 		{"install with no kube-proxy", c.installAlone},
 		{"uninstall with no kube-proxy", func(t *testing.T) {
-			c.run(t, "env", "SLUICE_NAMESPACE=default", deploy+"switch.sh", "none", "--all")
+			c.Run(t, "env", "SLUICE_NAMESPACE=default", deploy+"switch.sh", "none", "--all")
 			c.uninstall(t, "default", before)
 		}},
 	} {
@@ -47,33 +48,33 @@ func TestLifecycle(t *testing.T) {
 	}
 }
 
-func (c *cluster) benchmark(t *testing.T) {
-	t.Log(c.run(t, "sh", "-c", `../../bin/bench -kubeconfig "$KUBECONFIG" -image localhost/bench:lab -rounds 1 -seconds 1 -output `+t.TempDir()))
+func (c *site) benchmark(t *testing.T) {
+	t.Log(c.Run(t, "sh", "-c", `../../bin/bench -kubeconfig "$KUBECONFIG" -image localhost/bench:lab -rounds 1 -seconds 1 -output `+t.TempDir()))
 }
 
-func (c *cluster) install(t *testing.T) {
-	c.run(t, "helm", "install", "sluice", deploy+"chart", system, "--set=minReadySeconds=2")
-	if _, err := c.try(deploy+"switch.sh", "sluice", "node1"); err == nil || !strings.Contains(err.Error(), "kube-proxy-affinity.yaml") {
+func (c *site) install(t *testing.T) {
+	c.Run(t, "helm", "install", "sluice", deploy+"chart", system, "--set=minReadySeconds=2")
+	if _, err := c.Try(deploy+"switch.sh", "sluice", "node1"); err == nil || !strings.Contains(err.Error(), "kube-proxy-affinity.yaml") {
 		t.Fatalf("a move with kube-proxy unpatched gave %v, want a refusal that names the patch", err)
 	}
-	c.kubectl(t, system, "patch", "daemonset", "kube-proxy", "--patch-file="+deploy+"kube-proxy-affinity.yaml")
-	c.rollout(t, system, "daemonset/kube-proxy")
+	c.Kubectl(t, system, "patch", "daemonset", "kube-proxy", "--patch-file="+deploy+"kube-proxy-affinity.yaml")
+	c.Rollout(t, system, "daemonset/kube-proxy")
 	if !c.hasKubeProxyRules(t) {
 		t.Error("kube-proxy has no rules before the move")
 	}
 }
 
-func (c *cluster) moveToSluice(t *testing.T) {
+func (c *site) moveToSluice(t *testing.T) {
 	c.holdFlows(t, lab.TCP)
 	c.openConnections(t)
-	c.run(t, deploy+"switch.sh", "sluice", "node1")
-	c.rollout(t, system, "daemonset/sluice")
+	c.Run(t, deploy+"switch.sh", "sluice", "node1")
+	c.Rollout(t, system, "daemonset/sluice")
 	if c.hasKubeProxyRules(t) {
 		t.Error("kube-proxy's rules are still there")
 	}
 }
 
-func (c *cluster) reachServices(t *testing.T) {
+func (c *site) reachServices(t *testing.T) {
 	relayed := c.metrics(t).Sum("sluice_flows_total", "lane=relay")
 	for _, frontend := range frontends {
 		for _, protocol := range []lab.Protocol{lab.TCP, lab.UDP} {
@@ -84,7 +85,7 @@ func (c *cluster) reachServices(t *testing.T) {
 		}
 	}
 	// nslookup adds no suffix to a name that ends in a dot.
-	if answer := c.kubectl(t, "exec", "load", "--", "nslookup", "-type=a", "echo."); !strings.Contains(answer, "10.96.0.20") {
+	if answer := c.Kubectl(t, "exec", "load", "--", "nslookup", "-type=a", "echo."); !strings.Contains(answer, "10.96.0.20") {
 		t.Errorf("the short name gave %q, want the Service's address", answer)
 	}
 
@@ -100,7 +101,7 @@ func (c *cluster) reachServices(t *testing.T) {
 	}
 }
 
-func (c *cluster) useTools(t *testing.T) {
+func (c *site) useTools(t *testing.T) {
 	c.client.Open(t, lab.TCP, frontends[0])
 	for command, want := range map[string]string{
 		"status":                "eth0",
@@ -109,7 +110,7 @@ func (c *cluster) useTools(t *testing.T) {
 		"explain 10.96.0.20:7":  "default/echo",
 		"doctor":                "bpf",
 	} {
-		output := c.kubectl(t, append([]string{system, "exec", "daemonset/sluice", "--", "sluice"}, strings.Fields(command)...)...)
+		output := c.Kubectl(t, append([]string{system, "exec", "daemonset/sluice", "--", "sluice"}, strings.Fields(command)...)...)
 		t.Logf("sluice %s\n%s", command, output)
 		if !strings.Contains(output, want) {
 			t.Errorf("sluice %s does not mention %q", command, want)
@@ -117,15 +118,15 @@ func (c *cluster) useTools(t *testing.T) {
 	}
 }
 
-func (c *cluster) upgrade(t *testing.T) {
+func (c *site) upgrade(t *testing.T) {
 	c.holdFlows(t, lab.TCP)
 	c.holdFlows(t, lab.UDP)
 	c.openConnections(t)
 	// With hand-off off, the flows opened after the first round can survive only by being passed from pod to pod.
 	for _, flag := range []string{"--handoff=false", "--handoff-after=1h", "--handoff=true"} {
 		old := c.solePod(t)
-		c.run(t, "helm", "upgrade", "sluice", deploy+"chart", system, "--reuse-values", "--set=extraArgs={"+flag+"}")
-		c.rollout(t, system, "daemonset/sluice")
+		c.Run(t, "helm", "upgrade", "sluice", deploy+"chart", system, "--reuse-values", "--set=extraArgs={"+flag+"}")
+		c.Rollout(t, system, "daemonset/sluice")
 		if c.solePod(t) == old {
 			t.Fatalf("%s was not replaced", old)
 		}
@@ -140,54 +141,54 @@ func (c *cluster) upgrade(t *testing.T) {
 }
 
 // solePod waits until sluice has one pod, and returns its name. The pod must never have restarted.
-func (c *cluster) solePod(t *testing.T) string {
+func (c *site) solePod(t *testing.T) string {
 	t.Helper()
 	var pods []string
-	lab.Within(t, patience, "sluice to have one pod", func() error {
-		if pods = strings.Fields(c.kubectl(t, system, "get", "pods", ours, "--output=name")); len(pods) != 1 {
+	lab.Within(t, cluster.Patience, "sluice to have one pod", func() error {
+		if pods = strings.Fields(c.Kubectl(t, system, "get", "pods", ours, "--output=name")); len(pods) != 1 {
 			return fmt.Errorf("it has %q", pods)
 		}
 		return nil
 	})
-	if restarts := c.kubectl(t, system, "get", pods[0], "--output=jsonpath={..restartCount}"); restarts != "0" {
+	if restarts := c.Kubectl(t, system, "get", pods[0], "--output=jsonpath={..restartCount}"); restarts != "0" {
 		t.Errorf("%s restarted %s times", pods[0], restarts)
 	}
 	return pods[0]
 }
 
-func (c *cluster) stall(t *testing.T) {
+func (c *site) stall(t *testing.T) {
 	c.holdFlows(t, lab.TCP)
 	c.openConnections(t)
 	old := c.solePod(t)
-	c.run(t, "helm", "upgrade", "sluice", deploy+"chart", system, "--reuse-values", "--set=image.tag=broken")
-	lab.Within(t, patience, "the broken pod to restart", func() error {
-		if restarts := c.kubectl(t, system, "get", "pods", ours, "--output=jsonpath={..restartCount}"); strings.Trim(restarts, "0 ") == "" {
+	c.Run(t, "helm", "upgrade", "sluice", deploy+"chart", system, "--reuse-values", "--set=image.tag=broken")
+	lab.Within(t, cluster.Patience, "the broken pod to restart", func() error {
+		if restarts := c.Kubectl(t, system, "get", "pods", ours, "--output=jsonpath={..restartCount}"); strings.Trim(restarts, "0 ") == "" {
 			return fmt.Errorf("the pods have restarted %s times", restarts)
 		}
 		return nil
 	})
-	if _, err := c.try("kubectl", system, "rollout", "status", "daemonset/sluice", "--timeout=3s"); err == nil {
+	if _, err := c.Try("kubectl", system, "rollout", "status", "daemonset/sluice", "--timeout=3s"); err == nil {
 		t.Error("the rollout of a broken image finished")
 	}
 
-	c.run(t, "helm", "rollback", "sluice", system)
-	c.rollout(t, system, "daemonset/sluice")
+	c.Run(t, "helm", "rollback", "sluice", system)
+	c.Rollout(t, system, "daemonset/sluice")
 	if pod := c.solePod(t); pod != old {
 		t.Errorf("%s serves the node, want %s still", pod, old)
 	}
 }
 
-func (c *cluster) moveToKubeProxy(t *testing.T) {
+func (c *site) moveToKubeProxy(t *testing.T) {
 	c.openConnections(t)
-	c.run(t, deploy+"switch.sh", "kube-proxy", "node1")
+	c.Run(t, deploy+"switch.sh", "kube-proxy", "node1")
 	if !c.hasKubeProxyRules(t) {
 		t.Error("kube-proxy has no rules")
 	}
 }
 
-func (c *cluster) uninstall(t *testing.T, namespace string, before []string) {
-	c.run(t, "helm", "uninstall", "sluice", "--namespace="+namespace, "--wait")
-	objects := c.kubectl(t, "get", "pods,daemonsets,serviceaccounts,clusterroles,clusterrolebindings,secrets", "--all-namespaces", "--output=name")
+func (c *site) uninstall(t *testing.T, namespace string, before []string) {
+	c.Run(t, "helm", "uninstall", "sluice", "--namespace="+namespace, "--wait")
+	objects := c.Kubectl(t, "get", "pods,daemonsets,serviceaccounts,clusterroles,clusterrolebindings,secrets", "--all-namespaces", "--output=name")
 	for object := range strings.Lines(objects) {
 		if strings.Contains(object, "sluice") || strings.Contains(object, "cleanup") {
 			t.Errorf("the cluster still has %s", object)
@@ -196,39 +197,38 @@ func (c *cluster) uninstall(t *testing.T, namespace string, before []string) {
 	c.requireInventory(t, before)
 }
 
-func (c *cluster) installLab(t *testing.T) {
+func (c *site) installLab(t *testing.T) {
 	for range 2 { // Vagrant may provision a machine again
-		c.run(t, deploy+"vagrant/install.sh", "node1")
+		c.Run(t, deploy+"vagrant/install.sh", "node1")
 	}
-	c.rollout(t, "deployment/web")
-	c.rollout(t, "deployment/client")
-	node := &lab.Host{Namespace: c.node}
-	lab.Within(t, patience, "the sample to answer a pod, and on its localhost NodePort", func() error {
-		answer, err := c.try("kubectl", "exec", "deployment/client", "--", "wget", "-qO-", "web/cgi-bin/hello")
+	c.Rollout(t, "deployment/web")
+	c.Rollout(t, "deployment/client")
+	lab.Within(t, cluster.Patience, "the sample to answer a pod, and on its localhost NodePort", func() error {
+		answer, err := c.Try("kubectl", "exec", "deployment/client", "--", "wget", "-qO-", "web/cgi-bin/hello")
 		if err != nil {
 			return err
 		}
-		response, err := node.Get("http://127.0.0.1:30080/cgi-bin/hello")
+		response, err := c.node.Get("http://127.0.0.1:30080/cgi-bin/hello")
 		if err == nil && (!strings.Contains(answer, " sees ") || !strings.Contains(response.Body, " sees ")) {
 			return fmt.Errorf("it said %q and %q", answer, response.Body)
 		}
 		return err
 	})
-	c.kubectl(t, "delete", "--filename="+deploy+"vagrant/sample.yaml", "--cascade=foreground")
+	c.Kubectl(t, "delete", "--filename="+deploy+"vagrant/sample.yaml", "--cascade=foreground")
 }
 
-func (c *cluster) removeBothProxies(t *testing.T) {
-	c.kubectl(t, system, "delete", "daemonset/kube-proxy")
-	c.run(t, deploy+"switch.sh", "none", "--all")
-	c.kubectl(t, "delete", "--filename="+deploy+"sluice.yaml")
-	c.kubectl(t, system, "delete", "configmap/kube-proxy")
-	c.kubectl(t, "label", "node", "node1", "sluice/enabled-")
+func (c *site) removeBothProxies(t *testing.T) {
+	c.Kubectl(t, system, "delete", "daemonset/kube-proxy")
+	c.Run(t, deploy+"switch.sh", "none", "--all")
+	c.Kubectl(t, "delete", "--filename="+deploy+"sluice.yaml")
+	c.Kubectl(t, system, "delete", "configmap/kube-proxy")
+	c.Kubectl(t, "label", "node", "node1", "sluice/enabled-")
 	c.client.AwaitOutcome(t, lab.TCP, frontends[0], lab.Dropped)
 }
 
 // installAlone starts sluice where no Service works, the API server's included.
-func (c *cluster) installAlone(t *testing.T) {
-	c.run(t, "helm", "install", "sluice", deploy+"chart", "--values=testdata/alone.yaml")
-	c.rollout(t, "daemonset/sluice")
+func (c *site) installAlone(t *testing.T) {
+	c.Run(t, "helm", "install", "sluice", deploy+"chart", "--values=testdata/alone.yaml")
+	c.Rollout(t, "daemonset/sluice")
 	c.reachServices(t)
 }

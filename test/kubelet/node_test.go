@@ -15,16 +15,16 @@ import (
 )
 
 // inventory lists, line by line, all that a proxy could leave on the node, but for kube-proxy's rules.
-func (c *cluster) inventory(t *testing.T) []string {
-	output, err := c.tryIn(c.node, "sh", "-ec", `ip -brief link; tc qdisc show
+func (c *site) inventory(t *testing.T) []string {
+	output, err := c.TryIn(c.node.Namespace, "sh", "-ec", `ip -brief link; tc qdisc show
 		for family in -4 -6; do ip $family rule; ip $family route show table all; done
 		nft list tables | awk '/sluice/'`)
 	lab.Must(t, err)
 	lines := strings.Split(output, "\n")
 	for _, dir := range []string{"sys/fs/bpf", "run/sluice"} {
-		_ = filepath.WalkDir(filepath.Join(c.root, dir), func(path string, _ fs.DirEntry, err error) error {
+		_ = filepath.WalkDir(filepath.Join(c.node.Root, dir), func(path string, _ fs.DirEntry, err error) error {
 			// The kubelet makes the state directory, and a pod cannot remove its own mount point.
-			if path = strings.TrimPrefix(path, c.root); err == nil && path != "/"+dir {
+			if path = strings.TrimPrefix(path, c.node.Root); err == nil && path != "/"+dir {
 				lines = append(lines, path)
 			}
 			return nil
@@ -33,7 +33,7 @@ func (c *cluster) inventory(t *testing.T) []string {
 	return lines
 }
 
-func (c *cluster) requireInventory(t *testing.T, want []string) {
+func (c *site) requireInventory(t *testing.T, want []string) {
 	t.Helper()
 	if diff := cmp.Diff(want, c.inventory(t)); diff != "" {
 		t.Errorf("the node is not as it was (-before +after):\n%s", diff)
@@ -42,14 +42,14 @@ func (c *cluster) requireInventory(t *testing.T, want []string) {
 
 var kubeProxyRules = regexp.MustCompile(`KUBE-SERVICES|table ip6? kube-proxy`)
 
-func (c *cluster) hasKubeProxyRules(t *testing.T) bool {
-	rules, err := c.tryIn(c.node, "nft", "list", "chains")
+func (c *site) hasKubeProxyRules(t *testing.T) bool {
+	rules, err := c.TryIn(c.node.Namespace, "nft", "list", "chains")
 	lab.Must(t, err)
 	return kubeProxyRules.MatchString(rules)
 }
 
-func (c *cluster) metrics(t *testing.T) lab.Metrics {
-	response, err := (&lab.Host{Namespace: c.node}).Get(lab.MetricsURL + "/metrics")
+func (c *site) metrics(t *testing.T) lab.Metrics {
+	response, err := c.node.Get(lab.MetricsURL + "/metrics")
 	lab.Must(t, err)
 	return strings.Split(response.Body, "\n")
 }

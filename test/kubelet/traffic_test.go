@@ -28,10 +28,10 @@ const (
 )
 
 // enter returns the network namespace that containerd made for a pod.
-func (c *cluster) enter(t *testing.T, pod string) *lab.Host {
-	ips := strings.Fields(c.kubectl(t, "get", "pod", pod, "--output=jsonpath={.status.podIPs[*].ip}"))
+func (c *site) enter(t *testing.T, pod string) *lab.Host {
+	ips := strings.Fields(c.Kubectl(t, "get", "pod", pod, "--output=jsonpath={.status.podIPs[*].ip}"))
 	addresses := lab.Addresses{IPv4: netip.MustParseAddr(ips[0]), IPv6: netip.MustParseAddr(ips[1])}
-	paths, err := filepath.Glob(filepath.Join(c.root, "run/netns/*"))
+	paths, err := filepath.Glob(filepath.Join(c.node.Root, "run/netns/*"))
 	lab.Must(t, err)
 	for _, path := range paths {
 		ns, err := netlab.Open(pod, path)
@@ -47,7 +47,7 @@ func (c *cluster) enter(t *testing.T, pod string) *lab.Host {
 	return nil
 }
 
-func (c *cluster) awaitServices(t *testing.T) {
+func (c *site) awaitServices(t *testing.T) {
 	for _, frontend := range frontends {
 		c.client.Await(t, lab.TCP, frontend)
 		c.client.Await(t, lab.UDP, frontend)
@@ -55,7 +55,7 @@ func (c *cluster) awaitServices(t *testing.T) {
 }
 
 // openConnections opens new connections, one after another, until the test ends. None may fail.
-func (c *cluster) openConnections(t *testing.T) {
+func (c *site) openConnections(t *testing.T) {
 	for _, frontend := range frontends {
 		repeat(t, 1, fmt.Sprint("new connections to ", frontend), func(int, uint64) error {
 			_, err := c.client.Probe(lab.TCP, frontend, answerTimeout)
@@ -65,7 +65,7 @@ func (c *cluster) openConnections(t *testing.T) {
 }
 
 // holdFlows opens flows, and checks the bytes that they echo until the test ends.
-func (c *cluster) holdFlows(t *testing.T, protocol lab.Protocol) {
+func (c *site) holdFlows(t *testing.T, protocol lab.Protocol) {
 	for _, frontend := range frontends {
 		var conns [flowsHeld]*lab.Conn
 		for i := range conns {

@@ -59,7 +59,7 @@ func TestSourceHashIsStable(t *testing.T) {
 	}
 	port := r.balance(model.TCP, sourceHash, endpoints)
 	for client, want := range map[string]string{
-		"192.0.2.1": "GOLD1", "198.51.100.77": "GOLD2", "2001:db8::1": "GOLD3",
+		"192.0.2.1": "10.244.0.23:8080", "198.51.100.77": "10.244.0.17:8080", "2001:db8::1": "10.244.0.29:8080",
 	} {
 		if got := r.draw(port, netip.MustParseAddr(client)); got.String() != want {
 			t.Errorf("%s goes to %s, want %s", client, got, want)

@@ -105,7 +105,7 @@ func rendezvous(client netip.Addr, weights map[netip.AddrPort]uint32) (winner ne
 	hash := mix(mix(binary.BigEndian.Uint64(address[:8])) ^ binary.BigEndian.Uint64(address[8:]))
 	lowest := math.Inf(1)
 	for endpoint, weight := range weights {
-		uniform := float64(mix(seedOf(endpoint)^hash)) / (1 << 64)
+		uniform := float64((seedOf(endpoint)^hash)*0x9e3779b97f4a7c15) / (1 << 64)
 		if rank := -math.Log1p(-uniform) / float64(weight); rank < lowest {
 			lowest, winner = rank, endpoint
 		}

@@ -291,7 +291,7 @@ func readCounters(m *ebpf.Map) (Stats, error) {
 		stats.DNSHits += counters.DnsHits
 		for _, family := range model.Families() {
 			for number, protocol := range [...]model.Protocol{model.TCP, model.UDP, model.SCTP} {
-				stats.LocalhostRefusals[Transport{family, protocol}] += counters.LocalhostRefusals[familyIndex(family)][number]
+				stats.LocalhostRefusals[Transport{family, protocol}] += counters.LocalhostRefusals[3*familyIndex(family)+number]
 			}
 		}
 		for number, carrier := range carriers {

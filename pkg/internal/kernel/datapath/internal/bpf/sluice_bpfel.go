@@ -121,7 +121,7 @@ type CCounters struct {
 	Reasons           [32]uint64
 	Retries           uint64
 	DnsHits           uint64
-	LocalhostRefusals [2][3]uint64
+	LocalhostRefusals [6]uint64
 }
 
 type CDecision struct {

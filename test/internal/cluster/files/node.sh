@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
 # Runs containerd and a kubelet in the current network namespace, with every other namespace and their cgroups private.
-# SIGTERM ends them, their pods and their mounts. DIR holds the configuration and images, and receives the logs.
+# SIGTERM ends them, their pods and their mounts. CLUSTER holds the configuration and images. The node's own directory
+# there, nodeINDEX, holds its kubelet.conf and receives the logs. The environment gives NODE_IPS, and BRIDGED to put the
+# pods on a bridge.
 set -euo pipefail
 
-dir=${1:?usage: node.sh DIR}
+cluster=${1:?usage: node.sh CLUSTER INDEX} index=${2:?usage: node.sh CLUSTER INDEX}
+dir=$cluster/node$index
 hierarchies=$(awk '$3 ~ /^cgroup2?$/ { print $2, $3, $4 }' /proc/self/mounts)
 
 # outside makes child cgroups, runs the node in them and removes them. It leaves the memory hierarchy alone, so that a
@@ -27,7 +30,7 @@ outside() {
 		for cgroup in "${cgroups[@]}"; do
 			echo $BASHPID >"$cgroup/cgroup.procs"
 		done
-		exec setpriv --pdeathsig KILL unshare -mpuiC --propagation private --fork --kill-child --mount-proc "$0" "$dir"
+		exec setpriv --pdeathsig KILL unshare -mpuiC --propagation private --fork --kill-child --mount-proc "$0" "$cluster" "$index"
 	) &
 	# This process shares the node's mounts.
 	echo $! >"$dir/pid"
@@ -38,7 +41,8 @@ outside() {
 remove_cgroups() {
 	for _ in {1..100}; do
 		find "${cgroups[@]}" -depth -type d -delete 2>/dev/null || true
-		stat "${cgroups[@]}" 2>/dev/null | grep -q . || return 0
+		# stat fails if any of them has gone, which says nothing of the others.
+		[[ -n $(stat "${cgroups[@]}" 2>/dev/null) ]] || return 0
 		sleep 0.2
 	done
 	echo "node.sh: still in use: ${cgroups[*]}" >&2
@@ -81,14 +85,32 @@ private_sysctls() {
 	done
 }
 
-# The pod network is the Vagrant lab's, with IPv6 added.
+# The routed pod network is the Vagrant lab's, with IPv6 and host ports added.
 pod_network() {
-	INDEX=1 NETWORK=192.168.56 "$(dirname "$0")/../../deploy/vagrant/network.sh"
-	sed -i 's|"routes": \[|"ranges": [[{"subnet": "fd00:244:1::/64"}]], &{"dst": "::/0"}, |' /etc/cni/net.d/*
+	local edits=(
+		-e 's|"routes": \[|"ranges": [[{"subnet": "fd00:244:0:'"$index"'::/64"}]], &{"dst": "::/0"}, |'
+		-e 's|}}$|&, {"type": "portmap", "capabilities": {"portMappings": true}}|'
+	)
+	INDEX=$index NETWORK=192.168.56 "$(dirname "$0")/../../../../deploy/vagrant/network.sh"
+	if [[ -n ${BRIDGED:-} ]]; then
+		# A bridge otherwise takes the address of a port, and changes it when that pod goes.
+		ip link add cni0 address "02:00:00:00:00:0$index" type bridge
+		edits+=(-e 's|"type": "ptp"|"type": "bridge", "isGateway": true, "hairpinMode": true|')
+	fi
+	sed -i "${edits[@]}" /etc/cni/net.d/*
+}
+
+await_containerd() {
+	for _ in {1..600}; do
+		! ctr version >/dev/null 2>&1 || return 0
+		sleep 0.1
+	done
+	echo "node.sh: containerd did not start" >&2
+	exit 1
 }
 
 inside() {
-	hostname node1
+	hostname "node$index"
 	private_files
 	private_sys
 	private_sysctls
@@ -96,13 +118,14 @@ inside() {
 	mount --make-rprivate /sys/fs/cgroup
 	pod_network
 
-	containerd --config "$dir/containerd.toml" >"$dir/containerd.log" 2>&1 &
-	for image in "$dir"/images/*.tar; do
-		ctr --connect-timeout 60s --namespace k8s.io images import "$image"
+	containerd --config "$cluster/containerd.toml" >"$dir/containerd.log" 2>&1 &
+	await_containerd
+	for image in "$cluster"/images/*.tar; do
+		ctr --namespace k8s.io images import "$image"
 	done
 	# The kubelet needs to see a memory cgroup, and runc must not.
 	unshare -m --propagation unchanged sh -ec 'mount -t cgroup -o ro,memory cgroup /sys/fs/cgroup/memory; exec "$@"' - \
-		kubelet --config "$dir/kubelet.yaml" --kubeconfig "$dir/kubelet.conf" --node-ip 192.168.56.11,fd00:56::11 >"$dir/kubelet.log" 2>&1 &
+		kubelet --config "$cluster/kubelet.yaml" --kubeconfig "$dir/kubelet.conf" --node-ip "$NODE_IPS" >"$dir/kubelet.log" 2>&1 &
 	wait -n
 }
 

@@ -14,5 +14,5 @@ for deb in ./*.deb; do
 	dpkg-deb -x "$deb" debs
 done
 mkdir bin
-mv debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr} debs/usr/sbin/runc debs/usr/lib/cni/{ptp,host-local,loopback} debs/bin/busybox bin
+mv debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr} debs/usr/sbin/runc debs/usr/lib/cni/{ptp,bridge,portmap,host-local,loopback} debs/bin/busybox bin
 mv bin "$dir"

@@ -1,7 +1,7 @@
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
-clusterDNS: [10.96.0.10]
+clusterDNS: ["$DNS_ADDRESS"]
 clusterDomain: cluster.local
 resolvConf: ""
 authentication:

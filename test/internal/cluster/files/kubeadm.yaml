@@ -1,7 +1,7 @@
 # Makes kubeadm write the certificates, and the DaemonSet and ConfigMap of kube-proxy that real clusters have.
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
-localAPIEndpoint: { advertiseAddress: 192.168.56.10, bindPort: 6443 }
+localAPIEndpoint: { advertiseAddress: "$API_ADDRESS", bindPort: 6443 }
 nodeRegistration: { name: node1, criSocket: "unix:///run/containerd/containerd.sock" }
 ---
 apiVersion: kubeadm.k8s.io/v1beta4
@@ -11,8 +11,8 @@ imageRepository: localhost
 certificatesDir: $DIR/pki
 encryptionAlgorithm: ECDSA-P256
 networking:
-  podSubnet: 10.244.0.0/16,fd00:244:1::/56
-  serviceSubnet: 10.96.0.0/16,fd00:96::/112
+  podSubnet: $POD_RANGES
+  serviceSubnet: $SERVICE_RANGES
 ---
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
