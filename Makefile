@@ -21,8 +21,8 @@ SOAK ?= 20m
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
-build: ## Build bin/sluice; this needs only Go
-	CGO_ENABLED=0 go build -ldflags '$(GO_LDFLAGS)' -o bin/sluice ./cmd/sluice
+build: ## Build bin/sluice and bin/kubectl-sluice; this needs only Go
+	CGO_ENABLED=0 go build -ldflags '$(GO_LDFLAGS)' -o bin/ ./cmd/...
 
 demo: build ## Show sluice at work in private namespaces (as root)
 	@bin/sluice demo
@@ -75,7 +75,7 @@ cluster-tools: setup
 	test/internal/cluster/files/setup.sh .tools/runtime
 	$(MAKE) --no-print-directory image ARCHES=$$(go env GOARCH)
 
-test-kubelet: cluster-tools ## Install, upgrade and remove the chart on real kubelets and containerd (as root)
+test-kubelet: cluster-tools build ## Install, upgrade and remove the chart on real kubelets and containerd (as root)
 	tools/setup bench
 	go build -o bin/bench ./tools/bench
 	go test -v -count=1 -timeout 30m -tags kubelet ./test/kubelet

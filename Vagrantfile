@@ -1,10 +1,17 @@
 # A kubeadm cluster with sluice in place of kube-proxy. Run `make image` first; docs/install.md has the rest.
+require "digest"
 require "fileutils"
 require "securerandom"
 
 WORKERS = Integer(ENV.fetch("SLUICE_WORKERS", "2"))
 KUBERNETES = ENV.fetch("SLUICE_KUBERNETES", "1.34")
-BOX = ENV.fetch("SLUICE_BOX", "debian/bookworm64")
+CONTAINERD = ENV.fetch("SLUICE_CONTAINERD", "2.1.4")
+# A box's URL or file, or the name of one that Vagrant has or can find. It needs dnf or apt, and Linux 6.1 or later.
+BOX = ENV["SLUICE_BOX"]
+DEFAULT_BOXES = {
+  "libvirt" => "Rocky-10-Vagrant-Libvirt.latest.x86_64.vagrant.libvirt.box",
+  "virtualbox" => "Rocky-10-Vagrant-Vbox.latest.x86_64.vagrant.virtualbox.box",
+}.transform_values { |file| "https://dl.rockylinux.org/pub/rocky/10/images/x86_64/#{file}" }
 abort "SLUICE_WORKERS is #{WORKERS}: want 0 to 9" unless (0..9).cover?(WORKERS)
 
 # Workers can join only once the control plane is up.
@@ -17,10 +24,17 @@ unless File.exist?(token_file)
 end
 
 Vagrant.configure("2") do |config|
-  config.vm.box = BOX
   config.vm.synced_folder ".", "/vagrant", type: "rsync", rsync__exclude: [".git/", ".tools/", "dist/linux-*/"]
-  %w[libvirt virtualbox].each do |name|
-    config.vm.provider name do |machine|
+  DEFAULT_BOXES.each do |name, default_box|
+    config.vm.provider name do |machine, override|
+      box = BOX || default_box
+      if box.include?("://") || box.end_with?(".box")
+        # Vagrant keeps a box under its name, so another URL needs another name.
+        override.vm.box = "sluice-#{Digest::SHA256.hexdigest(box)[0, 12]}"
+        override.vm.box_url = box
+      else
+        override.vm.box = box
+      end
       machine.cpus = 2
       machine.memory = 2048
     end
@@ -28,7 +42,10 @@ Vagrant.configure("2") do |config|
 
   (0..WORKERS).each do |index|
     name = index.zero? ? "control" : "worker#{index}"
-    env = { "INDEX" => index, "NETWORK" => "192.168.56", "KUBERNETES" => KUBERNETES, "TOKEN" => File.read(token_file) }
+    env = {
+      "INDEX" => index, "NETWORK" => "192.168.56", "KUBERNETES" => KUBERNETES, "CONTAINERD" => CONTAINERD,
+      "TOKEN" => File.read(token_file),
+    }
 
     config.vm.define name, primary: index.zero? do |node|
       node.vm.hostname = name

@@ -15,10 +15,14 @@
 // calls may use 512 bytes of stack, and Linux 6.1 counts at least 32 for each.
 #define GLOBAL __noinline
 
+// A global function cannot be void, so one without a result has this type.
+enum nothing { DONE };
+
 // What a tc hook does with a packet.
 enum action {
 	// The packet goes on, to other tc programs first.
 	NEXT = TC_ACT_UNSPEC,
+	// Use the function drop, which counts. A bare DROP follows report_failure, or a test for NULL that cannot fail.
 	DROP = TC_ACT_SHOT,
 	REDIRECT = TC_ACT_REDIRECT,
 	// This one never reaches the kernel: the packet now has a flow to follow.
@@ -58,7 +62,7 @@ INLINE enum action swallow(void)
 // The daemon sets these when it loads the programs.
 volatile const __u32 flow_slots, recent_rings;
 volatile const __u64 udp_idle;
-volatile const bool bypass_enabled;
+volatile const bool bypass_enabled, meters_always;
 volatile const __u16 first_note;
 
 // after compares sequence numbers and timestamps, which wrap.

@@ -53,6 +53,10 @@ const struct {
 	enum dns_limit dns_limit;
 	enum algorithm algorithm;
 	enum endpoint_set endpoint_set;
+	enum cause cause;
+	enum ending ending;
+	enum handshake_buckets handshake_buckets;
+	enum frontend_kind frontend_kind;
 } *shared_types;
 
 // The kernel offers its conntrack functions only to programs whose licence is

@@ -24,7 +24,7 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list, watch]
-  # Pods say which search list a DNS client has.
+  # Pods say which search list a DNS client has, and give the tools its name.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -84,10 +84,11 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - key: sluice/enabled
-                    operator: In
-                    values: ["true"]
+            - matchExpressions:
+              - key: sluice/enabled
+                operator: In
+                values:
+                - "true"
       tolerations:
         - operator: Exists
       containers:
@@ -148,6 +149,8 @@ spec:
               mountPath: /run/sluice
             - name: pod
               mountPath: /run/pod
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
             - name: kube-proxy
               mountPath: /var/lib/kube-proxy
               readOnly: true
@@ -164,6 +167,13 @@ spec:
             type: DirectoryOrCreate
         - name: pod
           emptyDir: {}
+        # Held while sluice removes kube-proxy's rules from iptables-legacy.
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
+        # Optional, so that the pod starts and can say what is missing.
         - name: kube-proxy
           configMap:
             name: kube-proxy
+            optional: true

@@ -69,28 +69,27 @@ sluice_says() {
 }
 
 has_ended() {
-	phase=$(of "$1" get "$2" --output 'jsonpath={.status.phase}') && [[ $phase == Succeeded || $phase == Failed ]]
+	phase=$(of sluice get "$1" --output 'jsonpath={.status.phase}') && [[ $phase == Succeeded || $phase == Failed ]]
 }
 
-# run_once runs a command, a JSON list, in a copy of a proxy's pod, which has the image and mounts that it needs.
+# run_once runs a command, a JSON list, in a copy of sluice's pod, which has the image and mounts that it needs.
 run_once() {
-	local proxy=$1 node=$2 command=$3 spec container pod phase
-	spec=$(daemonset "$proxy" '{.spec.template.spec}')
-	container=$(daemonset "$proxy" '{.spec.template.spec.containers[0].name}')
+	local node=$1 command=$2 spec pod phase
+	spec=$(daemonset sluice '{.spec.template.spec}')
 	pod=$(
-		echo '{"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "'"$proxy"'-cleanup-"}, "spec": '"$spec"'}' |
+		echo '{"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "sluice-cleanup-"}, "spec": '"$spec"'}' |
 			kubectl patch --local --filename - --output json --patch '{"spec": {
 				"nodeName": "'"$node"'", "affinity": null, "restartPolicy": "Never",
-				"containers": [{"name": "'"$container"'", "command": '"$command"', "args": null,
+				"containers": [{"name": "sluice", "command": '"$command"', "args": null,
 					"startupProbe": null, "readinessProbe": null, "livenessProbe": null}]}}' |
-			of "$proxy" create --filename - --output name
+			of sluice create --filename - --output name
 	)
 	# A pod that outlived this script could start later, and clean up under a proxy that is serving again.
-	cleaner=("$proxy" delete "$pod" --ignore-not-found)
-	await "$pod to end" has_ended "$proxy" "$pod"
+	cleaner=(sluice delete "$pod" --ignore-not-found)
+	await "$pod to end" has_ended "$pod"
 	if [[ $phase == Failed ]]; then
-		of "$proxy" logs "$pod" >&2 || true
-		fail "$node: the clean-up of $proxy failed"
+		of sluice logs "$pod" >&2 || true
+		fail "$node: the clean-up of sluice failed"
 	fi
 	of "${cleaner[@]}" >/dev/null
 	cleaner=()
@@ -111,8 +110,8 @@ to_sluice() {
 	await "sluice to start on $node" sluice_says "$node" kube-proxy
 	if [[ -n $kube_proxy ]]; then
 		await "kube-proxy to leave $node" has_left kube-proxy "$node"
-		run_once kube-proxy "$node" '["kube-proxy", "--cleanup"]'
 	fi
+	of sluice exec "$(pods sluice "$node" | head -n 1)" -- sluice remove-kube-proxy-rules >/dev/null
 	await "sluice to serve $node" sluice_says "$node" ''
 }
 
@@ -120,7 +119,7 @@ from_sluice() {
 	local node=$1 command=$2
 	relabel "$node" false
 	await "sluice to leave $node" has_left sluice "$node"
-	run_once sluice "$node" "$command"
+	run_once "$node" "$command"
 }
 
 # finish gives a node whose move failed back to the proxy that it had.

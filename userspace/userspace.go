@@ -59,7 +59,7 @@ func New(config contract.Config) (contract.Relay, error) {
 	p := &plane{config: config, gate: gate.New(config.Kernel, config.MaxDelay, config.Log)}
 	p.resolver = dns.NewResolver(config.DNS, config.DNSCache, p.gate.Behind, config.Log)
 	p.Names = p.resolver
-	p.registry = balance.NewRegistry(config.Kernel, p.gate.Behind, config.Log, config.PerService)
+	p.registry = balance.NewRegistry(config.Kernel, p.gate.Behind, config.Log)
 	p.tcp = tcp.NewServer(config, p.registry, p.gate, p.resolver, descriptors-min(spareDescriptors, descriptors/2))
 	p.udp = udp.NewServer(config, p.registry, p.resolver)
 	for range config.Loops + 1 {

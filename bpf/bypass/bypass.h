@@ -62,7 +62,7 @@ INLINE bool follows_probe(struct __sk_buff *skb, const struct packet *p, const s
 }
 
 // begin_probe stops the bypass of the packet's side, and has egress learn from this packet.
-GLOBAL int begin_probe(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+GLOBAL enum nothing begin_probe(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);
 	struct tracking tracking = {};
@@ -71,25 +71,25 @@ GLOBAL int begin_probe(struct __sk_buff *skb, const struct packet *p, struct flo
 	bool tcp;
 
 	if (!p || !flow || !node)
-		return 0;
+		return DONE;
 	hop = hop_of(flow, p->place.from);
 	tcp = p->tuple.protocol == PROTO_TCP;
 	if (clock.time < flow->created + BYPASS_AGE)
-		return 0;
+		return DONE;
 	if (!hop->open && clock.ms - hop->probed < (tcp && !flow->loosened ? PROBE_LIFE_MS : PROBE_BACKOFF_MS))
-		return 0;
+		return DONE;
 	hop->open = false;
 	// Another CPU must not find the hop open with the new time.
 	barrier();
 	hop->probed = clock.ms;
 	if (node->ipsec || !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking))
-		return 0;
+		return DONE;
 	if (tracking.is_reply || !tracking.has_dnat || tracking.needs_every_packet)
-		return 0;
+		return DONE;
 	if (tcp && flow->loosened != lap_of(flow)) {
 		ask_for_loosening(flow);
 		if (!flow->loosened)
-			return 0;
+			return DONE;
 	}
 	set_translation(flow, &tracking.other);
 	hop->in_ifindex = skb->ifindex;
@@ -98,7 +98,7 @@ GLOBAL int begin_probe(struct __sk_buff *skb, const struct packet *p, struct flo
 	hop->tos = p->tos;
 	hop->ttl = p->ttl;
 	set_note(skb, NOTE_PROBE);
-	return 0;
+	return DONE;
 }
 
 // came_in_by reports whether a forwarded packet entered by the link, or by its bridge.
@@ -110,26 +110,26 @@ INLINE bool came_in_by(struct __sk_buff *skb, __u32 ifindex)
 }
 
 // end_probe records how a probe leaves, and starts the bypass if all of that can be replayed.
-GLOBAL int end_probe(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+GLOBAL enum nothing end_probe(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	const __u16 plain_peer = LINK_PEER | LINK_PLAIN_EGRESS;
 	struct hop *hop;
 
 	if (!p || !flow || p->place.leg != (p->place.from == CLIENT ? TRANSLATED : ORIGINAL))
-		return 0;
+		return DONE;
 	hop = hop_of(flow, p->place.from);
 	if (!is_plain(p) || wire_size(skb, p) != hop->size || !came_in_by(skb, hop->in_ifindex))
-		return 0;
+		return DONE;
 	// A tunnel or a shaper may read a mark, and may need the route that a replayed packet lacks.
 	if (skb->mark != hop->mark || !(p->link_flags & LINK_ETHERNET) || has_tunnel_key(skb))
-		return 0;
+		return DONE;
 	// The bridge's own qdisc and programs come before this hook, and would be skipped.
 	if (p->link_flags & LINK_BRIDGED && !(p->link_flags & LINK_PLAIN_EGRESS))
-		return 0;
+		return DONE;
 	if (p->tos != hop->tos || (p->ttl != hop->ttl && p->ttl != hop->ttl - 1))
-		return 0;
+		return DONE;
 	if (bpf_skb_load_bytes(skb, 0, hop->macs, sizeof(hop->macs)))
-		return 0;
+		return DONE;
 	hop->out_ifindex = skb->ifindex;
 	hop->priority = skb->priority;
 	hop->was_routed = p->ttl != hop->ttl;
@@ -137,7 +137,7 @@ GLOBAL int end_probe(struct __sk_buff *skb, const struct packet *p, struct flow 
 	// Another CPU may follow the hop as soon as this is set.
 	barrier();
 	hop->open = true;
-	return 0;
+	return DONE;
 }
 
 // try_bypass reports whether the packet may be replayed. If it may not, it may become the next probe.

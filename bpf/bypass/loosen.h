@@ -49,13 +49,13 @@ INLINE void ask_for_loosening(const struct flow *flow)
 // prolong_entry follows each segment of a loosened connection that has passed conntrack. If that sees
 // data and misses the acknowledgement, it takes the peer for dead, and keeps the entry for only
 // five minutes. A connection that then fell idle would lose its translation.
-GLOBAL int prolong_entry(struct __sk_buff *skb, const struct flow *flow)
+GLOBAL enum nothing prolong_entry(struct __sk_buff *skb, const struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);
 
 	if (!flow || !node || !node->established_ms || state_of(flow) != STATE_ESTABLISHED)
-		return 0;
+		return DONE;
 	if (flow->hops[CLIENT].out_ifindex || flow->hops[ENDPOINT].out_ifindex)
 		expire_conntrack(skb, &flow->legs[ORIGINAL], node->established_ms);
-	return 0;
+	return DONE;
 }

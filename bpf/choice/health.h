@@ -53,36 +53,36 @@ INLINE void extend_for_trial(__u64 *until)
 }
 
 // begin_trial keeps other flows off the target's endpoint, if the time to avoid it has just ended.
-GLOBAL int begin_trial(const struct target *target, const union address *client)
+GLOBAL enum nothing begin_trial(const struct target *target, const union address *client)
 {
 	struct member *member = target ? member_of(target) : NULL;
 
 	if (!member || !client)
-		return 0;
+		return DONE;
 	extend_for_trial(doubt_of(member, client));
 	extend_for_trial(&member->shunned_until);
-	return 0;
+	return DONE;
 }
 
 // avoid_endpoint keeps the client's new flows from the target's endpoint for so many
 // nanoseconds. Without a client, it keeps everyone's.
-GLOBAL int avoid_endpoint(const struct target *target, const union address *client, __u64 duration)
+GLOBAL enum nothing avoid_endpoint(const struct target *target, const union address *client, __u64 duration)
 {
 	struct member *member = target ? member_of(target) : NULL;
 	struct doubt doubt = {.until = now() + duration};
 	struct doubt_key key;
 
 	if (!member)
-		return 0;
+		return DONE;
 	if (!client) {
 		member->shunned_until = doubt.until;
-		return 0;
+		return DONE;
 	}
 	key = (struct doubt_key){member->number, *client};
 	doubt.answered_at = member->answered_at;
 	bpf_map_update_elem(&doubts, &key, &doubt, BPF_ANY);
 	member->doubted = true;
-	return 0;
+	return DONE;
 }
 
 // answers_others reports whether the target's endpoint has accepted a connection since the given reading of now_ms.
@@ -94,16 +94,16 @@ GLOBAL bool answers_others(const struct target *target, __u32 since)
 }
 
 // trust_endpoint records that the target's endpoint has accepted a connection.
-GLOBAL int trust_endpoint(const struct target *target)
+GLOBAL enum nothing trust_endpoint(const struct target *target)
 {
 	struct member *member = target ? member_of(target) : NULL;
 	__u64 time = lately().time;
 
 	if (!member)
-		return 0;
+		return DONE;
 	// Most connections write nothing, so the CPUs do not fight over the entry.
 	ENSURE(member->answered_at, time);
 	ENSURE(member->shunned_until, 0);
 	ENSURE(member->doubted, false);
-	return 0;
+	return DONE;
 }

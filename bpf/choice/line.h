@@ -43,7 +43,7 @@ INLINE __u64 next_point(const struct search *search, const struct balancing *bal
 }
 
 // offer_next_point gives the search one candidate, in proportion to the weights.
-GLOBAL int offer_next_point(struct search *search)
+GLOBAL enum nothing offer_next_point(struct search *search)
 {
 	struct balancing *balancing = search ? find_balancing(search->port_id) : NULL;
 	struct endpoint *candidate;
@@ -51,14 +51,14 @@ GLOBAL int offer_next_point(struct search *search)
 	struct walk walk;
 
 	if (!balancing)
-		return 0;
+		return DONE;
 	line = line_of(balancing, search->set);
 	walk.point = next_point(search, balancing, line) % (line->length ?: 1);
 	walk.key = (struct choice_key){.port_id = search->port_id, .set = search->set};
 	candidate = endpoint_at(&walk, line->pages);
 	if (candidate)
 		consider(search, candidate, 0, bpf_get_prandom_u32());
-	return 0;
+	return DONE;
 }
 
 // Where most endpoints have a tenth of their share, it takes about ten points to find one that accepts.

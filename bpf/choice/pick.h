@@ -78,18 +78,18 @@ GLOBAL bool aim(struct target *target, const struct endpoint *endpoint)
 }
 
 // commit_choice records that a flow goes to the endpoint that the search has found.
-GLOBAL int commit_choice(const struct target *target, const struct search *search)
+GLOBAL enum nothing commit_choice(const struct target *target, const struct search *search)
 {
 	struct service *service = search ? find_service(search->port_id) : NULL;
 
 	if (!service)
-		return 0;
+		return DONE;
 	if (service->affinity_seconds && (search->fitness != FAILING || !search->failed))
 		set_pin(search->port_id, &search->client, &search->endpoint);
 	// Only a connection shows whether its endpoint answers.
 	if (search->doubted && service->protocol == PROTO_TCP)
 		begin_trial(target, &search->client);
-	return 0;
+	return DONE;
 }
 
 // pick aims the target at the client's next endpoint, if there is one, and returns its fitness.

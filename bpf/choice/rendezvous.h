@@ -111,14 +111,14 @@ static long scan_page(__u32 step, struct scan *scan)
 #define MOST_UNFIT 256
 
 // draw_by_hash offers the set's endpoints in the client's own order.
-GLOBAL int draw_by_hash(struct search *search)
+GLOBAL enum nothing draw_by_hash(struct search *search)
 {
 	struct balancing *balancing = search ? find_balancing(search->port_id) : NULL;
 	struct scan scan = {.search = search};
 
 	if (!balancing)
-		return 0;
+		return DONE;
 	scan.key = (struct choice_key){.port_id = search->port_id, .set = search->set};
 	bpf_loop(line_of(balancing, search->set)->pages + MOST_UNFIT, scan_page, &scan, 0);
-	return 0;
+	return DONE;
 }

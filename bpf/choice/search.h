@@ -109,12 +109,12 @@ GLOBAL enum fitness consider(struct search *search, const struct endpoint *endpo
 #define MOST_DRAWS 20
 
 // draw_evenly offers random endpoints of a set that has so many, until one is not failing.
-GLOBAL int draw_evenly(struct search *search, __u32 size)
+GLOBAL enum nothing draw_evenly(struct search *search, __u32 size)
 {
 	struct choice_key key;
 
 	if (!search)
-		return 0;
+		return DONE;
 	key = (struct choice_key){.port_id = search->port_id, .set = search->set};
 	for (int i = 0; i < MOST_DRAWS && size && search->fitness <= FAILING; i++) {
 		struct endpoint *candidate;
@@ -124,5 +124,5 @@ GLOBAL int draw_evenly(struct search *search, __u32 size)
 		if (candidate)
 			consider(search, candidate, -1, 0);
 	}
-	return 0;
+	return DONE;
 }

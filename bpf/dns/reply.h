@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../choice/tag.h"
-#include "../maps/report.h"
+#include "../maps/counters.h"
 #include "../packet/rewrite.h"
 #include "lookup.h"
 
@@ -28,14 +28,14 @@ INLINE __u8 *ttl_of(struct dns_workspace *w, __u32 index)
 	return w->answer.records + w->answer.ttl_at[index % DNS_MOST_RECORDS];
 }
 
-GLOBAL int count_down_ttls(void)
+GLOBAL enum nothing count_down_ttls(void)
 {
 	struct dns_workspace *w = only_entry(&dns_workspaces);
 	__u64 time = now();
 	__u32 age;
 
 	if (!w || time < w->answer.received)
-		return 0;
+		return DONE;
 	age = MIN((time - w->answer.received) / SECOND, w->answer.seconds);
 	for (int i = 0; i < DNS_MOST_RECORDS && i < w->answer.ttl_count; i++) {
 		__u8 *place = ttl_of(w, i);
@@ -45,16 +45,16 @@ GLOBAL int count_down_ttls(void)
 		ttl = bpf_htonl(bpf_ntohl(ttl) - age);
 		__builtin_memcpy(place, &ttl, sizeof(ttl));
 	}
-	return 0;
+	return DONE;
 }
 
-GLOBAL int swap_addresses(__u32 first, __u32 second)
+GLOBAL enum nothing swap_addresses(__u32 first, __u32 second)
 {
 	struct dns_workspace *w = only_entry(&dns_workspaces);
 	__u8 *a, *b;
 
 	if (!w)
-		return 0;
+		return DONE;
 	a = ttl_of(w, first) + TTL_TO_DATA;
 	b = ttl_of(w, second) + TTL_TO_DATA;
 	for (int i = 0; i < sizeof(union address) && i < w->answer.address_size; i++) {
@@ -63,27 +63,29 @@ GLOBAL int swap_addresses(__u32 first, __u32 second)
 		a[i] = b[i];
 		b[i] = byte;
 	}
-	return 0;
+	return DONE;
 }
 
 // finish_records makes the workspace's answer into the one for this moment and this query.
-GLOBAL int finish_records(void)
+GLOBAL enum nothing finish_records(void)
 {
 	struct dns_workspace *w = only_entry(&dns_workspaces);
 
 	if (!w)
-		return 0;
+		return DONE;
 	count_down_ttls();
 	for (int i = 1; i < DNS_MOST_RECORDS && i < w->answer.address_count; i++)
 		swap_addresses(w->answer.first_address + i, w->answer.first_address + bpf_get_prandom_u32() % (i + 1));
 	if (w->answer.echoes_cookie)
 		__builtin_memcpy(w->answer.records + (__u8)(w->answer.size - DNS_COOKIE_SIZE), w->cookie,
 				 DNS_COOKIE_SIZE);
-	return 0;
+	return DONE;
 }
 
-// sum_bytes returns the Internet checksum's sum of a part of the packet, or a negative error.
-GLOBAL int sum_bytes(struct __sk_buff *skb, __u32 offset, __u32 length)
+// The 16-bit sum of an Internet checksum, or a negative error.
+typedef int sum_or_error;
+
+GLOBAL sum_or_error sum_bytes(struct __sk_buff *skb, __u32 offset, __u32 length)
 {
 	struct dns_workspace *w = only_entry(&dns_workspaces);
 	__u64 size = length;
@@ -101,7 +103,7 @@ GLOBAL __u32 write_reply(struct __sk_buff *skb, const struct packet *p)
 {
 	struct dns_workspace *w = only_entry(&dns_workspaces);
 	__u32 start, length;
-	int before, after;
+	sum_or_error before, after;
 	__u64 size;
 
 	if (!p || !w)

@@ -15,14 +15,14 @@
 
 // note_dns_reply records that a reply is leaving by the link that the query came in on, and that this is a pod's.
 // The reply to a forged source leaves by another, and must not be cached for the forger.
-GLOBAL int note_dns_reply(struct __sk_buff *skb, struct flow *flow)
+GLOBAL enum nothing note_dns_reply(struct __sk_buff *skb, struct flow *flow)
 {
 	__u32 ifindex = flow ? flow->captures[CLIENT].ifindex : 0;
 	struct link *link = find_link(ifindex);
 
 	if (flow && link && link->flags & LINK_POD && (skb->ifindex == ifindex || skb->ifindex == link->bridge_ifindex))
 		flow->sides[ENDPOINT].peer.timestamp = now_ms() ?: 1;
-	return 0;
+	return DONE;
 }
 
 INLINE bool relay_takes_datagram(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
@@ -120,15 +120,24 @@ GLOBAL enum action refuse_from_egress(struct __sk_buff *skb, const struct packet
 
 // return_to_relay brings a DNS flow from the direct lane into Go, if Go can take its query. A resolver
 // may keep one socket for months, and would otherwise go without DNS handling for all that time.
-GLOBAL int return_to_relay(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+GLOBAL enum nothing return_to_relay(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);
 
 	if (!p || !flow || !node || p->tuple.protocol != PROTO_UDP || p->place.from != CLIENT || is_error(p))
-		return 0;
+		return DONE;
 	if (relay_is_open(p->ipv6) && !obstacle_on_node(p, node) && !obstacle_on_path(skb, p))
 		flow->carrier = CARRIER_RELAY;
-	return 0;
+	return DONE;
+}
+
+// note_first_reply tells a UDP endpoint that answers from one whose host sends an error.
+INLINE void note_first_reply(struct __sk_buff *skb, const struct packet *p, const struct flow *flow)
+{
+	if (p->shape == SHAPE_ERROR)
+		report_fault(flow, REASON_ENDPOINT_FAILED, cause_of_refusal(skb, p));
+	else if (!is_error(p))
+		trust_endpoint(&flow->target);
 }
 
 // carry_packet returns STARTED for the first packet of a flow that has just left the relay, and needs an endpoint.
@@ -143,9 +152,11 @@ GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct 
 	    p->tuple.protocol == PROTO_TCP) {
 		if (is_syn_ack(p))
 			settle_direct(flow->slot);
-		else if (is_refusal(p, flow) && !rescue_refused(flow) && is_segment(p) && hides_refusal(skb, flow))
-			return DROP;
+		else if (is_refusal(p, flow) && !rescue_refused(flow) && hides_refusal(skb, p, flow))
+			return drop(REASON_HIDDEN_REFUSAL);
 	}
+	if (!flow->answered && p->place.from == ENDPOINT && p->tuple.protocol == PROTO_UDP)
+		note_first_reply(skb, p, flow);
 	if (flow->dns && flow->carrier != CARRIER_RELAY)
 		return_to_relay(skb, p, flow);
 	if (flow->carrier == CARRIER_RELAY) {
@@ -188,5 +199,6 @@ INLINE enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 		action = swallow();
 	}
 	mind_load(flow);
+	mind_outcome(p, flow);
 	return action;
 }

@@ -137,3 +137,12 @@ GLOBAL bool expire_conntrack(struct __sk_buff *skb, const struct tuple *original
 	bpf_ct_release(entry);
 	return !is_reply;
 }
+
+// was_translated reports whether the flow's SYN got past the node's own firewall, with a DNAT. Only
+// then does conntrack keep an entry. One without a DNAT would keep the next SYN from getting any.
+GLOBAL bool was_translated(struct __sk_buff *skb, const struct tuple *original)
+{
+	struct tracking tracking = {};
+
+	return original && find_conntrack(skb, original, false, &tracking) && tracking.has_dnat;
+}

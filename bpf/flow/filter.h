@@ -49,14 +49,14 @@ INLINE struct cell *filter_cell(__u32 index)
 	return bpf_map_lookup_elem(&flow_filter, &index);
 }
 
-GLOBAL int note_indexed(const struct tuple *tuple)
+GLOBAL enum nothing note_indexed(const struct tuple *tuple)
 {
 	__u32 hash = tuple ? hash_of(tuple) : 0;
 	struct cell *cell = filter_cell(cell_of(hash));
 
 	if (cell)
 		__sync_fetch_and_or(&cell->bits, bit_of(hash) | bit_of(hash) << 32);
-	return 0;
+	return DONE;
 }
 
 INLINE void note_resident(const struct tuple *tuple)

@@ -137,8 +137,11 @@ struct flow {
 struct flow_entry {
 	struct flow flow;
 	struct bpf_spin_lock lock;
-	__u32 unused;
+	// How many microseconds the handshake took, if it was timed, and the flag END_REPORTED.
+	__u32 log_state;
 };
+
+#define END_REPORTED (1U << 31)
 
 // The kernel adds 64 bytes to an entry, and rounds the sum up to a power of two.
 _Static_assert(sizeof(struct flow_entry) <= 512 - 64, "a larger record takes twice the memory");

@@ -13,23 +13,23 @@ INLINE bool is_open(const struct flow *flow)
 }
 
 // update_load moves the flow's count to where it now belongs, if anywhere. It may be called at any time, on any CPU.
-GLOBAL int update_load(struct flow *flow)
+GLOBAL enum nothing update_load(struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);
 	__u32 key = 0, old;
 
 	if (!flow || !node)
-		return 0;
+		return DONE;
 	if (flow->target.counts_load && flow->target.number && is_open(flow))
 		key = load_key(node->load_era, flow->target.number);
 	if (key == flow->target.load_key)
-		return 0;
+		return DONE;
 	if (key && !add_load(key, 1))
 		key = 0;
 	old = __sync_lock_test_and_set(&flow->target.load_key, key);
 	if (old)
 		add_load(old, -1);
-	return 0;
+	return DONE;
 }
 
 // mind_load costs the flows of other algorithms no call.

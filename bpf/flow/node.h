@@ -19,12 +19,12 @@ INLINE bool leaves_choice_to_go(const struct flow *flow)
 }
 
 // join_flow gives a flow the endpoint and the tuple that netfilter has chosen for it.
-GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+GLOBAL enum nothing join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	struct endpoint endpoint = {};
 
 	if (!p || !flow)
-		return 0;
+		return DONE;
 	endpoint.address = p->tuple.dst;
 	endpoint.port = p->tuple.dport;
 	if (flow->carrier == CARRIER_DIRECT && flow->target.number) {
@@ -42,7 +42,7 @@ GLOBAL int join_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 	}
 	if (flow->carrier == CARRIER_DIRECT && is_syn(p) && may_retry(flow))
 		expire_conntrack(skb, &flow->legs[ORIGINAL], REDRAW_MILLISECONDS);
-	return 0;
+	return DONE;
 }
 
 // reaches_listener reports whether a socket of the node would get a packet that is to be refused.
@@ -57,12 +57,12 @@ GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
 }
 
 // report_localhost_refusal is for a localhost NodePort with no relay behind it, whose packets the stack refuses.
-GLOBAL int report_localhost_refusal(const struct packet *p, __u64 port_id)
+GLOBAL enum nothing report_localhost_refusal(const struct packet *p, __u64 port_id)
 {
 	__u64 index;
 
 	if (!p)
-		return 0;
+		return DONE;
 	index = (p->ipv6 ? 3 : 0) + (p->tuple.protocol == PROTO_SCTP ? 2 : p->tuple.protocol == PROTO_UDP);
 	barrier_var(index);
 	if (index < LOCALHOST_KINDS)
@@ -92,9 +92,9 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		return swallow();
 	}
 	if (d.verdict == VERDICT_REJECT && d.needs_relay && !is_loopback(&p->tuple.dst))
-		return translated ? DROP : refuse_from_egress(skb, p);
+		return translated ? drop(d.reason) : refuse_from_egress(skb, p);
 	if (d.verdict == VERDICT_REJECT)
-		return reaches_listener(skb, p) ? DROP : NEXT;
+		return reaches_listener(skb, p) ? drop(d.reason) : NEXT;
 	// The entry is older than the Service, or than the table. Without it the next packet is translated.
 	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst)) {
 		expire_conntrack(skb, &p->tuple, 0);
@@ -107,7 +107,7 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		report_failure(&p->tuple, d.target.port_id, REASON_TABLE_FULL);
 		return DROP;
 	}
-	count_unrecorded();
+	count_unrecorded(d.target.port_id);
 	return NEXT;
 }
 

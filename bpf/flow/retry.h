@@ -29,6 +29,7 @@ INLINE bool may_retry(const struct flow *flow)
 // answers others has only lost a packet.
 INLINE void note_silence(const struct flow *flow)
 {
+	report_fault(flow, REASON_DIAL_FAILED, CAUSE_TIMED_OUT);
 	if (!answers_others(&flow->target, flow->waiting_since))
 		avoid_endpoint(&flow->target, &flow->legs[ORIGINAL].src, AVOID_TIME);
 }
@@ -37,22 +38,14 @@ INLINE void count_retry(struct flow *flow)
 {
 	flow->retries += flow->retries < MOST_NODE_RETRIES;
 	COUNT(retries, 1);
-}
-
-// was_translated reports whether the flow's SYN got past the node's own firewall, with a DNAT. Only
-// then does conntrack keep an entry. One without a DNAT would keep the next SYN from getting any.
-GLOBAL bool was_translated(struct __sk_buff *skb, const struct flow *flow)
-{
-	struct tracking tracking = {};
-
-	return flow && find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking) && tracking.has_dnat;
+	METER(flow->target.port_id, retries, 1);
 }
 
 // move_on gives a flow another endpoint, after its SYN went unanswered. It reports
 // whether the flow still has one.
 INLINE bool move_on(struct __sk_buff *skb, struct flow *flow)
 {
-	bool translated = was_translated(skb, flow);
+	bool translated = was_translated(skb, &flow->legs[ORIGINAL]);
 	__u32 number;
 
 	if (translated)
@@ -71,13 +64,17 @@ INLINE bool move_on(struct __sk_buff *skb, struct flow *flow)
 
 // hides_refusal reports whether an endpoint's refusal is to be dropped, so that the
 // client sends its SYN again and another endpoint gets it.
-GLOBAL bool hides_refusal(struct __sk_buff *skb, struct flow *flow)
+GLOBAL bool hides_refusal(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
-	if (!flow)
+	bool hides;
+
+	if (!p || !flow)
 		return false;
-	avoid_endpoint(&flow->target, &flow->legs[ORIGINAL].src, AVOID_TIME);
-	if (!may_retry(flow))
-		return false;
-	expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
-	return true;
+	if (is_segment(p))
+		avoid_endpoint(&flow->target, &flow->legs[ORIGINAL].src, AVOID_TIME);
+	hides = is_segment(p) && may_retry(flow);
+	report_fault(flow, hides ? REASON_DIAL_FAILED : REASON_ENDPOINT_FAILED, cause_of_refusal(skb, p));
+	if (hides)
+		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
+	return hides;
 }

@@ -4,7 +4,7 @@
 // expired there, so the table can never fill up with the dead.
 #pragma once
 
-#include "table.h"
+#include "destroy.h"
 
 // How hard a search for a slot has become.
 #define ATTEMPTS 64
@@ -48,11 +48,13 @@ INLINE __u32 slot_of_pair(__u32 pair, __u32 client_hash)
 
 static const __u64 blank_entry[sizeof(struct flow_entry) / sizeof(__u64)];
 
+// The number of a slot, or NO_SLOT.
+typedef int slot_or_none;
 #define NO_SLOT (-1)
 
 // take_slot returns the slot of a new blank flow, or NO_SLOT. It first tries by a slot
 // that has just been freed, if there is one, since the CPU's cache still has its bucket.
-GLOBAL int take_slot(const union address *client, int freed)
+GLOBAL slot_or_none take_slot(const union address *client, slot_or_none freed)
 {
 	__u32 hash = 0;
 
@@ -91,9 +93,9 @@ INLINE void make_live(struct flow *flow)
 }
 
 // new_flow returns a flow in the hash map, which nothing leads to yet.
-INLINE struct flow *new_flow(const struct tuple *original, int freed)
+INLINE struct flow *new_flow(const struct tuple *original, slot_or_none freed)
 {
-	int slot = take_slot(&original->src, freed);
+	slot_or_none slot = take_slot(&original->src, freed);
 	struct flow_entry *entry = slot < 0 ? NULL : entry_at(slot);
 
 	if (!entry)
@@ -132,6 +134,7 @@ GLOBAL bool claim_home(__u32 cell)
 	// The generation stays as it is, or another CPU could claim the home too.
 	__builtin_memset(flow, 0, offsetof(struct flow, slot));
 	__builtin_memset(&flow->epoch, 0, sizeof(*flow) - offsetof(struct flow, epoch));
+	home->log_state = 0;
 	return true;
 }
 

@@ -30,7 +30,7 @@ GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct deci
 {
 	struct flow *flow;
 	__u32 recent = 0;
-	int freed = NO_SLOT;
+	slot_or_none freed = NO_SLOT;
 	bool tcp;
 
 	if (!p || !d)
@@ -49,6 +49,9 @@ GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct deci
 	flow->from_node = p->egress;
 	flow->dials_from_node = is_loopback(&p->tuple.dst);
 	flow->epoch = epoch;
+	// A handshake is too short for the coarse clock.
+	if (is_metered())
+		flow->created = bpf_ktime_get_ns();
 	begin_waiting(flow);
 	flow->deadline = flow->waiting_since + SHORTEST_TIMEOUT_MS;
 	p->place = (struct place){flow->slot, ORIGINAL, CLIENT};
@@ -56,19 +59,22 @@ GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct deci
 	// This comes last, so that no packet meets half a flow. If another CPU was
 	// quicker with the same client's next datagram, both use that one's flow.
 	if (!publish(flow)) {
+		claim_ending(flow);
 		destroy(flow);
 		return true;
 	}
 	if (tcp)
 		note_recent(skb, p, flow, recent, d->verdict == VERDICT_DIRECT && d->may_resend && is_bare_segment(p));
 	COUNT(flows[flow->carrier % CARRIERS], 1);
+	METER(d->target.port_id, flows, 1);
 	if (d->reason)
 		COUNT(reasons[d->reason % MOST_REASONS], 1);
 	return true;
 }
 
-INLINE void count_unrecorded(void)
+INLINE void count_unrecorded(__u64 port_id)
 {
+	METER(port_id, flows, 1);
 	COUNT(flows[CARRIER_DIRECT], 1);
 	COUNT(reasons[REASON_NO_RECORD], 1);
 }
@@ -156,7 +162,7 @@ GLOBAL enum action start(struct __sk_buff *skb, struct packet *p)
 		return DROP;
 	}
 	if (history == HISTORY_NONE)
-		count_unrecorded();
+		count_unrecorded(d.target.port_id);
 	if (!d.target.number)
 		pick(&d.target, &p->tuple.src, FOR_FLOW);
 	tag_endpoint(skb, d.target.number);

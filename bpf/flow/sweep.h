@@ -3,7 +3,8 @@
 #pragma once
 
 #include "../maps/balancing.h"
-#include "table.h"
+#include "conntrack.h"
+#include "destroy.h"
 
 enum chore { CHORE_NONE, CHORE_PROBE, CHORE_ABORT };
 
@@ -30,7 +31,7 @@ INLINE enum chore check_endpoint(struct flow *flow)
 	// The record stays a little longer, to carry the resets.
 	flow->ended = true;
 	flow->sides[CLIENT].seen = time;
-	report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_ENDPOINT_GONE);
+	report_fault(flow, REASON_ENDPOINT_GONE, CAUSE_NONE);
 	return CHORE_ABORT;
 }
 
@@ -40,6 +41,24 @@ GLOBAL enum chore inspect(struct flow *flow)
 	if (!flow || protocol_of(flow) != PROTO_TCP || flow->carrier == CARRIER_RELAY)
 		return CHORE_NONE;
 	return check_endpoint(flow);
+}
+
+// A client that has waited this long for a SYN-ACK has been failed, whether or not it waits on.
+#define LONGEST_HANDSHAKE (5 * SECOND)
+
+// No packet tells of a connection that gets no answer, so the sweep reports it.
+INLINE void report_unanswered(struct __sk_buff *skb, const struct flow_entry *entry)
+{
+	const struct flow *flow = &entry->flow;
+	bool left_node;
+
+	if (protocol_of(flow) != PROTO_TCP || flow->answered || flow->ended || entry->log_state & END_REPORTED)
+		return;
+	// A held connection has no endpoint, and ends in a refusal of its own.
+	if (now() < flow->created + LONGEST_HANDSHAKE || (!flow->target.number && !is_localhost(flow)))
+		return;
+	left_node = flow->from_node || was_translated(skb, &flow->legs[ORIGINAL]);
+	report_fault(flow, REASON_ENDPOINT_FAILED, left_node ? CAUSE_TIMED_OUT : CAUSE_BLOCKED);
 }
 
 struct sweep {
@@ -78,19 +97,24 @@ INLINE struct flow_entry *next_entry(struct sweep *sweep)
 }
 
 // recount moves a flow into the present era. It also follows a change of its port's algorithm.
-GLOBAL int recount(struct flow *flow)
+GLOBAL enum nothing recount(struct flow *flow)
 {
 	struct balancing *balancing = flow ? find_balancing(flow->target.port_id) : NULL;
 
 	if (!flow)
-		return 0;
+		return DONE;
 	ENSURE(flow->target.counts_load, balancing && balancing->algorithm == ALGORITHM_LEAST_CONNECTION);
 	return update_load(flow);
 }
 
-static long sweep_slot(__u32 index, struct sweep **at)
+struct sweep_context {
+	struct __sk_buff *skb;
+	struct sweep *sweep;
+};
+
+static long sweep_slot(__u32 index, struct sweep_context *context)
 {
-	struct sweep *sweep = *at;
+	struct sweep *sweep = context->sweep;
 	struct flow_entry *entry;
 
 	if (sweep->next >= sweep->end && !is_home(sweep->next))
@@ -101,6 +125,7 @@ static long sweep_slot(__u32 index, struct sweep **at)
 	entry = next_entry(sweep);
 	if (!entry || !is_live(&entry->flow))
 		return 0;
+	report_unanswered(context->skb, entry);
 	if (has_expired(&entry->flow)) {
 		destroy(&entry->flow);
 		return 0;
@@ -120,12 +145,14 @@ static long sweep_slot(__u32 index, struct sweep **at)
 #define SLOTS_PER_SWEEP 2048
 
 // sweep_slots goes on from sweep->next, and stops early after a flow with a chore.
-GLOBAL int sweep_slots(struct sweep *sweep)
+GLOBAL enum nothing sweep_slots(struct __sk_buff *skb, struct sweep *sweep)
 {
+	struct sweep_context context = {skb, sweep};
+
 	if (!sweep)
-		return 0;
-	bpf_loop(SLOTS_PER_SWEEP, sweep_slot, &sweep, 0);
+		return DONE;
+	bpf_loop(SLOTS_PER_SWEEP, sweep_slot, &context, 0);
 	if (sweep->done)
 		bpf_loop(FILTER_CELLS, renew_cell, NULL, 0);
-	return 0;
+	return DONE;
 }

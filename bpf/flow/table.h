@@ -149,18 +149,18 @@ INLINE struct flow *find_flow(const struct tuple *tuple, struct place *place)
 }
 
 // unindex removes a tuple from the index if it leads to the slot.
-GLOBAL int unindex(const struct tuple *tuple, __u32 slot)
+GLOBAL enum nothing unindex(const struct tuple *tuple, __u32 slot)
 {
 	struct leg_ref *ref;
 	struct tuple key;
 
 	if (!tuple || !tuple->dport)
-		return 0;
+		return DONE;
 	make_key(&key, tuple);
 	ref = bpf_map_lookup_elem(&flow_index, &key);
 	if (ref && ref->slot == slot)
 		bpf_map_delete_elem(&flow_index, &key);
-	return 0;
+	return DONE;
 }
 
 // index_leg makes one of the flow's legs lead to it. It fails if that is another flow's original leg.
@@ -195,35 +195,12 @@ INLINE void drop_translation(struct flow *flow)
 }
 
 // set_translation records the tuple that conntrack has made of the flow.
-GLOBAL int set_translation(struct flow *flow, const struct tuple *translated)
+GLOBAL enum nothing set_translation(struct flow *flow, const struct tuple *translated)
 {
 	if (!flow || !translated || same_tuple(&flow->legs[TRANSLATED], translated))
-		return 0;
+		return DONE;
 	drop_translation(flow);
 	flow->legs[TRANSLATED] = *translated;
 	index_leg(flow, TRANSLATED);
-	return 0;
-}
-
-// A home has this generation while one CPU fills or empties it, and zero while it is free.
-#define CLAIMED 2
-
-// destroy removes a flow. Its memory may be another's from then on.
-GLOBAL int destroy(struct flow *flow)
-{
-	__u32 generation = flow ? flow->generation : 0, slot;
-
-	// Of several CPUs that want the flow gone, one does the work.
-	if (!(generation & 1) || __sync_val_compare_and_swap(&flow->generation, generation, CLAIMED) != generation)
-		return 0;
-	slot = flow->slot;
-	mind_load(flow);
-	unindex(&flow->legs[TRANSLATED], slot);
-	if (is_home(slot)) {
-		__sync_lock_test_and_set(&flow->generation, 0);
-		return 0;
-	}
-	unindex(&flow->legs[ORIGINAL], slot);
-	bpf_map_delete_elem(&flow_records, &slot);
-	return 0;
+	return DONE;
 }

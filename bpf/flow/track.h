@@ -123,15 +123,15 @@ INLINE void note_options(struct stream *stream, const struct packet *p, const st
 }
 
 // note_syn_options is for a SYN or SYN-ACK that Go does not see. The windows' scales are in its options.
-GLOBAL int note_syn_options(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+GLOBAL enum nothing note_syn_options(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	struct options o;
 
 	if (!p || !flow)
-		return 0;
+		return DONE;
 	read_options(skb, p, &o);
 	note_options(p->place.from == CLIENT ? &flow->sides[CLIENT].peer : &flow->sides[ENDPOINT].peer, p, &o);
-	return 0;
+	return DONE;
 }
 
 // note_chunk follows an SCTP association. It ends only with a packet that has one of its two verification tags.
@@ -155,6 +155,8 @@ INLINE void note_activity(struct __sk_buff *skb, const struct packet *p, struct 
 	if (is_error(p))
 		return;
 	COUNT(bytes[flow->carrier % CARRIERS], size);
+	if (meters_always && has_transport_header(p))
+		meter_at(flow->target.port_id, offsetof(struct meter, payload), payload_size(p));
 	if (p->place.from == CLIENT) {
 		flow->sides[CLIENT].seen = lately().time;
 		flow->sides[CLIENT].bytes += size;

@@ -28,6 +28,7 @@ enum operation {
 	OP_DRAW,
 	OP_HOLD,
 	OP_GIVE_UP,
+	OP_REPORT,
 };
 
 enum status {
@@ -62,7 +63,9 @@ struct call {
 	bool answers_others;
 	// An endpoint is to be avoided by all clients, and not just by the tuple's.
 	bool everyone;
-	__u8 unused[5];
+	// How the call's endpoint failed the flow.
+	__u8 cause;
+	__u8 unused[4];
 };
 
 struct message {
@@ -123,6 +126,8 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 	flow->deadline = flow->waiting_since + call->milliseconds + SHORTEST_TIMEOUT_MS;
 	if (moves && flow->rescued)
 		COUNT(retries, 1);
+	if (moves && protocol_of(flow) == PROTO_TCP)
+		METER(flow->target.port_id, retries, 1);
 	if (flow->dials_from_node)
 		return protocol_of(flow) == PROTO_UDP ? dial_from_node(skb, flow, call) : STATUS_OK;
 	// A held SYN of the node has passed conntrack, perhaps without a DNAT.
@@ -163,8 +168,10 @@ GLOBAL enum status hold(struct __sk_buff *skb, const struct call *call, bool giv
 	// The record must outlast the SYN's way back, however long ago the client last sent one.
 	flow->sides[CLIENT].seen = now();
 	// Egress counts the refusals of the node's own clients.
-	if (!flow->from_node)
-		report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_NO_ENDPOINTS);
+	if (flow->from_node)
+		claim_ending(flow);
+	else
+		report_fault(flow, REASON_NO_ENDPOINTS, CAUSE_NONE);
 	return STATUS_OK;
 }
 
@@ -206,6 +213,9 @@ INLINE enum status splice(struct flow_entry *entry, const struct call *call)
 		flow->target.endpoint = call->decision.target.endpoint;
 		aim(&flow->target, &call->decision.target.endpoint);
 		flow->stage = STAGE_SPLICED;
+		if (flow->attempt)
+			METER(flow->target.port_id, retries, flow->attempt);
+		note_accepted(flow);
 		return STATUS_OK;
 	}
 	bpf_spin_lock(&entry->lock);
@@ -328,7 +338,15 @@ INLINE enum status act_on_flow(struct __sk_buff *skb, struct call *call)
 	case OP_CLOSE:
 		flow->ended = true;
 		if (call->decision.reason)
-			report_failure(&flow->legs[ORIGINAL], flow->target.port_id, call->decision.reason);
+			report_fault(flow, call->decision.reason, CAUSE_NONE);
+		return STATUS_OK;
+	case OP_REPORT:
+		// eBPF sees nothing of the attempts that Go makes for a localhost NodePort.
+		if (is_localhost(flow) && call->cause && !flow->target.number) {
+			flow->target.endpoint = call->decision.target.endpoint;
+			flow->attempt++;
+		}
+		report_fault(flow, call->decision.reason, call->cause);
 		return STATUS_OK;
 	case OP_DESCRIBE:
 		return describe(skb, flow, call);
@@ -372,13 +390,15 @@ INLINE enum status perform(struct __sk_buff *skb, struct call *call)
 	case OP_PIN:
 		return set_pin(target->port_id, &call->tuple.src, &target->endpoint) ? STATUS_OK : STATUS_FULL;
 	case OP_AVOID:
+		// Only Go knows of a DNS endpoint that leaves queries unanswered.
+		extend_streak(target, CAUSE_NONE);
 		avoid_endpoint(target, call->everyone ? NULL : &call->tuple.src, call->milliseconds * MILLISECOND);
 		return STATUS_OK;
 	case OP_RESCUE:
 		rescue_overdue();
 		return STATUS_OK;
 	case OP_SWEEP:
-		sweep_slots(&call->sweep);
+		sweep_slots(skb, &call->sweep);
 		call->slot = call->sweep.next - 1;
 		return STATUS_OK;
 	case OP_DRAW:

@@ -57,5 +57,5 @@ int sluice_egress(struct __sk_buff *skb)
 	if (action != STARTED)
 		return action;
 	flow = find_flow(&p.tuple, &p.place);
-	return flow ? carry(skb, &p, flow) : DROP;
+	return flow ? carry(skb, &p, flow) : drop(REASON_NO_FLOW);
 }

@@ -75,7 +75,7 @@ INLINE enum action from_relay_as_client(struct __sk_buff *skb, struct packet *p,
 	if (!flow->from_node && is_spliced(flow))
 		try_bypass(skb, p, flow);
 	if (needs_lowering(p, flow) && !lower_syn(skb, p, flow))
-		return DROP;
+		return drop_unedited();
 	return send_to_netfilter(skb, p, flow);
 }
 
@@ -129,7 +129,7 @@ int sluice_ingress(struct __sk_buff *skb)
 		return action;
 	flow = find_flow(&p.tuple, &p.place);
 	if (!flow)
-		return DROP;
+		return drop(REASON_NO_FLOW);
 	if (p.tuple.protocol == PROTO_SCTP && p.link_flags & LINK_BRIDGED)
 		expect_sctp_replies(flow);
 	return carry(skb, &p, flow);

@@ -20,18 +20,24 @@ INLINE void read_lookup(struct tuple *tuple, const struct bpf_sk_lookup *ctx)
 	tuple->protocol = ctx->protocol;
 }
 
+INLINE enum sk_action drop_undelivered(void)
+{
+	COUNT(reasons[REASON_NO_FLOW], 1);
+	return SK_DROP;
+}
+
 // deliver never falls back on the ordinary lookup, which would offer a Service's
 // packet to whatever listens on that port of the node.
-INLINE int deliver(struct bpf_sk_lookup *ctx, enum relay_socket role)
+INLINE enum sk_action deliver(struct bpf_sk_lookup *ctx, enum relay_socket role)
 {
 	struct bpf_sock *sk = relay_socket(ctx->family == AF_INET6, role);
 	long err;
 
 	if (!sk)
-		return SK_DROP;
+		return drop_undelivered();
 	err = bpf_sk_assign(ctx, sk, 0);
 	bpf_sk_release(sk);
-	return err ? SK_DROP : SK_PASS;
+	return err ? drop_undelivered() : SK_PASS;
 }
 
 // On the node, the relay's sockets serve only the flows that it dials from there.
@@ -61,6 +67,6 @@ int sluice_relay_lookup(struct bpf_sk_lookup *ctx)
 
 	read_lookup(&tuple, ctx);
 	if (tuple.protocol != PROTO_UDP || !locate(&tuple, &place))
-		return SK_DROP;
+		return drop_undelivered();
 	return deliver(ctx, place.from == CLIENT ? SOCKET_CLIENTS : SOCKET_ENDPOINTS);
 }

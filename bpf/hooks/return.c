@@ -40,18 +40,20 @@ int sluice_return(struct __sk_buff *skb)
 	struct flow *flow;
 
 	if (bpf_skb_load_bytes(skb, 0, &label, sizeof(label)))
-		return DROP;
+		return drop(REASON_NO_FLOW);
 	if (label.magic == LABEL_MAGIC) {
 		entry = entry_at(label.slot);
 		if (!entry || entry->flow.generation != label.generation)
-			return DROP;
+			return drop(REASON_NO_FLOW);
 		return resume(skb, &entry->flow, label.side);
 	}
 	if (!parse(skb, &p) || !is_segment(&p))
-		return DROP;
+		return drop(REASON_NO_FLOW);
 	flow = find_flow(&p.tuple, &p.place);
-	if (!flow || (!flow->branch && !relay_speaks(skb, &p)))
-		return DROP;
+	if (!flow)
+		return drop(REASON_NO_FLOW);
+	if (!flow->branch && !relay_speaks(skb, &p))
+		return drop(REASON_STALE_SEGMENT);
 	mind_load(flow);
 	if (!skips_netfilter(skb, &p, flow))
 		return resume(skb, flow, p.place.from);

@@ -1,114 +1,105 @@
-// Counters, and the record of recent failures.
+// The logs of failures and of ended flows, which `sluice flows` and --flow-log read.
+//
+// Each log is an array that writers go round and round, and never wait for a reader. A reader
+// keeps its own position, and can tell from the tallies how many reports it has missed.
 #pragma once
 
 #include "../packet/address.h"
-#include "clock.h"
+#include "meters.h"
 
-// Who moves a flow's packets. The last is only format 1's, whose counters carry on.
-enum carrier { CARRIER_RELAY, CARRIER_HANDOFF, CARRIER_DIRECT, CARRIER_REMAPPED, CARRIERS };
+// How a flow ended that did not fail.
+enum ending { ENDING_NONE, ENDING_CLOSED, ENDING_CLIENT_RESET, ENDING_ENDPOINT_RESET, ENDING_EXPIRED };
 
-// Those that nothing here counts are format 1's.
-enum reason {
-	REASON_NONE,
-	// Refused.
-	REASON_NO_ENDPOINTS,
-	REASON_NO_SUCH_PORT,
-	REASON_ENDPOINT_GONE,
-	// Dropped.
-	REASON_SOURCE_RANGE,
-	REASON_NO_LOCAL_ENDPOINTS,
-	REASON_UNALLOCATED,
-	REASON_TABLE_FULL,
-	REASON_NO_SOURCE_PORT,
-	// Sent direct although the lane is the relay.
-	REASON_RELAY_CLOSED,
-	REASON_EGRESS_POLICY,
-	REASON_REVERSE_PATH,
-	REASON_RELAY_SILENT,
-	REASON_STALE_NAT,
-	// Left to a socket of the node, or to another proxy.
-	REASON_HOST_SOCKET,
-	REASON_STANDING_BY,
-	// Reset by the relay, which had reached no endpoint.
-	REASON_RELAY_FAILED,
-	// Sent direct although the lane is the relay.
-	REASON_NO_RECORD,
-	REASON_END_TO_END,
-	REASON_LINK,
-	REASON_SOCKET,
-	REASON_FRAGMENTED,
-	REASON_TOO_MANY_HELD,
-	// Dropped, because the kernel could not edit the packet.
-	REASON_NO_MEMORY,
-	// Sent direct although the lane is the relay.
-	REASON_BUSY,
-	REASON_RELAY_BEHIND,
-	// Refused, because only the relay can send a PROXY header.
-	REASON_NEEDS_RELAY,
-	MOST_REASONS = 32,
-};
-
-// TCP, UDP and SCTP over IPv4, and then over IPv6.
-#define LOCALHOST_KINDS 6
-
-struct counters {
-	__u64 flows[CARRIERS], bytes[CARRIERS];
-	__u64 reasons[MOST_REASONS];
-	__u64 retries, dns_hits;
-	// First packets for a localhost NodePort that nothing could serve.
-	__u64 localhost_refusals[LOCALHOST_KINDS];
-};
-
-MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct counters, 1);
-
-#define COUNT(field, amount)                                  \
-	do {                                                  \
-		struct counters *all = only_entry(&counters); \
-		if (all)                                      \
-			all->field += (amount);               \
-	} while (0)
-
-struct failure {
+struct report {
 	struct tuple tuple;
 	__u64 port_id, time;
-	__u32 reason, unused;
+	__u32 reason;
+	// How many reports the log has had, with this one. It is written last.
+	__u32 sequence;
+	// The rest is zero for a packet that got no flow.
+	struct endpoint endpoint;
+	__u8 cause, ending, carrier, unused;
+	__u64 duration, bytes[2];
+	__u32 handshake_us, unused_too;
 };
 
-#define RECENT_FAILURES 256
+#define LOGGED_FAILURES 2048
+#define LOGGED_ENDINGS 8192
 
-MAP(failures, BPF_MAP_TYPE_ARRAY, __u32, struct failure, RECENT_FAILURES);
+MAP(failures, BPF_MAP_TYPE_ARRAY, __u32, struct report, LOGGED_FAILURES);
+MAP(endings, BPF_MAP_TYPE_ARRAY, __u32, struct report, LOGGED_ENDINGS);
 
-// What all CPUs count together.
+// How many reports each log has had.
 struct tallies {
-	__u32 failures;
+	__u32 failures, endings;
 };
 
 MAP(tallies, BPF_MAP_TYPE_ARRAY, __u32, struct tallies, 1);
+// How far --flow-log has read, so that the next daemon goes on from there. Only the daemon uses it.
+MAP(logged, BPF_MAP_TYPE_ARRAY, __u32, struct tallies, 1);
 
-// report_failure counts a refusal or a drop, and keeps it for `sluice flows --failed`.
-GLOBAL int report_failure(const struct tuple *tuple, __u64 port_id, __u32 reason)
+// begin_report returns a blank report, and the sequence number that is to complete it.
+INLINE struct report *begin_report(bool failure, __u32 *sequence)
 {
 	struct tallies *tally = only_entry(&tallies);
-	struct failure *failure;
+	struct report *report;
 	__u32 index;
 
-	if (!tuple || !tally)
-		return 0;
-	COUNT(reasons[reason % MOST_REASONS], 1);
-	index = __sync_fetch_and_add(&tally->failures, 1) % RECENT_FAILURES;
-	failure = bpf_map_lookup_elem(&failures, &index);
-	if (failure) {
-		failure->tuple = *tuple;
-		failure->port_id = port_id;
-		failure->time = now();
-		failure->reason = reason;
+	if (!tally)
+		return NULL;
+	index = __sync_fetch_and_add(failure ? &tally->failures : &tally->endings, 1);
+	*sequence = index + 1;
+	index %= failure ? LOGGED_FAILURES : LOGGED_ENDINGS;
+	report = failure ? bpf_map_lookup_elem(&failures, &index) : bpf_map_lookup_elem(&endings, &index);
+	if (report) {
+		__builtin_memset(report, 0, sizeof(*report));
+		report->time = now();
 	}
-	return 0;
+	return report;
 }
 
-// drop_unedited is the fate of a packet that a helper could not change, as a rule for lack of memory.
-INLINE enum action drop_unedited(void)
+INLINE void end_report(struct report *report, __u32 sequence)
 {
-	COUNT(reasons[REASON_NO_MEMORY], 1);
-	return DROP;
+	__sync_lock_test_and_set(&report->sequence, sequence);
+}
+
+INLINE __u64 offset_of_counter(enum reason reason)
+{
+	switch (reason) {
+	case REASON_NO_ENDPOINTS:
+	case REASON_NO_SUCH_PORT:
+	case REASON_NEEDS_RELAY:
+	case REASON_RELAY_CLOSED:
+		return offsetof(struct meter, refusals);
+	case REASON_SOURCE_RANGE:
+	case REASON_NO_LOCAL_ENDPOINTS:
+	case REASON_UNALLOCATED:
+	case REASON_TABLE_FULL:
+		return offsetof(struct meter, drops);
+	default:
+		return offsetof(struct meter, failed_flows);
+	}
+}
+
+INLINE void count_failure(__u64 port_id, enum reason reason)
+{
+	COUNT(reasons[reason % MOST_REASONS], 1);
+	if (is_metered())
+		meter_at(port_id, offset_of_counter(reason), 1);
+}
+
+// report_failure counts and logs the refusal or the drop of a packet that got no flow.
+GLOBAL enum nothing report_failure(const struct tuple *tuple, __u64 port_id, enum reason reason)
+{
+	__u32 sequence;
+	struct report *report = tuple ? begin_report(true, &sequence) : NULL;
+
+	if (!report)
+		return DONE;
+	report->tuple = *tuple;
+	report->port_id = port_id;
+	report->reason = reason;
+	end_report(report, sequence);
+	count_failure(port_id, reason);
+	return DONE;
 }

@@ -78,7 +78,8 @@ struct member {
 	bool doubted;
 	bool spare;
 	__u16 weight;
-	__u8 unused[4];
+	// A running mean of its handshake times, which eBPF keeps while the node is metered.
+	__u32 handshake_us;
 	// The nftables table knows the endpoint by this number.
 	__u32 number;
 	bool in_set[2];

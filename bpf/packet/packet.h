@@ -132,6 +132,13 @@ INLINE bool may_open(const struct packet *p)
 	return p->tuple.protocol == PROTO_UDP || is_syn(p);
 }
 
+INLINE __u32 payload_size(const struct packet *p)
+{
+	if (p->tuple.protocol == PROTO_TCP)
+		return p->length - p->tcp_length;
+	return p->length - (p->tuple.protocol == PROTO_UDP ? UDP_HEADER_SIZE : SCTP_HEADER_SIZE);
+}
+
 // segment_end is one past the last sequence number that the segment uses.
 INLINE __u32 segment_end(const struct packet *p)
 {

@@ -31,13 +31,13 @@ INLINE bool may_capture(struct __sk_buff *skb, const struct packet *p, struct fl
 }
 
 // note_capture records where the packet is, and how it travels.
-GLOBAL int note_capture(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+GLOBAL enum nothing note_capture(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	struct capture *capture = p && flow && !is_error(p) ? capture_of(flow, p->place.from) : NULL;
 	__u32 mtu = 0;
 
 	if (!capture)
-		return 0;
+		return DONE;
 	if (capture->ifindex != skb->ifindex) {
 		bpf_check_mtu(skb, 0, &mtu, 0, 0);
 		capture->mtu = MIN(mtu, 0xffff);
@@ -49,7 +49,7 @@ GLOBAL int note_capture(struct __sk_buff *skb, const struct packet *p, struct fl
 	capture->priority = skb->priority;
 	capture->tos = p->tuple.protocol == PROTO_TCP ? p->tos & ~ECN_BITS : p->tos;
 	capture->ttl = p->ttl;
-	return 0;
+	return DONE;
 }
 
 // enter_relay sends the packet into the relay's namespace, where every address is local.

@@ -10,7 +10,7 @@
 
 #include "../choice/pick.h"
 #include "../flow/conntrack.h"
-#include "../flow/table.h"
+#include "../flow/outcome.h"
 #include "../flow/track.h"
 #include "detour.h"
 #include "proxy.h"
@@ -65,12 +65,13 @@ GLOBAL bool tell_relay(struct __sk_buff *skb, const struct packet *p, const stru
 
 // leave_relay takes a flow that Go has not spliced out of the relay lane. One that needs a PROXY
 // header cannot go direct. It ends instead, and the client's next SYN begins a new flow.
-GLOBAL int leave_relay(struct flow *flow, enum reason reason)
+GLOBAL enum nothing leave_relay(struct flow *flow, enum reason reason)
 {
 	if (!flow)
-		return 0;
+		return DONE;
 	if (flow->target.proxy_version) {
 		flow->ended = true;
+		claim_ending(flow);
 		return report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_NEEDS_RELAY);
 	}
 	flow->carrier = CARRIER_DIRECT;
@@ -78,7 +79,7 @@ GLOBAL int leave_relay(struct flow *flow, enum reason reason)
 		COUNT(flows[CARRIER_DIRECT], 1);
 		COUNT(reasons[reason % MOST_REASONS], 1);
 	}
-	return 0;
+	return DONE;
 }
 
 // ensure_endpoint picks for a flow that has left the relay without an endpoint. It reports whether the flow can go on.
@@ -165,6 +166,13 @@ GLOBAL bool is_of_earlier_attempt(struct __sk_buff *skb, const struct flow *flow
 	return !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking) || !tracking.has_answer;
 }
 
+INLINE void note_accepted(const struct flow *flow)
+{
+	trust_endpoint(&flow->target);
+	if (is_metered())
+		time_handshake(flow->slot);
+}
+
 GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 {
 	struct flow_entry *entry = p ? entry_at(p->place.slot) : NULL;
@@ -187,7 +195,7 @@ GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 	if (!first)
 		return STEP_HOLD;
 	note_capture(skb, p, flow);
-	trust_endpoint(&flow->target);
+	note_accepted(flow);
 	if (flow->rescued) {
 		flow->carrier = CARRIER_DIRECT;
 		tell_relay(skb, p, flow, EVENT_TAKEN);
@@ -205,6 +213,19 @@ GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 	flow->carrier = CARRIER_HANDOFF;
 	COUNT(flows[CARRIER_HANDOFF], 1);
 	tell_relay(skb, p, flow, EVENT_TAKEN);
+	return STEP_PASS;
+}
+
+// endpoint_refuses keeps a refusal from the client, unless no attempt is left.
+INLINE enum step endpoint_refuses(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
+{
+	bool last = flow->last_attempt;
+
+	// This comes first, because Go may give the flow another endpoint as soon as it hears.
+	report_fault(flow, last ? REASON_RELAY_FAILED : REASON_DIAL_FAILED, cause_of_refusal(skb, p));
+	if (tell_relay(skb, p, flow, EVENT_REFUSED) && !last)
+		return STEP_HOLD;
+	flow->ended = true;
 	return STEP_PASS;
 }
 
@@ -228,9 +249,5 @@ GLOBAL enum step shake_hands(struct __sk_buff *skb, const struct packet *p, stru
 		return is_of_earlier_attempt(skb, flow) ? STEP_HOLD : endpoint_accepts(skb, p);
 	if (flow->stage != STAGE_DIALING || !is_refusal(p, flow))
 		return STEP_PASS;
-	if (tell_relay(skb, p, flow, EVENT_REFUSED) && !flow->last_attempt)
-		return STEP_HOLD;
-	flow->ended = true;
-	report_failure(&flow->legs[ORIGINAL], flow->target.port_id, REASON_RELAY_FAILED);
-	return STEP_PASS;
+	return endpoint_refuses(skb, p, flow);
 }

@@ -94,14 +94,14 @@ INLINE bool rescue_refused(const struct flow *flow)
 }
 
 // settle_direct records the SYN-ACK of a direct flow, unless that has just been rescued.
-GLOBAL int settle_direct(__u32 slot)
+GLOBAL enum nothing settle_direct(__u32 slot)
 {
 	struct flow_entry *entry = entry_at(slot);
 	struct recent *recent;
 	bool direct;
 
 	if (!entry)
-		return 0;
+		return DONE;
 	// This spares a later look at the record, which will have left the cache by then.
 	recent = recent_at(entry->flow.recent);
 	if (recent && recent->generation == entry->flow.generation)
@@ -111,7 +111,9 @@ GLOBAL int settle_direct(__u32 slot)
 	if (direct)
 		entry->flow.stage = STAGE_ANSWERED;
 	bpf_spin_unlock(&entry->lock);
-	return direct ? trust_endpoint(&entry->flow.target) : 0;
+	if (direct)
+		note_accepted(&entry->flow);
+	return DONE;
 }
 
 // next_recent returns the index of this CPU's oldest entry, which the caller is to write.
@@ -125,7 +127,7 @@ INLINE __u32 next_recent(void)
 
 // retire_recent deals with the connection that is leaving the ring. If that is over, it
 // destroys its record and returns the slot. Otherwise it returns NO_SLOT.
-GLOBAL int retire_recent(__u32 index)
+GLOBAL slot_or_none retire_recent(__u32 index)
 {
 	struct recent *recent = recent_at(index);
 	struct flow_entry *entry;
@@ -199,8 +201,8 @@ static long check_ring(__u32 number, void *unused)
 }
 
 // rescue_overdue goes through the SYNs that have come of age since the last call.
-GLOBAL int rescue_overdue(void)
+GLOBAL enum nothing rescue_overdue(void)
 {
 	bpf_loop(recent_rings, check_ring, NULL, 0);
-	return 0;
+	return DONE;
 }

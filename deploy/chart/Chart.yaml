@@ -2,4 +2,6 @@ apiVersion: v2
 name: sluice
 description: A replacement for kube-proxy in Go and eBPF
 type: application
-version: 0.1.0
+version: 0.2.0
+# `make dist` packs the chart with the release's version here.
+appVersion: dev

@@ -128,8 +128,11 @@ tests:
 
   - interval: 1m
     input_series:
-      - series: sluice_skipped_endpoints{job="sluice", instance="node1"}
+      - series: sluice_failing_endpoints{job="sluice", instance="node1"}
         values: 1x5 0x23 1x29
+      # With one connection every 2 s, an endpoint is set aside only now and then.
+      - series: sluice_skipped_endpoints{job="sluice", instance="node1"}
+        values: 0x39 1 0x3 1 0x15
     alert_rule_test:
       - { alertname: SluiceEndpointsFailing, eval_time: 2m }
       - { alertname: SluiceEndpointsFailing, eval_time: 29m }
@@ -139,7 +142,7 @@ tests:
           - exp_labels: { severity: warning, job: sluice, instance: node1 }
             exp_annotations:
               summary: Ready endpoints do not accept connections from node1.
-              description: sluice sends clients to other endpoints, which hides the fault. `sluice services` shows which are skipped.
+              description: sluice sends clients to other endpoints, which hides the fault. `sluice services` shows which, since when and why.
 
   - interval: 1m
     input_series:
@@ -172,3 +175,78 @@ tests:
             exp_annotations:
               summary: A new sluice pod failed to take over node1.
               description: The old pod still serves the node. The new pod's log says why.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_failed_flows_total{job="sluice", instance="node1", cause="refused"}
+        values: 0 100x28 100+30x29
+    alert_rule_test:
+      - { alertname: SluiceConnectionsFailing, eval_time: 4m }
+      - { alertname: SluiceConnectionsFailing, eval_time: 29m }
+      - alertname: SluiceConnectionsFailing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: Flows from node1 get no service from any endpoint.
+              description: Clients see refusals, resets or timeouts. `sluice flows --failed` names the pods, the endpoints and the cause.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_refused_packets_total{job="sluice", instance="node1", reason="no-endpoints"}
+        values: 0 100x28 100+30x29
+    alert_rule_test:
+      - { alertname: SluiceRefusing, eval_time: 4m }
+      - { alertname: SluiceRefusing, eval_time: 29m }
+      - alertname: SluiceRefusing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: sluice keeps refusing new flows on node1.
+              description: As a rule a Service has no ready endpoint. `sluice flows --failed` names it, and its clients.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_dropped_packets_total{job="sluice", instance="node1", reason="table-full"}
+        values: 0 100x28 100+30x29
+    alert_rule_test:
+      - { alertname: SluiceDropping, eval_time: 4m }
+      - { alertname: SluiceDropping, eval_time: 29m }
+      - alertname: SluiceDropping
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1, reason: table-full }
+            exp_annotations:
+              summary: sluice keeps dropping packets on node1 (table-full).
+              description: Their clients time out. `sluice flows --failed` names them.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_dns_unanswered_total{job="sluice", instance="node1"}
+        values: 0 100x28 100+30x29
+    alert_rule_test:
+      - { alertname: SluiceDNSUnanswered, eval_time: 4m }
+      - { alertname: SluiceDNSUnanswered, eval_time: 29m }
+      - alertname: SluiceDNSUnanswered
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: DNS queries from node1 go unanswered.
+              description: No DNS endpoint answered them. `sluice services kube-system/` shows which are failing.
+
+  - interval: 1m
+    input_series:
+      - series: sluice_diverted_flows_total{job="sluice", instance="node1", reason="relay-behind"}
+        values: 0 100x28 100+30x29
+    alert_rule_test:
+      - { alertname: SluiceRelayShedding, eval_time: 4m }
+      - { alertname: SluiceRelayShedding, eval_time: 29m }
+      - alertname: SluiceRelayShedding
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: sluice, instance: node1 }
+            exp_annotations:
+              summary: The relay on node1 is shedding new flows.
+              description: They go direct, without DNS retries. Give the pod more CPU time if sluice_relay_delay_seconds is high.

@@ -101,8 +101,6 @@ type Config struct {
 	DNS      DNSConfig
 	// Loops is the number of TCP event loops. The default follows GOMAXPROCS.
 	Loops int
-	// PerService fills Stats.Services.
-	PerService bool
 	// NeedPods is told now and then of a Service whose connections are being held. It may be nil, and must not block.
 	NeedPods func(model.ServiceName)
 }

@@ -7,8 +7,8 @@ import (
 )
 
 // Stats are the relay's figures since the process started. Fields of type
-// uint64 only grow, and fields of type int are gauges. Every map but Services
-// and Held has a small fixed set of keys, all of them always present.
+// uint64 only grow, and fields of type int are gauges. Every map but Held
+// has a small fixed set of keys, all of them always present.
 type Stats struct {
 	// LaneOpen is false while the relay is stopped or can take no more.
 	LaneOpen bool
@@ -41,8 +41,6 @@ type Stats struct {
 	// HoldsServed and HoldsFailed count those that have waited, by how that ended.
 	Held                     map[model.ServiceName]int
 	HoldsServed, HoldsFailed uint64
-	// Services is nil unless Config.PerService is set.
-	Services map[model.ServiceName]ServiceTraffic
 }
 
 // Traffic is what the relay did for one protocol.
@@ -53,11 +51,6 @@ type Traffic struct {
 	// Active is the number of connections in Go, or of flows in the client
 	// cache. Capacity is the most that there can be.
 	Active, Capacity int
-}
-
-// ServiceTraffic is what the relay did for one Service.
-type ServiceTraffic struct {
-	Flows, BytesOut, BytesIn, DialRetries, Failures uint64
 }
 
 // Localhost describes one family's localhost NodePorts.

@@ -87,6 +87,28 @@ type Algorithms interface {
 	Draw(port model.PortID, set model.Set, client netip.Addr, failed netip.AddrPort) (netip.AddrPort, bool)
 }
 
+// Cause is how an endpoint failed a flow. The values appear in metrics and in JSON output.
+type Cause string
+
+// The causes.
+const (
+	CauseRefused     Cause = "refused"
+	CauseTimedOut    Cause = "timed-out"
+	CauseUnreachable Cause = "unreachable"
+	// CauseReset is for an endpoint that accepted a connection, and reset it without sending a byte.
+	CauseReset Cause = "reset"
+	// CauseBlocked is for a SYN that the node's own firewall dropped.
+	CauseBlocked Cause = "blocked"
+)
+
+// Reports puts what only the relay can see into the kernel's log of failures. It is safe for concurrent use.
+type Reports interface {
+	// ReportDial records that an endpoint has failed one attempt for the flow.
+	ReportDial(id FlowID, endpoint netip.AddrPort, cause Cause)
+	// ReportGivingUp records that the relay cannot carry the flow.
+	ReportGivingUp(id FlowID)
+}
+
 // Sockets are the descriptors that eBPF delivers one family's traffic to.
 type Sockets struct {
 	// Listener accepts the TCP clients of localhost NodePorts.
@@ -122,5 +144,6 @@ type Kernel interface {
 	Pins
 	Avoidance
 	Algorithms
+	Reports
 	Steering
 }

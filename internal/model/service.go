@@ -161,6 +161,8 @@ type Endpoint struct {
 	InCluster, InLocal, InSpare bool
 	// Weight is its share of new flows, against the others'. With 0 it is in no set.
 	Weight uint16
+	// Owner is only for the tools.
+	Owner *Owner
 }
 
 // In reports whether new flows that pick from set may go to the endpoint.

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/sluice-proxy/sluice/internal/netlab"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/command"
 )
 
 var update = flag.Bool("update", false, "rewrite the flag reference")
@@ -98,7 +99,7 @@ func TestAWrongValueIsRefusedByName(t *testing.T) {
 }
 
 func TestErrorsCannotDriveTheTerminal(t *testing.T) {
-	if got, want := escapeControls("a\x1b[2Jb\r\nc"), "a\\x1b[2Jb\\r\nc"; got != want {
+	if got, want := command.EscapeControls("a\x1b[2Jb\r\nc"), "a\\x1b[2Jb\\r\nc"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/sluice-proxy/sluice/pkg/internal/app/command"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/daemon"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/logging"
@@ -14,30 +15,30 @@ import (
 )
 
 func runCommand(name string) *cobra.Command {
-	command := &cobra.Command{Use: name, Short: "Serve this node's Services", Args: cobra.NoArgs}
-	flags := config.AddFlags(command.Flags())
-	command.RunE = func(command *cobra.Command, _ []string) error { return run(command, flags) }
-	command.SetHelpFunc(func(command *cobra.Command, _ []string) {
-		fmt.Fprintf(command.OutOrStdout(), "%s. It takes kube-proxy's flags and configuration file.\n\nUsage:\n  %s\n\n", command.Short, command.UseLine())
-		_ = flags.WriteHelp(command.OutOrStdout())
+	cmd := &cobra.Command{Use: name, Short: "Serve this node's Services", Args: cobra.NoArgs}
+	flags := config.AddFlags(cmd.Flags())
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return run(cmd, flags) }
+	cmd.SetHelpFunc(func(cmd *cobra.Command, _ []string) {
+		fmt.Fprintf(cmd.OutOrStdout(), "%s. It takes kube-proxy's flags and configuration file.\n\nUsage:\n  %s\n\n", cmd.Short, cmd.UseLine())
+		_ = flags.WriteHelp(cmd.OutOrStdout())
 	})
-	command.Flags().VisitAll(func(flag *pflag.Flag) {
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 		if choices := config.Choices(flag); choices != nil {
-			complete(command, flag.Name, choices...)
+			command.Complete(cmd, flag.Name, choices...)
 		}
 	})
-	return command
+	return cmd
 }
 
-func run(command *cobra.Command, flags *config.Flags) error {
+func run(cmd *cobra.Command, flags *config.Flags) error {
 	switch {
 	case flags.Actions.Version != "false":
-		_, err := fmt.Fprintln(command.OutOrStdout(), version.Get())
+		_, err := fmt.Fprintln(cmd.OutOrStdout(), version.Get())
 		return err
 	case flags.Actions.Cleanup:
-		return daemon.Cleanup(command.Context(), flags.Paths(), 0, plainLog(command))
+		return daemon.Cleanup(cmd.Context(), flags.Paths(), 0, plainLog(cmd))
 	}
-	c, log, err := configure(command, flags)
+	c, log, err := configure(cmd, flags)
 	switch {
 	case err != nil:
 		return err
@@ -46,15 +47,15 @@ func run(command *cobra.Command, flags *config.Flags) error {
 	case flags.Actions.InitOnly:
 		return daemon.TuneConntrack(c.Conntrack)
 	}
-	return daemon.Run(command.Context(), c, log)
+	return daemon.Run(cmd.Context(), c, log)
 }
 
-func configure(command *cobra.Command, flags *config.Flags) (*config.Config, *slog.Logger, error) {
+func configure(cmd *cobra.Command, flags *config.Flags) (*config.Config, *slog.Logger, error) {
 	c, err := flags.Config()
 	if err != nil {
 		return nil, nil, err
 	}
-	log := logging.New(command.ErrOrStderr(), c.Logging)
+	log := logging.New(cmd.ErrOrStderr(), c.Logging)
 	logging.CaptureLibraries(log, c.Logging.Verbosity)
 	for _, warning := range c.Warnings {
 		log.Warn(warning)
@@ -62,26 +63,22 @@ func configure(command *cobra.Command, flags *config.Flags) (*config.Config, *sl
 	return c, log, nil
 }
 
-func plainLog(command *cobra.Command) *slog.Logger {
-	return logging.New(command.ErrOrStderr(), logging.Options{Format: logging.Text})
-}
-
-func complete(command *cobra.Command, flag string, choices ...string) {
-	_ = command.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
+func plainLog(cmd *cobra.Command) *slog.Logger {
+	return logging.New(cmd.ErrOrStderr(), logging.Options{Format: logging.Text})
 }
 
 func cleanupCommand() *cobra.Command {
 	var paths config.Paths
-	command := &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "cleanup",
 		Short: "Remove all that sluice has made on this node",
 		Long:  "Remove sluice's programs, maps, links, routes and state directory. It needs no API server, and refuses while a daemon runs. Flows that sluice carries end.",
 		Args:  cobra.NoArgs,
 	}
-	paths.AddFlags(command.Flags())
-	patience := command.Flags().Duration("wait-for-kube-proxy", 0, "first wait this long for kube-proxy's rules to appear, and fail if they do not")
-	command.RunE = func(command *cobra.Command, _ []string) error {
-		return daemon.Cleanup(command.Context(), paths, *patience, plainLog(command))
+	paths.AddFlags(cmd.Flags())
+	patience := cmd.Flags().Duration("wait-for-kube-proxy", 0, "first wait this long for kube-proxy's rules to appear, and fail if they do not")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return daemon.Cleanup(cmd.Context(), paths, *patience, plainLog(cmd))
 	}
-	return command
+	return cmd
 }

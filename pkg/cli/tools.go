@@ -1,78 +1,80 @@
 package cli
 
 import (
-	"fmt"
+	"context"
+	"errors"
+	"io"
 	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/miekg/dns"
 	"github.com/spf13/cobra"
 
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/app/command"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/inspect"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
-
-const watchInterval = 2 * time.Second
 
 // tool is a command that reports on the node's state.
 type tool struct {
 	*cobra.Command
 	paths  config.Paths
-	output *word
+	output command.Output
 }
 
-func newTool(use, short string, args cobra.PositionalArgs, report func(*inspect.Node, []string) (inspect.Report, error)) *tool {
-	t := &tool{Command: &cobra.Command{Use: use, Short: short, Args: args, ValidArgsFunction: cobra.NoFileCompletions}}
+func newTool(definition *cobra.Command) *tool {
+	t := &tool{Command: definition, output: command.AddOutput(definition)}
 	t.paths.AddFlags(t.Flags())
-	t.output = addOutput(t.Command)
-	t.RunE = func(command *cobra.Command, args []string) error {
-		node, err := inspect.Open(command.Context(), t.paths)
-		if err != nil {
-			return err
-		}
-		defer node.Close()
-		found, err := report(node, args)
-		if err != nil {
-			return err
-		}
-		return show(command, t.output, found)
-	}
 	return t
 }
 
-func statusCommand() *cobra.Command {
-	return newTool("status", "Show the node's health, lanes, links and tables", cobra.NoArgs,
-		func(node *inspect.Node, _ []string) (inspect.Report, error) { return node.Status() }).Command
+func (t *tool) withNode(act func(*inspect.Node) error) error {
+	node, err := inspect.Open(t.Context(), t.paths)
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	return act(node)
 }
 
-// serviceName puts a bare name in the default namespace, as kubectl does.
-func serviceName(text string) string {
-	if text == "" || strings.Contains(text, "/") {
-		return text
+func (t *tool) show(find func(*inspect.Node) (report.Report, error)) error {
+	return t.withNode(func(node *inspect.Node) error {
+		found, err := find(node)
+		if err != nil {
+			return err
+		}
+		return t.output.Show(found)
+	})
+}
+
+func statusCommand() *cobra.Command {
+	t := newTool(command.Status())
+	t.RunE = func(*cobra.Command, []string) error {
+		return t.show(func(node *inspect.Node) (report.Report, error) { return node.Status() })
 	}
-	return "default/" + text
+	return t.Command
 }
 
 func servicesCommand() *cobra.Command {
-	var t *tool
-	t = newTool("services [NAMESPACE/NAME]", "Show frontends, endpoints and lanes", cobra.MaximumNArgs(1),
-		func(node *inspect.Node, args []string) (inspect.Report, error) {
-			return node.Services(t.Context(), serviceName(strings.Join(args, "")))
-		})
+	var flags command.Services
+	t := newTool(flags.Define())
+	t.RunE = func(_ *cobra.Command, args []string) error {
+		return t.show(func(node *inspect.Node) (report.Report, error) { return node.Services(t.Context(), flags.Query(args)) })
+	}
 	t.ValidArgsFunction = t.completeServices
 	return t.Command
 }
 
-func (t *tool) completeServices(command *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
-	node, err := inspect.Open(command.Context(), t.paths)
+func (t *tool) completeServices(completing *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+	node, err := inspect.Open(completing.Context(), t.paths)
 	if err != nil {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
 	defer node.Close()
-	if services, err := node.Services(command.Context(), ""); err == nil {
+	if services, err := node.Services(completing.Context(), report.ServiceQuery{}); err == nil {
 		for i := range services.Ports {
 			names = append(names, services.Ports[i].Service)
 		}
@@ -80,96 +82,105 @@ func (t *tool) completeServices(command *cobra.Command, _ []string, _ string) (n
 	return slices.Compact(names), cobra.ShellCompDirectiveNoFileComp
 }
 
+func flowsCommand() *cobra.Command {
+	var flags command.Flows
+	t := newTool(flags.Define())
+	_ = t.RegisterFlagCompletionFunc("service", t.completeServices)
+	find := func(node *inspect.Node) (report.Report, error) {
+		switch {
+		case flags.Filter.Failed:
+			return node.Failures(t.Context(), &flags.Filter)
+		case flags.Lost:
+			return node.LostFlows(t.Context(), &flags.Filter)
+		}
+		return node.Flows(t.Context(), &flags.Filter)
+	}
+	t.stopWithInput()
+	t.RunE = func(*cobra.Command, []string) error {
+		if flags.Follow {
+			return t.withNode(func(node *inspect.Node) error { return node.Follow(t.Context(), &flags.Filter, t.OutOrStdout()) })
+		}
+		return flags.Repeat(t.Context(), func() error { return t.show(find) })
+	}
+	return t.Command
+}
+
+// stopWithInput defines a flag for the plugin. A container runtime does not end a command when its client goes, but does close its input.
+func (t *tool) stopWithInput() {
+	const name = "until-input-ends"
+	wanted := t.Flags().Bool(name, false, "stop when standard input is closed")
+	_ = t.Flags().MarkHidden(name)
+	t.PersistentPreRun = func(*cobra.Command, []string) {
+		if !*wanted {
+			return
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		t.SetContext(ctx)
+		go func() {
+			_, _ = io.Copy(io.Discard, t.InOrStdin())
+			cancel()
+		}()
+	}
+}
+
+func topCommand() *cobra.Command {
+	var flags command.Top
+	t := newTool(flags.Define())
+	t.ValidArgsFunction = t.completeServices
+	t.stopWithInput()
+	t.RunE = func(_ *cobra.Command, args []string) error {
+		var shown uint
+		var showErr error
+		err := t.withNode(func(node *inspect.Node) error {
+			return node.Top(t.Context(), report.Qualify(strings.Join(args, "")), flags.Interval, func(top *report.Top) bool {
+				top.Rows = int(flags.Rows)
+				showErr = t.output.Refresh(top)
+				shown++
+				return showErr == nil && shown != flags.Count
+			})
+		})
+		return errors.Join(err, showErr)
+	}
+	return t.Command
+}
+
 var protocols = map[string]model.Protocol{"tcp": model.TCP, "udp": model.UDP, "sctp": model.SCTP}
 
-func flowsCommand() *cobra.Command {
-	var (
-		filter              inspect.Filter
-		address             string
-		failed, lost, watch bool
-		protocol, carrier   *word
-		t                   *tool
-	)
-	t = newTool("flows", "Show who talks to what, in Go or in the kernel", cobra.NoArgs, func(node *inspect.Node, _ []string) (_ inspect.Report, err error) {
-		filter.Service, filter.Protocol, filter.Carrier = serviceName(filter.Service), protocols[protocol.value], carrier.value
-		if filter.Address, err = parseAddresses(address); err != nil {
+func explainCommand() *cobra.Command {
+	var flags command.Explain
+	t := newTool(flags.Define())
+	t.RunE = func(_ *cobra.Command, args []string) error {
+		return t.show(func(node *inspect.Node) (report.Report, error) { return t.explain(node, &flags, args[0]) })
+	}
+	return t.Command
+}
+
+func (t *tool) explain(node *inspect.Node, flags *command.Explain, target string) (report.Report, error) {
+	clients, err := node.ResolveClient(t.Context(), flags.From)
+	if err != nil {
+		return nil, err
+	}
+	if command.IsDNSName(target) {
+		return node.ExplainName(t.Context(), clients[0], target, dns.StringToType[strings.ToUpper(flags.Type.String())])
+	}
+	protocol := protocols[flags.Protocol.String()]
+	to, err := netip.ParseAddrPort(target)
+	if err != nil {
+		if !t.Flags().Changed("protocol") {
+			protocol = 0
+		}
+		if to, protocol, err = node.ResolveService(target, protocol, clients); err != nil {
 			return nil, err
 		}
-		switch {
-		case failed:
-			return node.Failures(filter)
-		case lost:
-			return node.LostFlows(t.Context(), filter)
-		default:
-			return node.Flows(filter)
-		}
-	})
-	protocol = addWord(t.Command, "protocol", "", "", "only this protocol", "tcp", "udp", "sctp")
-	carrier = addWord(t.Command, "carrier", "", "", "only flows with this carrier", "relay", "handoff", "direct", "remapped")
-	t.Flags().StringVar(&filter.Service, "service", "", "only this Service, as `NAMESPACE/NAME`")
-	t.Flags().StringVar(&address, "address", "", "only flows with an end at this `IP` or in this CIDR")
-	t.Flags().Uint16Var(&filter.Port, "port", 0, "only flows with an end at this port")
-	t.Flags().BoolVar(&failed, "failed", false, "show recent refusals, drops and failed dials instead")
-	t.Flags().BoolVar(&lost, "lost", false, "show the flows that the daemon could not carry over when it started instead")
-	t.MarkFlagsMutuallyExclusive("lost", "failed")
-	t.MarkFlagsMutuallyExclusive("lost", "carrier")
-	t.Flags().BoolVarP(&watch, "watch", "w", false, "show them again every 2 s")
-	_ = t.RegisterFlagCompletionFunc("service", t.completeServices)
-	once := t.RunE
-	t.RunE = func(command *cobra.Command, args []string) error {
-		for {
-			if err := once(command, args); err != nil || !watch {
-				return err
-			}
-			select {
-			case <-command.Context().Done():
-				return nil
-			case <-time.After(watchInterval):
-			}
-		}
 	}
-	return t.Command
-}
-
-func parseAddresses(text string) (netip.Prefix, error) {
-	if addr, err := netip.ParseAddr(text); err == nil || text == "" {
-		return netip.PrefixFrom(addr, addr.BitLen()), nil
-	}
-	prefix, err := netip.ParsePrefix(text)
-	if err != nil {
-		return prefix, fmt.Errorf("--address: %q is neither an IP address nor a CIDR", text)
-	}
-	return prefix, nil
-}
-
-func explainCommand() *cobra.Command {
-	var from netip.Addr
-	var protocol, qtype *word
-	var t *tool
-	t = newTool("explain ADDRESS:PORT | NAME", "Say what would happen to a connection, or what a DNS name resolves to", cobra.ExactArgs(1), func(node *inspect.Node, args []string) (inspect.Report, error) {
-		if _, err := netip.ParseAddr(args[0]); err != nil && !strings.Contains(args[0], ":") {
-			return node.ExplainName(t.Context(), from.Unmap(), args[0], dns.StringToType[strings.ToUpper(qtype.value)])
-		}
-		to, err := netip.ParseAddrPort(args[0])
-		if err != nil {
-			return nil, fmt.Errorf("%q is not an address and port, such as 10.96.0.1:443 or [fd00::1]:443", args[0])
-		}
-		return node.Explain(protocols[protocol.value], from.Unmap(), netip.AddrPortFrom(to.Addr().Unmap(), to.Port()))
-	})
-	protocol = addWord(t.Command, "protocol", "", "tcp", "the connection's protocol", "tcp", "udp", "sctp")
-	qtype = addWord(t.Command, "type", "", "a", "the type of record to ask for", "a", "aaaa", "srv", "txt", "cname", "ptr")
-	t.Flags().TextVar(&from, "from", netip.Addr{}, "the client's `IP`, if it is not this node")
-	return t.Command
+	to = netip.AddrPortFrom(to.Addr().Unmap(), to.Port())
+	inFamily := slices.IndexFunc(clients, func(client netip.Addr) bool { return client.Is4() == to.Addr().Is4() })
+	return node.Explain(t.Context(), protocol, clients[max(inFamily, 0)], to)
 }
 
 func doctorCommand() *cobra.Command {
-	var paths config.Paths
-	command := &cobra.Command{Use: "doctor", Short: "Check that this node suits sluice, and say how to fix it", Args: cobra.NoArgs}
-	paths.AddFlags(command.Flags())
-	command.Flags().Uint32("fwmark", 0, "deprecated: accepted, with no effect")
-	output := addOutput(command)
-	command.RunE = func(command *cobra.Command, _ []string) error {
-		return show(command, output, inspect.Doctor(paths))
-	}
-	return command
+	t := newTool(command.Doctor())
+	t.Flags().Uint32("fwmark", 0, "deprecated: accepted, with no effect")
+	t.RunE = func(*cobra.Command, []string) error { return t.output.Show(inspect.Doctor(t.paths)) }
+	return t.Command
 }

@@ -6,18 +6,19 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sluice-proxy/sluice/pkg/internal/app/command"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
 )
 
 func versionCommand() *cobra.Command {
-	command := &cobra.Command{Use: "version", Short: "Print the version and the commit", Args: cobra.NoArgs}
-	output := addOutput(command)
-	command.RunE = func(command *cobra.Command, _ []string) error {
-		if output.value == "json" {
-			return json.NewEncoder(command.OutOrStdout()).Encode(version.Get())
+	cmd := &cobra.Command{Use: "version", Short: "Print the version and the commit", Args: cobra.NoArgs}
+	output := command.AddOutput(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if output.IsJSON() {
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(version.Get())
 		}
-		_, err := fmt.Fprintln(command.OutOrStdout(), version.Get())
+		_, err := fmt.Fprintln(cmd.OutOrStdout(), version.Get())
 		return err
 	}
-	return command
+	return cmd
 }

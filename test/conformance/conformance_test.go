@@ -105,6 +105,8 @@ func runSpecs(t *testing.T, c *cluster.Cluster, name string) {
 		"--silence-skips", "--fail-on-empty", "--focus="+pattern, "--skip="+strings.Join(skips(), "|"),
 		filepath.Join(tools, "suite.test"), "--",
 		"--kubeconfig="+c.Kubeconfig, "--provider=skeleton", "--disable-log-dump", "--report-dir="+reports)
+	// Ginkgo asks the go command for its own version, which would wait for the network.
+	cmd.Env = append(cmd.Env, "GOPROXY=off")
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	if err := c.Control.Run(cmd); err != nil {
 		t.Errorf("the specs failed, and %s says how: %v", reports, err)

@@ -39,7 +39,9 @@ add "$tools/agnhost" /agnhost
 add "$tools/regression-issue-74839" /regression-issue-74839
 add_iptables
 mkdir -p "$root/bin"
+# busybox's shell would run its own nc and wget in place of these.
 ln -s ../usr/bin/bash "$root/bin/bash"
+ln -s ../usr/bin/bash "$root/bin/sh"
 ln -s agnhost "$root/agnhost-2"
 add_busybox
 cp "$tools"/localhost.{crt,key} "$root/"

@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/sluice-proxy/sluice/internal/netlab"
 )
 
@@ -19,6 +21,8 @@ type Host struct {
 	lab *Lab
 	// nodeName is the node that the host is or runs on, or empty.
 	nodeName string
+	// pod is nil unless the host is one.
+	pod *corev1.ObjectReference
 }
 
 func (l *Lab) newHost(t TB, name string, addresses Addresses) *Host {

@@ -79,6 +79,7 @@ func (n *Node) AddPodWith(t TB, name string, options PodOptions) *Pod {
 	}
 	p.nodeName = n.Name()
 	p.Object = p.object(options)
+	p.pod = &corev1.ObjectReference{Kind: "Pod", Namespace: p.Object.Namespace, Name: p.Object.Name}
 	p.wire(t, options.Wiring, options.Cable, cmp.Or(options.MTU, n.lab.options.PodMTU))
 	t.Cleanup(func() { _ = n.DeleteLink(p.NodeLink) })
 	if !options.Unlisted {

@@ -33,11 +33,13 @@ type Endpoint struct {
 	// Conditions are all unset by default; see Unready and Terminating.
 	Conditions discoveryv1.EndpointConditions
 	Hints      *discoveryv1.EndpointHints
+	// TargetRef names the pod, if the endpoint is one.
+	TargetRef *corev1.ObjectReference
 }
 
 // Endpoint returns a port of the host as an endpoint, whatever listens there.
 func (h *Host) Endpoint(port int) Endpoint {
-	return Endpoint{Addresses: h.Addresses, Port: port, NodeName: h.nodeName}
+	return Endpoint{Addresses: h.Addresses, Port: port, NodeName: h.nodeName, TargetRef: h.pod}
 }
 
 // Endpoint returns the server as an endpoint.
@@ -204,7 +206,7 @@ func (s *Service) Slices() []*discoveryv1.EndpointSlice {
 				byPort[e.Port] = s.emptySlice(family, e.Port)
 				all = append(all, byPort[e.Port])
 			}
-			entry := discoveryv1.Endpoint{Addresses: []string{e.IP(family).String()}, Conditions: e.Conditions, Hints: e.Hints}
+			entry := discoveryv1.Endpoint{Addresses: []string{e.IP(family).String()}, Conditions: e.Conditions, Hints: e.Hints, TargetRef: e.TargetRef}
 			if e.NodeName != "" {
 				entry.NodeName = &e.NodeName
 			}

@@ -14,12 +14,22 @@ GO_LDFLAGS = -X $(version_package).version=$(VERSION) -X $(version_package).comm
 
 release_binaries := $(ARCHES:%=$(DIST)/linux-%/sluice)
 release_archives = $(ARCHES:%=sluice-$(VERSION)-linux-%.tar.gz)
+plugin_platforms := linux-amd64 linux-arm64 darwin-amd64 darwin-arm64 windows-amd64
+plugin_archives := $(plugin_platforms:%=$(DIST)/kubectl-sluice-$(VERSION)-%.tar.gz)
+# Where the archives will be served from, for the krew manifest.
+DOWNLOADS ?= https://github.com/sluice-proxy/sluice/releases/download/$(VERSION)
+pack = tar --sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX --mtime=@$(SOURCE_DATE_EPOCH) -czf
 pack_image = go -C tools/release run . -name '$(IMAGE)' -version '$(VERSION)' -commit '$(COMMIT)' -created $(SOURCE_DATE_EPOCH)
 
-.PHONY: image push dist test-release $(release_binaries)
+.PHONY: image push dist test-release $(release_binaries) $(plugin_archives)
 
 $(release_binaries): $(DIST)/linux-%/sluice:
 	CGO_ENABLED=0 GOOS=linux GOARCH=$* go build -trimpath -ldflags '-s -w $(GO_LDFLAGS)' -o $@ ./cmd/sluice
+
+$(plugin_archives): $(DIST)/kubectl-sluice-$(VERSION)-%.tar.gz:
+	CGO_ENABLED=0 GOOS=$(word 1,$(subst -, ,$*)) GOARCH=$(word 2,$(subst -, ,$*)) \
+		go build -trimpath -ldflags '-s -w $(GO_LDFLAGS)' -o $(DIST)/plugin-$*/ ./cmd/kubectl-sluice
+	$(pack) $@ -C $(DIST)/plugin-$* .
 
 image: $(release_binaries) ## Build dist/sluice-image.tar, named IMAGE, for ARCHES
 	$(pack_image) -output $(abspath $(DIST)/sluice-image.tar $^)
@@ -27,14 +37,16 @@ image: $(release_binaries) ## Build dist/sluice-image.tar, named IMAGE, for ARCH
 push: $(release_binaries) ## Build the image and push it to IMAGE
 	$(pack_image) -push $(abspath $^)
 
-dist: $(release_binaries) ## Build release archives and their checksums in dist/
+dist: $(release_binaries) $(plugin_archives) ## Build the release archives, the plugin, the chart and their checksums in dist/
 	for arch in $(ARCHES); do \
-		tar -czf $(DIST)/sluice-$(VERSION)-linux-$$arch.tar.gz --transform "s,^,sluice-$(VERSION)-linux-$$arch/," \
-			--sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX --mtime=@$(SOURCE_DATE_EPOCH) \
+		$(pack) $(DIST)/sluice-$(VERSION)-linux-$$arch.tar.gz --transform "s,^,sluice-$(VERSION)-linux-$$arch/,S" \
 			--exclude='*.go' --exclude='*.mk' --exclude='*_test.yaml' --exclude=vagrant \
 			$(wildcard README.md LICENSE docs deploy) -C $(DIST)/linux-$$arch sluice || exit; \
 	done
-	cd $(DIST) && sha256sum $(release_archives) >SHA256SUMS
+	tools/release/krew.sh '$(VERSION)' '$(DOWNLOADS)' $(plugin_archives) >$(DIST)/krew-sluice.yaml
+	rm -f $(DIST)/sluice-*.tgz
+	helm package deploy/chart --app-version '$(VERSION)' --destination $(DIST)
+	cd $(DIST) && sha256sum $(release_archives) $(notdir $(plugin_archives)) krew-sluice.yaml sluice-*.tgz >SHA256SUMS
 
 test-release: ## Test the image builder, which is a module of its own
 	go -C tools/release test ./...

@@ -12,4 +12,7 @@
 {{- else if .Values.clusterCIDRs -}}
   {{- fail "clusterCIDRs needs apiServer: without it, the ranges come from kube-proxy's ConfigMap" -}}
 {{- end -}}
+{{- if and .Values.podMonitor.enabled (regexMatch `^(127\.|\[?::1(\]|$))` ((.Values.metrics).address | default "")) -}}
+  {{- fail "Prometheus cannot reach metrics.address, which is on loopback: leave it empty, or turn podMonitor off" -}}
+{{- end -}}
 {{- end -}}

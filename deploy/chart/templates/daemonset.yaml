@@ -5,7 +5,7 @@ metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
   labels:
-    app.kubernetes.io/name: sluice
+    {{- include "sluice.labels" (list $ nil) | nindent 4 }}
 spec:
   selector:
     matchLabels:
@@ -20,7 +20,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict "app.kubernetes.io/name" "sluice") (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- include "sluice.labels" (list $ .Values.podLabels) | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -35,20 +35,9 @@ spec:
       # A daemon that hangs in a takeover has the kernel kill it, which would not work on process 1.
       shareProcessNamespace: true
       nodeSelector:
-        kubernetes.io/os: linux
+        {{- merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: sluice/enabled
-                    {{- if .Values.allNodes }}
-                    operator: NotIn
-                    values: ["false"]
-                    {{- else }}
-                    operator: In
-                    values: ["true"]
-                    {{- end }}
+        {{- include "sluice.affinity" . | nindent 8 }}
       {{- with .Values.tolerations }}
       tolerations:
         {{- toYaml . | nindent 8 }}
@@ -62,30 +51,15 @@ spec:
       containers:
         # No ports are declared: on the host's network they would keep the new pod from starting beside the old.
         - name: sluice
-          image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+          image: {{ include "sluice.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - run
             - --hostname-override=$(NODE_NAME)
             - --instance=$(POD_UID)
             - --probe-socket=/run/pod/probe
-            {{- if not .Values.apiServer }}
-            - --config=/var/lib/kube-proxy/config.conf
-            {{- else if .Values.podMonitor.enabled }}
-            - --metrics-bind-address=$(NODE_IP)
-            {{- end }}
-            {{- with .Values.clusterCIDRs }}
-            - {{ join "," . | printf "--cluster-cidr=%s" | quote }}
-            {{- end }}
-            {{- with .Values.clusterDomain }}
-            - {{ printf "--cluster-domain=%s" . | quote }}
-            {{- end }}
-            {{- /* The value is absent after `helm upgrade --reuse-values` from a chart that lacked it. */}}
-            {{- if eq (toString .Values.bypass) "false" }}
-            - --bypass=false
-            {{- end }}
-            {{- range .Values.extraArgs }}
-            - {{ quote . }}
+            {{- with include "sluice.flags" . }}
+            {{- . | nindent 12 }}
             {{- end }}
           env:
             - name: NODE_NAME
@@ -107,6 +81,9 @@ spec:
               value: {{ quote $server.hostname }}
             - name: KUBERNETES_SERVICE_PORT
               value: {{ regexFind ":[0-9]+$" $server.host | trimPrefix ":" | default "443" | quote }}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
           # Both pods of an upgrade share the node's ports, so the probes use a socket that only this pod has.
           startupProbe:
@@ -141,10 +118,20 @@ spec:
               mountPath: /run/sluice
             - name: pod
               mountPath: /run/pod
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
             {{- if not .Values.apiServer }}
             - name: kube-proxy
               mountPath: /var/lib/kube-proxy
               readOnly: true
+            {{- if ne (include "sluice.configMap" .) "kube-proxy" }}
+            - name: kube-proxy-config
+              mountPath: /var/lib/kube-proxy-config
+              readOnly: true
+            {{- end }}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
         # Programs and flows are pinned here, and keep working while no pod runs.
@@ -159,8 +146,24 @@ spec:
             type: DirectoryOrCreate
         - name: pod
           emptyDir: {}
+        # Held while sluice removes kube-proxy's rules from iptables-legacy.
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
         {{- if not .Values.apiServer }}
+        # Optional, so that the pod starts and can say what is missing.
         - name: kube-proxy
           configMap:
             name: kube-proxy
+            optional: true
+        {{- if ne (include "sluice.configMap" .) "kube-proxy" }}
+        - name: kube-proxy-config
+          configMap:
+            name: {{ include "sluice.configMap" . | quote }}
+            optional: true
+        {{- end }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -5,7 +5,7 @@ metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- merge (dict "app.kubernetes.io/name" "sluice") (.Values.podMonitor.labels | default dict) | toYaml | nindent 4 }}
+    {{- include "sluice.labels" (list $ .Values.podMonitor.labels) | nindent 4 }}
 spec:
   selector:
     matchLabels:
@@ -17,11 +17,11 @@ spec:
         - sourceLabels: [__meta_kubernetes_pod_ip]
           regex: ([^:]+)
           targetLabel: __address__
-          replacement: $1:10249
+          replacement: $1:{{ include "sluice.metricsPort" . }}
         - sourceLabels: [__meta_kubernetes_pod_ip]
           regex: (.*:.*)
           targetLabel: __address__
-          replacement: "[$1]:10249"
+          replacement: "[$1]:{{ include "sluice.metricsPort" . }}"
         # Both pods of an upgrade have that address. Without the pod's name they are one target, counted once.
         - action: labeldrop
           regex: pod

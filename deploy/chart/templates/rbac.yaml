@@ -4,14 +4,14 @@ metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
   labels:
-    app.kubernetes.io/name: sluice
+    {{- include "sluice.labels" (list $ nil) | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: sluice
   labels:
-    app.kubernetes.io/name: sluice
+    {{- include "sluice.labels" (list $ nil) | nindent 4 }}
 rules:
   - apiGroups: [""]
     resources: [services, nodes]
@@ -22,7 +22,7 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list, watch]
-  # Pods say which search list a DNS client has.
+  # Pods say which search list a DNS client has, and give the tools its name.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -35,7 +35,7 @@ kind: ClusterRoleBinding
 metadata:
   name: sluice
   labels:
-    app.kubernetes.io/name: sluice
+    {{- include "sluice.labels" (list $ nil) | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole

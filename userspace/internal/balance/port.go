@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 )
 
 // Port is one Service port and what the relay has learnt of its endpoints. It is
@@ -18,7 +17,6 @@ import (
 type Port struct {
 	registry *Registry
 	id       model.PortID
-	traffic  *meter.Service
 	spec     atomic.Pointer[model.Port]
 	// slowHandshake is the longest of the recent handshakes, in nanoseconds. It fades with each new one.
 	slowHandshake atomic.Int64
@@ -39,14 +37,6 @@ func (p *Port) Spec() *model.Port {
 		return &noSpec
 	}
 	return p.spec.Load()
-}
-
-// Traffic returns the counters of the port's Service, or nil.
-func (p *Port) Traffic() *meter.Service {
-	if p == nil {
-		return nil
-	}
-	return p.traffic
 }
 
 // NoteHandshake records how long an endpoint took to accept a connection.

@@ -56,7 +56,7 @@ func newPort(s *model.Service) *Port {
 }
 
 func newPortOf(kernel *fakeKernel, s *model.Service) *Port {
-	registry := NewRegistry(kernel, func() bool { return false }, slog.New(slog.DiscardHandler), false)
+	registry := NewRegistry(kernel, func() bool { return false }, slog.New(slog.DiscardHandler))
 	registry.Apply(s)
 	return registry.Port(s.Ports[0].Key.ID())
 }

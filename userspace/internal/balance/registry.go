@@ -13,7 +13,6 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
-	"github.com/sluice-proxy/sluice/userspace/internal/meter"
 )
 
 const changesLoggedAtOnce = 20
@@ -30,7 +29,6 @@ type Registry struct {
 	kernel     Kernel
 	behind     func() bool
 	log        *slog.Logger
-	perService bool
 	skips      atomic.Uint64
 	departures atomic.Uint64
 	// changeLog paces the lines about skips. An endpoint under a SYN flood comes and goes many times a second.
@@ -41,11 +39,10 @@ type Registry struct {
 	services map[model.ServiceName][]*Port
 }
 
-// NewRegistry returns an empty registry. With perService, each Service's ports
-// share a set of counters. The function says whether the relay is behind.
-func NewRegistry(kernel Kernel, behind func() bool, log *slog.Logger, perService bool) *Registry {
+// NewRegistry returns an empty registry. The function says whether the relay is behind.
+func NewRegistry(kernel Kernel, behind func() bool, log *slog.Logger) *Registry {
 	return &Registry{
-		kernel: kernel, behind: behind, log: log, perService: perService, changeLog: rate.NewLimiter(1, changesLoggedAtOnce),
+		kernel: kernel, behind: behind, log: log, changeLog: rate.NewLimiter(1, changesLoggedAtOnce),
 		ports: map[model.PortID]*Port{}, services: map[model.ServiceName][]*Port{},
 	}
 }
@@ -62,14 +59,13 @@ func (r *Registry) Apply(service *model.Service) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	before := r.services[service.Name]
-	traffic := r.trafficOf(before)
 	var after []*Port
 	for i := range service.Ports {
 		spec := &service.Ports[i]
 		id := spec.Key.ID()
 		port := r.ports[id]
 		if port == nil {
-			port = &Port{registry: r, id: id, traffic: traffic}
+			port = &Port{registry: r, id: id}
 			r.ports[id] = port
 		}
 		port.update(spec)
@@ -86,31 +82,15 @@ func (r *Registry) Apply(service *model.Service) {
 	}
 }
 
-func (r *Registry) trafficOf(ports []*Port) *meter.Service {
-	switch {
-	case !r.perService:
-		return nil
-	case len(ports) > 0:
-		return ports[0].traffic
-	}
-	return new(meter.Service)
-}
-
 // Departures grows whenever an endpoint leaves a port.
 func (r *Registry) Departures() uint64 { return r.departures.Load() }
 
-// AddTo fills in the figures on skipped endpoints and on each Service.
+// AddTo fills in the figures on skipped endpoints.
 func (r *Registry) AddTo(stats *contract.Stats, now time.Time) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	stats.Skips = r.skips.Load()
 	for _, port := range r.ports {
 		stats.Skipped += port.countSkipped(now)
-	}
-	if r.perService {
-		stats.Services = make(map[model.ServiceName]contract.ServiceTraffic, len(r.services))
-		for name, ports := range r.services {
-			stats.Services[name] = ports[0].traffic.Read()
-		}
 	}
 }

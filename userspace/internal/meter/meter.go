@@ -14,35 +14,23 @@ import (
 type Meter struct {
 	Handoffs, Drains, Evictions atomic.Uint64
 
-	protocol  model.Protocol
-	total     Service
-	stays     map[contract.Outcome]*atomic.Uint64
-	failures  map[contract.Failure]*atomic.Uint64
-	localhost map[model.Family]*Service
+	protocol                              model.Protocol
+	flows, bytesOut, bytesIn, dialRetries atomic.Uint64
+	stays                                 map[contract.Outcome]*atomic.Uint64
+	failures                              map[contract.Failure]*atomic.Uint64
+	localhost                             map[model.Family]*localhost
 }
 
-// Service holds the counters of one Service.
-type Service struct {
-	flows, bytesOut, bytesIn, dialRetries, failures atomic.Uint64
-}
+type localhost struct{ flows, failures atomic.Uint64 }
 
-// Read returns the counts.
-func (s *Service) Read() contract.ServiceTraffic {
-	return contract.ServiceTraffic{
-		Flows: s.flows.Load(), BytesOut: s.bytesOut.Load(), BytesIn: s.bytesIn.Load(),
-		DialRetries: s.dialRetries.Load(), Failures: s.failures.Load(),
-	}
-}
-
-// New returns the meter of a loop that serves the protocol. In its methods, a
-// nil *Service is one that is unknown or not counted.
+// New returns the meter of a loop that serves the protocol.
 func New(protocol model.Protocol) *Meter {
 	families := model.Families()
 	return &Meter{
 		protocol:  protocol,
 		stays:     oneEach[atomic.Uint64](contract.Stays()),
 		failures:  oneEach[atomic.Uint64](contract.Failures()),
-		localhost: oneEach[Service](families[:]),
+		localhost: oneEach[localhost](families[:]),
 	}
 }
 
@@ -55,49 +43,33 @@ func oneEach[V any, K comparable](keys []K) map[K]*V {
 }
 
 // Flow counts a new flow.
-func (m *Meter) Flow(service *Service, frontend netip.AddrPort) {
-	m.total.flows.Add(1)
-	if service != nil {
-		service.flows.Add(1)
-	}
+func (m *Meter) Flow(frontend netip.AddrPort) {
+	m.flows.Add(1)
 	if frontend.Addr().IsLoopback() {
 		m.localhost[model.FamilyOf(frontend.Addr())].flows.Add(1)
 	}
 }
 
 // Failure counts a connection reset or a datagram dropped.
-func (m *Meter) Failure(service *Service, frontend netip.AddrPort, why contract.Failure) {
+func (m *Meter) Failure(frontend netip.AddrPort, why contract.Failure) {
 	m.failures[why].Add(1)
-	if service != nil {
-		service.failures.Add(1)
-	}
 	if frontend.Addr().IsLoopback() {
 		m.localhost[model.FamilyOf(frontend.Addr())].failures.Add(1)
 	}
 }
 
 // Bytes counts payload from the client, or else from the endpoint.
-func (m *Meter) Bytes(service *Service, fromClient bool, n int) {
-	m.total.addBytes(fromClient, n)
-	if service != nil {
-		service.addBytes(fromClient, n)
-	}
-}
-
-func (s *Service) addBytes(fromClient bool, n int) {
+func (m *Meter) Bytes(fromClient bool, n int) {
 	if fromClient {
-		s.bytesOut.Add(uint64(n))
+		m.bytesOut.Add(uint64(n))
 	} else {
-		s.bytesIn.Add(uint64(n))
+		m.bytesIn.Add(uint64(n))
 	}
 }
 
 // DialRetry counts a dial that moved on to another endpoint.
-func (m *Meter) DialRetry(service *Service) {
-	m.total.dialRetries.Add(1)
-	if service != nil {
-		service.dialRetries.Add(1)
-	}
+func (m *Meter) DialRetry() {
+	m.dialRetries.Add(1)
 }
 
 // Stay counts a flow that the kernel will not take.
@@ -121,15 +93,15 @@ func Sum(meters ...*Meter) contract.Stats {
 }
 
 func (m *Meter) addTo(stats *contract.Stats) {
-	traffic, total := &stats.TCP, m.total.Read()
+	traffic := &stats.TCP
 	if m.protocol == model.UDP {
 		traffic = &stats.UDP
 	}
-	traffic.Flows += total.Flows
-	traffic.BytesOut += total.BytesOut
-	traffic.BytesIn += total.BytesIn
+	traffic.Flows += m.flows.Load()
+	traffic.BytesOut += m.bytesOut.Load()
+	traffic.BytesIn += m.bytesIn.Load()
 	traffic.Handoffs += m.Handoffs.Load()
-	stats.DialRetries += total.DialRetries
+	stats.DialRetries += m.dialRetries.Load()
 	stats.Drains += m.Drains.Load()
 	stats.Evictions += m.Evictions.Load()
 	for why, counter := range m.stays {

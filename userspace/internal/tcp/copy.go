@@ -222,7 +222,7 @@ func (s *side) backlog() int { return s.fd.Unread() + s.holding() + s.other().fd
 func (s *side) count(n int) {
 	c := s.conn
 	s.bytes += uint64(n)
-	c.worker.meter.Bytes(c.port.Traffic(), s == &c.client, n)
+	c.worker.meter.Bytes(s == &c.client, n)
 }
 
 // passEnd passes on a FIN, and never makes one out of a failure. EPIPE is how

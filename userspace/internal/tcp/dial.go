@@ -136,7 +136,7 @@ func (r *dialer) open(event *contract.Handshake) {
 	}
 	d := r.add(flow, &event.Header, event.Age)
 	if !flow.Rescued {
-		r.meter.Flow(d.port.Traffic(), flow.Frontend)
+		r.meter.Flow(flow.Frontend)
 	}
 	if sent {
 		d.follow(event.Waited)
@@ -199,7 +199,7 @@ func (d *dial) choose() (balance.Choice, bool) {
 	choice.Last = choice.Last || len(d.tried) == attempts-1
 	// eBPF counts the retries of a direct flow.
 	if found && len(d.tried) > 0 && !d.flow.Rescued {
-		r.meter.DialRetry(d.port.Traffic())
+		r.meter.DialRetry()
 	}
 	return choice, found
 }
@@ -354,6 +354,7 @@ func (d *dial) fail(cause error) {
 
 func (d *dial) moveOn(cause error) {
 	d.log("dial failed", cause)
+	d.report(cause)
 	d.tried = append(d.tried, d.flow.Endpoint)
 	if d.last && !d.flow.IsLocalhost() {
 		d.leaveToKernel(cause)
@@ -362,8 +363,24 @@ func (d *dial) moveOn(cause error) {
 	d.next(cause)
 }
 
+// report tells operators of a failed attempt, unless eBPF has seen the endpoint's refusal for itself.
+func (d *dial) report(err error) {
+	cause := contract.CauseUnreachable
+	switch {
+	case errors.Is(err, unix.ETIMEDOUT):
+		cause = contract.CauseTimedOut
+	case errors.Is(err, unix.EPERM):
+		cause = contract.CauseBlocked
+	case !d.flow.IsLocalhost():
+		return
+	case errors.Is(err, unix.ECONNREFUSED):
+		cause = contract.CauseRefused
+	}
+	d.dialer.config.Kernel.ReportDial(d.flow.ID, d.flow.Endpoint, cause)
+}
+
 func (d *dial) giveUp(why contract.Failure) {
-	d.dialer.meter.Failure(d.port.Traffic(), d.flow.Frontend, why)
+	d.dialer.meter.Failure(d.flow.Frontend, why)
 	d.end()
 }
 

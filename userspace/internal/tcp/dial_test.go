@@ -68,6 +68,8 @@ func (k *fakeKernel) Dial(id contract.FlowID, syn *contract.Header, attempt cont
 	return flow, nil
 }
 
+func (*fakeKernel) ReportDial(contract.FlowID, netip.AddrPort, contract.Cause) {}
+
 func (k *fakeKernel) SendDirect(_ contract.FlowID, held *contract.Header, why contract.Diversion) error {
 	call := [...]string{
 		contract.Undiverted: "direct", contract.RelayFull: "full", contract.TooManyHeld: "too many",
@@ -110,7 +112,7 @@ func newDialRig(t *testing.T, kernel *fakeKernel, endpoints int) *dialRig {
 		250 * time.Millisecond, 500 * time.Millisecond, time.Second, 5 * time.Second,
 	}}
 	lane := gate.New(kernel, contract.DefaultMaxDelay, log)
-	server := NewServer(config, balance.NewRegistry(kernel, lane.Behind, log, false), lane, nil, 1024)
+	server := NewServer(config, balance.NewRegistry(kernel, lane.Behind, log), lane, nil, 1024)
 	r := &dialRig{server, t, kernel}
 	r.Attach([]*poll.Loop{loop})
 	r.serve(endpoints, 0)

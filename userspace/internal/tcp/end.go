@@ -25,7 +25,8 @@ func (c *conn) finish() {
 // fail resets a connection that the relay cannot serve.
 func (c *conn) fail(why contract.Failure, cause error) {
 	if c.end(string(why), cause, nil) {
-		c.worker.meter.Failure(c.port.Traffic(), c.flow.Frontend, why)
+		c.worker.meter.Failure(c.flow.Frontend, why)
+		c.worker.config.Kernel.ReportGivingUp(c.flow.ID)
 	}
 }
 

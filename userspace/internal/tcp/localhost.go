@@ -57,7 +57,7 @@ func openListener(family model.Family) (sock.FD, error) {
 
 func (d *dial) beginOnNode() {
 	r := d.dialer
-	r.meter.Flow(d.port.Traffic(), d.flow.Frontend)
+	r.meter.Flow(d.flow.Frontend)
 	fits := r.quota.hasRoom()
 	withinShare := r.quota.take(d.flow.Client.Addr())
 	switch {
@@ -102,7 +102,7 @@ func (d *dial) nextOnNode(cause error) {
 		d.refuseClient(contract.FailedOverload)
 	case errors.Is(err, unix.EADDRNOTAVAIL):
 		// The endpoint is not to blame, and another may have ports to spare.
-		r.meter.Failure(nil, netip.AddrPort{}, contract.FailedNoPort)
+		r.meter.Failure(netip.AddrPort{}, contract.FailedNoPort)
 		d.tried = append(d.tried, choice.Endpoint)
 		d.nextOnNode(err)
 	case err != nil:
@@ -210,7 +210,7 @@ func (r *dialer) join(fd sock.FD, client netip.AddrPort) {
 	flow, _ := r.config.Kernel.Find(model.TCP, client, frontend)
 	d := r.dials[flow.ID]
 	if d == nil || !d.admitted {
-		r.meter.Failure(nil, frontend, contract.FailedNoFlow)
+		r.meter.Failure(frontend, contract.FailedNoFlow)
 		fd.Close()
 		return
 	}

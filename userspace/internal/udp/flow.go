@@ -79,10 +79,10 @@ func (s *Server) fromEndpoint(from, to netip.AddrPort, payload []byte) {
 func (s *Server) passOn(from, to netip.AddrPort, payload []byte) {
 	found, err := s.config.Kernel.Find(model.UDP, from, to)
 	if err != nil {
-		s.meter.Failure(nil, netip.AddrPort{}, contract.FailedNoFlow)
+		s.meter.Failure(netip.AddrPort{}, contract.FailedNoFlow)
 		return
 	}
-	s.meter.Bytes(s.registry.Port(found.Port).Traffic(), false, len(payload))
+	s.meter.Bytes(false, len(payload))
 	s.send(&found.ToClient, payload)
 }
 
@@ -90,7 +90,7 @@ func (s *Server) count(f *flow, fromClient bool, payload []byte) {
 	f.used = s.loop.Now()
 	f.datagrams++
 	s.cache.touch(f)
-	s.meter.Bytes(f.port.Traffic(), fromClient, len(payload))
+	s.meter.Bytes(fromClient, len(payload))
 	if s.config.Handoff && !f.offered && !f.isDNS() &&
 		f.datagrams >= handoffDatagrams && f.used.Sub(f.started) >= s.config.HandoffDelay {
 		f.offered = true
@@ -124,14 +124,15 @@ func keepsFlows(spec *model.Port, addr netip.AddrPort) bool {
 func (s *Server) admit(from, to netip.AddrPort) *flow {
 	found, err := s.config.Kernel.Find(model.UDP, from, to)
 	if err != nil {
-		s.meter.Failure(nil, to, contract.FailedNoFlow)
+		s.meter.Failure(to, contract.FailedNoFlow)
 		return nil
 	}
 	now, port := s.loop.Now(), s.registry.Port(found.Port)
 	f := &flow{Flow: found, server: s, port: port, spec: port.Spec(), started: now, checked: now}
 	if f.needsConnecting() {
 		if failure := s.connect(f); failure != "" {
-			s.meter.Failure(port.Traffic(), f.Frontend, failure)
+			s.meter.Failure(f.Frontend, failure)
+			s.config.Kernel.ReportGivingUp(f.ID)
 			return nil
 		}
 	}
@@ -159,7 +160,7 @@ func (f *flow) needsConnecting() bool {
 }
 
 func (s *Server) connect(f *flow) contract.Failure {
-	s.meter.Flow(f.port.Traffic(), f.Frontend)
+	s.meter.Flow(f.Frontend)
 	// A flow that conntrack knew before the table did keeps its endpoint. DNS needs no such loyalty to one that fails.
 	endpoint := f.Endpoint
 	if !f.isFixed() && (!keepsFlows(f.spec, endpoint) || f.spec.DNS && f.port.IsSkipped(endpoint, f.Client.Addr(), s.loop.Now())) {

@@ -140,7 +140,7 @@ func (s *Server) send(route *contract.Route, payload []byte) {
 }
 
 func (s *Server) sendFailed(errno unix.Errno) {
-	s.meter.Failure(nil, netip.AddrPort{}, contract.FailedSend)
+	s.meter.Failure(netip.AddrPort{}, contract.FailedSend)
 	if s.logs() {
 		s.config.Log.Log(context.Background(), contract.LevelFlow, "cannot send a datagram", "error", errno.Error())
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/kube"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/logging"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 // Config is all that the daemon was told. Every value has been checked.
@@ -39,6 +40,8 @@ type Own struct {
 	// Manifests replaces the API server when it is set.
 	Manifests   string
 	ProbeSocket string
+	// RemoveKubeProxyRules removes them once kube-proxy has stopped.
+	RemoveKubeProxyRules bool
 
 	Instance        string
 	TakeoverTimeout time.Duration
@@ -55,6 +58,9 @@ type Own struct {
 	DNS contract.DNSConfig
 
 	MetricsPerService bool
+	// FlowLog is a path, "-" for standard output, or empty.
+	FlowLog    string
+	FlowFilter report.Filter
 }
 
 // Inherited holds the settings that come from kube-proxy's flags or its file.
@@ -65,6 +71,8 @@ type Inherited struct {
 
 	// Healthz and Metrics are not valid for a server that is turned off.
 	Healthz, Metrics netip.AddrPort
+	// KubeProxyServers are the two as a kube-proxy with the same configuration has them.
+	KubeProxyServers []netip.AddrPort
 	BindHardFail     bool
 	Profiling        bool
 	// SyncPeriod is half the time that a change may wait before health fails.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"slices"
 	"strings"
@@ -26,6 +27,10 @@ const (
 // readFile reads a KubeProxyConfiguration and applies its defaults.
 func readFile(path string) (document *kubeproxy.KubeProxyConfiguration, warnings []string, err error) {
 	file, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil, fmt.Errorf("--config: %w (if the chart installed this pod, set kubeProxyConfig.name and "+
+			"kubeProxyConfig.key to where the cluster keeps kube-proxy's settings, or set apiServer to do without them)", err)
+	}
 	if err != nil {
 		return nil, nil, fmt.Errorf("--config: %w", err)
 	}

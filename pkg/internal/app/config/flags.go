@@ -20,10 +20,12 @@ type Flags struct {
 	groups []flagGroup
 	own    Own
 	// These are own flags that need more than a check.
-	lane        translate.LaneChoice
-	algorithm   string
-	dnsServices []string
-	resolvConf  string
+	lane           translate.LaneChoice
+	algorithm      string
+	dnsServices    []string
+	resolvConf     string
+	flowFilter     []string
+	metricsAddress string
 	// document receives the flags that have a field in kube-proxy's file, and
 	// extra receives those that have none.
 	document *kubeproxy.KubeProxyConfiguration
@@ -55,7 +57,7 @@ func AddFlags(set *pflag.FlagSet) *Flags {
 	f.group("Lanes and flows", f.addFlowFlags)
 	f.group("DNS", f.addDNSFlags)
 	f.group("Upgrade and shutdown", f.own.addUpgradeFlags)
-	f.group("Monitoring", f.own.addMonitoringFlags)
+	f.group("Monitoring", f.addMonitoringFlags)
 	f.group(deprecatedTitle, addDeprecatedFlags)
 	f.group("kube-proxy: configuration and API server", f.addConnectionFlags)
 	f.group("kube-proxy: Services", f.addServiceFlags)
@@ -113,6 +115,7 @@ func (f *Flags) Config() (*Config, error) {
 	config.Inherited = r.inherited()
 	config.Settings = r.settings()
 	r.checkOwn(&config.Own)
+	r.moveMetrics(&config.Inherited)
 	r.warnUnused()
 	config.Warnings = r.warnings
 	if len(r.faults) > 0 {

@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"io/fs"
+	"net/netip"
 	"strings"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/sluice-proxy/sluice/internal/resolvconf"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/translate"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 const (
@@ -33,6 +35,7 @@ func (p *Paths) AddFlags(set *pflag.FlagSet) {
 func (o *Own) addStateFlags(set *pflag.FlagSet) {
 	set.StringVar(&o.Manifests, "manifests", "", "`path` of a file or directory of Services and EndpointSlices, read in place of an API server and reloaded on change")
 	o.AddFlags(set)
+	set.BoolVar(&o.RemoveKubeProxyRules, "remove-kube-proxy-rules", false, "remove the rules of a kube-proxy that has stopped, in place of standing by for them")
 }
 
 func (o *Own) addUpgradeFlags(set *pflag.FlagSet) {
@@ -65,8 +68,12 @@ func (f *Flags) addDNSFlags(set *pflag.FlagSet) {
 	set.StringVar(&f.resolvConf, "resolv-conf", "/etc/resolv.conf", "`file` with the node's search suffixes; empty for none")
 }
 
-func (o *Own) addMonitoringFlags(set *pflag.FlagSet) {
-	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false, "also export the relay's metrics for each Service")
+func (f *Flags) addMonitoringFlags(set *pflag.FlagSet) {
+	o := &f.own
+	set.StringVar(&f.metricsAddress, "metrics-address", "", "`IP` or IP:PORT to serve metrics on; unlike --metrics-bind-address, it overrides the configuration file")
+	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false, "also export flows, failures and handshake times for each Service")
+	set.StringVar(&o.FlowLog, "flow-log", "", "`path` of a file, or - for standard output, that gets a line of JSON for each flow that ends or fails")
+	set.StringSliceVar(&f.flowFilter, "flow-log-filter", nil, "`terms` that a logged flow must match, named like the flags of 'sluice flows': service=shop/,protocol=tcp,sample=100")
 	set.StringVar(&o.ProbeSocket, "probe-socket", "", "`path` of a Unix socket on which only this process answers 'sluice probe'")
 }
 
@@ -77,6 +84,22 @@ func (r *resolver) checkOwn(o *Own) {
 	within(r, "shutdown-grace-period", o.ShutdownGrace, 0, 24*time.Hour)
 	r.checkFlows(o)
 	r.completeDNS(&o.DNS)
+	var err error
+	o.FlowFilter, err = report.ParseFilter(r.flags.flowFilter)
+	r.check("flow-log-filter", err)
+	r.require(o.FlowLog != "" || len(r.flags.flowFilter) == 0, "flow-log-filter", "it needs --flow-log")
+}
+
+// moveMetrics applies --metrics-address. The address from the file stays that of any kube-proxy on the node.
+func (r *resolver) moveMetrics(inherited *Inherited) {
+	inherited.KubeProxyServers = []netip.AddrPort{inherited.Healthz, inherited.Metrics}
+	text := r.flags.metricsAddress
+	if addr, err := netip.ParseAddr(text); err == nil {
+		inherited.Metrics = netip.AddrPortFrom(addr, metricsPort)
+	} else if text != "" {
+		inherited.Metrics, err = netip.ParseAddrPort(text)
+		r.require(err == nil && inherited.Metrics.Port() != 0, "metrics-address", "%q is neither an IP address nor one with a port", text)
+	}
 }
 
 func (r *resolver) checkFlows(o *Own) {

@@ -48,7 +48,7 @@ func (r *resolver) isGateOff(name string) bool {
 
 // defaultLane keeps busy Services in Go where a flag asks for something that only Go does.
 func (r *resolver) defaultLane() translate.LaneChoice {
-	if own := &r.flags.own; r.flags.lane == translate.AutoLane && (!own.Handoff || own.MetricsPerService) {
+	if r.flags.lane == translate.AutoLane && !r.flags.own.Handoff {
 		return translate.RelayLane
 	}
 	return r.flags.lane

@@ -4,19 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
-)
-
-// No one serves new flows between the removal of kube-proxy's rules and the next
-// look, so a daemon that stands by looks often.
-const (
-	servingPoll = 2 * time.Second
-	standbyPoll = 50 * time.Millisecond
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/flowlog"
 )
 
 // chores are the goroutines that write the node's state, besides the controller.
@@ -44,6 +37,9 @@ func (d *daemon) startChores() {
 	d.chores.running.Go(func() { d.watchDomain(ctx) })
 	d.chores.running.Go(func() { d.localhost.run(ctx) })
 	d.chores.running.Go(func() { d.watchForKubeProxy(ctx) })
+	if d.flowLog != nil {
+		d.chores.running.Go(func() { d.logFlows(ctx) })
+	}
 }
 
 // every calls step at once and then at each interval, until it reports that it is done or ctx ends.
@@ -137,59 +133,16 @@ func (d *daemon) removeFormat1(ctx context.Context) {
 	})
 }
 
-func (d *daemon) watchForKubeProxy(ctx context.Context) {
-	for {
-		wait := servingPoll
-		if d.state.standbyReason() != "" {
-			wait = standbyPoll
+func (d *daemon) logFlows(ctx context.Context) {
+	follower := flowlog.Follower{
+		PinDir: d.pinDir, Filter: &d.config.FlowFilter, Owners: d.catalog.Owners, Node: d.config.Settings.NodeName,
+		Resume: true, Lost: &d.lostEvents,
+	}
+	every(ctx, time.Second, func() bool {
+		err := follower.Run(ctx, d.flowLog)
+		if err != nil {
+			d.log.Warn("cannot write the flow log", "error", err)
 		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(wait):
-		}
-		if err := d.checkForKubeProxy(); err != nil {
-			d.log.Warn("cannot switch between serving and standing by", "error", err)
-		}
-	}
-}
-
-// checkForKubeProxy makes the daemon stand by for as long as kube-proxy has rules on the node.
-func (d *daemon) checkForKubeProxy() error {
-	leftovers, err := hostcheck.KubeProxyRules()
-	if err != nil {
-		d.log.Warn("cannot look for kube-proxy's rules", "error", err)
-		return nil
-	}
-	if err := d.data.Load().kernel.StandBy(len(leftovers) > 0); err != nil {
-		return err
-	}
-	d.noteKubeProxy(leftovers)
-	return nil
-}
-
-// noteKubeProxy leaves kube-proxy its ports while it has rules on the node.
-func (d *daemon) noteKubeProxy(leftovers []hostcheck.Leftover) {
-	reason := describeLeftovers(leftovers)
-	was := d.state.standbyReason()
-	d.state.setStandbyReason(reason)
-	switch {
-	case was == "" && reason != "":
-		d.warn("StandingBy", reason)
-		d.sites.standBy(true)
-	case was != "" && reason == "":
-		d.log.Info("kube-proxy's rules are gone, so sluice takes new flows")
-		d.sites.standBy(false)
-	}
-}
-
-func describeLeftovers(leftovers []hostcheck.Leftover) string {
-	if len(leftovers) == 0 {
-		return ""
-	}
-	found := make([]string, len(leftovers))
-	for i, leftover := range leftovers {
-		found[i] = leftover.Name
-	}
-	return fmt.Sprintf("standing by, because kube-proxy has rules on this node (%s): stop it, then run `%s`", strings.Join(found, ", "), leftovers[0].Remove)
+		return err == nil
+	})
 }

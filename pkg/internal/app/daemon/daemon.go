@@ -4,6 +4,7 @@
 //	start.go      claim the node, sync, attach, and start the relay
 //	chores.go     what runs in the background while this daemon owns the node
 //	incumbent.go  give the node to a successor
+//	standby.go    leave the node to kube-proxy, or take it from one that has stopped
 //	names.go      the cluster domain, and what the tools ask about DNS
 //	sites.go      health, metrics and probes
 package daemon
@@ -32,6 +33,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/flowlog"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/health"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/metrics"
 )
@@ -52,6 +54,11 @@ type daemon struct {
 	sites      *sites
 	admin      *admin.Server
 	chores     chores
+	// flowLog is nil without --flow-log.
+	flowLog    *flowlog.Sink
+	lostEvents atomic.Uint64
+	// removals carries the requests to remove kube-proxy's rules.
+	removals chan chan<- removal
 
 	// The data plane is loaded only once this daemon may write the node's state.
 	// The controller holds off until then, and finds it through these two.
@@ -154,6 +161,12 @@ func assemble(ctx context.Context, c *config.Config, log *slog.Logger) (_ *daemo
 	if d.pinDir, err = store.Dir(c.BPFFS); err != nil {
 		return nil, err
 	}
+	if c.FlowLog != "" {
+		if d.flowLog, err = flowlog.OpenFile(c.FlowLog); err != nil {
+			return nil, fmt.Errorf("--flow-log: %w", err)
+		}
+	}
+	d.removals = make(chan chan<- removal)
 	objects, err := d.openSource(ctx)
 	if err != nil {
 		return nil, err

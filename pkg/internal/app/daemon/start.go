@@ -178,14 +178,14 @@ func (d *daemon) load() error {
 	}
 	c := d.config
 	kernel, err := datapath.Open(datapath.Options{
-		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Bypass: c.Bypass, Log: d.log,
+		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Bypass: c.Bypass, Meters: c.MetricsPerService, Log: d.log,
 	})
 	if err != nil {
 		return err
 	}
 	sockets, err := userspace.New(contract.Config{
 		Kernel: kernel.Kernel(), DNSCache: kernel.DNSCache(), Log: d.log, DialTimeouts: c.DialTimeouts, MaxDelay: c.RelayMaxDelay,
-		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS, PerService: c.MetricsPerService,
+		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS,
 		NeedPods: d.needPods,
 	})
 	if err != nil {
@@ -209,6 +209,7 @@ func (d *daemon) attach() error {
 			addresses[i] = address.Addr
 		}
 		d.nodePorts.SetAddresses(addresses)
+		d.catalog.SetHost(d.config.Settings.NodeName, addresses)
 		return kernel.SetHost(state)
 	})
 }
@@ -225,6 +226,7 @@ func (d *daemon) listen(inherited takeover.Listeners) error {
 	delete(inherited, controlSocket)
 	d.admin = admin.Serve(control, admin.Sources{
 		Status: d.status, Lost: d.state.lostFlows, Catalog: &d.catalog, ExplainName: d.explainName,
+		RemoveKubeProxyRules: d.requestRemoval,
 	}, d.log)
 	return d.sites.open(inherited)
 }

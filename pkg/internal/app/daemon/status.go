@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/metrics"
@@ -149,9 +150,28 @@ func (d *daemon) traffic() (metrics.Traffic, bool) {
 		return metrics.Traffic{}, false
 	}
 	kernel, err := data.kernel.Stats()
-	traffic := metrics.Traffic{Kernel: kernel, Relay: data.relay.Stats()}
+	traffic := metrics.Traffic{Kernel: kernel, Relay: data.relay.Stats(), LostEvents: d.lostEvents.Load()}
+	if d.config.MetricsPerService && err == nil {
+		traffic.Services, err = d.meterServices(data.kernel)
+	}
 	d.localhost.addTo(&traffic.Relay)
 	return traffic, err == nil
+}
+
+// meterServices has figures for every Service, so that a rate sees its first flow too.
+func (d *daemon) meterServices(kernel *datapath.Datapath) (map[model.ServiceName]*datapath.Meter, error) {
+	ports, err := kernel.Meters()
+	services := map[model.ServiceName]*datapath.Meter{}
+	for _, service := range d.catalog.Find("") {
+		sum := new(datapath.Meter)
+		for i := range service.Ports {
+			if meter := ports[service.Ports[i].Key.ID()]; meter != nil {
+				sum.Add(meter)
+			}
+		}
+		services[service.Name] = sum
+	}
+	return services, err
 }
 
 func (d *daemon) lifecycle() metrics.Lifecycle {

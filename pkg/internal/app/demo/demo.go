@@ -21,8 +21,8 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/netlab"
 	"github.com/sluice-proxy/sluice/internal/netlab/echo"
-	"github.com/sluice-proxy/sluice/pkg/internal/app/inspect"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 const requests = 60
@@ -219,7 +219,7 @@ func (s *stage) carrierOf(conn *echo.Conn) (string, error) {
 	var output bytes.Buffer
 	command := exec.Command(self, append([]string{"flows", "-o=json", fmt.Sprint("--port=", conn.Source().Port())}, s.stateFlags()...)...)
 	command.Stdout, command.Stderr = &output, &output
-	var report inspect.Flows
+	var report report.Flows
 	if err := s.node.Run(command); err != nil || json.Unmarshal(output.Bytes(), &report) != nil || len(report.Flows) == 0 {
 		return "", fmt.Errorf("sluice flows does not list %s: %s", conn.Source(), &output)
 	}

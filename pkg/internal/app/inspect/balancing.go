@@ -3,42 +3,18 @@ package inspect
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Balancing is what a port asks for with its annotations.
-type Balancing struct {
-	Algorithm        string  `json:"algorithm"`
-	SlowStartSeconds float64 `json:"slowStartSeconds,omitempty"`
-	// Holds is true if a connection waits while there is no endpoint for it.
-	Holds bool `json:"holds,omitempty"`
-	// ProxyProtocol is v1, v2 or empty.
-	ProxyProtocol string `json:"proxyProtocol,omitempty"`
-}
-
-func describeBalancing(found datapath.Balancing) Balancing {
-	b := Balancing{Algorithm: found.Algorithm.String(), SlowStartSeconds: found.SlowStart.Seconds(), Holds: found.Holds}
+func describeBalancing(found datapath.Balancing) report.Balancing {
+	b := report.Balancing{Algorithm: found.Algorithm.String(), SlowStartSeconds: found.SlowStart.Seconds(), Holds: found.Holds}
 	if found.Proxy != 0 {
 		b.ProxyProtocol = fmt.Sprint("v", found.Proxy)
 	}
 	return b
-}
-
-func (b Balancing) String() string {
-	parts := []string{b.Algorithm}
-	if b.SlowStartSeconds > 0 {
-		parts = append(parts, "slow start of "+secondsText(b.SlowStartSeconds))
-	}
-	if b.Holds {
-		parts = append(parts, "holds connections while no endpoint accepts")
-	}
-	if b.ProxyProtocol != "" {
-		parts = append(parts, "PROXY protocol "+b.ProxyProtocol)
-	}
-	return strings.Join(parts, ", ")
 }
 
 // describeChoice says how far the endpoint that was drawn for an explanation foretells a real flow's.

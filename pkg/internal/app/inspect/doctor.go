@@ -2,40 +2,25 @@ package inspect
 
 import (
 	"errors"
-	"slices"
 	"strings"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Diagnosis is the report of `sluice doctor`.
-type Diagnosis struct {
-	Checks []Check `json:"checks"`
-}
+const passed, warning, failed = report.Passed, report.Warning, report.Failed
 
-// Check is one finding.
-type Check struct {
-	Name string `json:"name"`
-	// Result is ok, warning or failed.
-	Result string `json:"result"`
-	Detail string `json:"detail"`
-	Fix    string `json:"fix,omitempty"`
-}
-
-const (
-	passed  = "ok"
-	warning = "warning"
-	failed  = "failed"
-)
+// doctor gathers the checks.
+type doctor struct{ report.Diagnosis }
 
 // Doctor checks whether sluice can work on this node. It needs no state, and changes nothing.
-func Doctor(paths config.Paths) *Diagnosis {
-	d := new(Diagnosis)
+func Doctor(paths config.Paths) *report.Diagnosis {
+	d := new(doctor)
 	if d.require("privileges", "the process has the capabilities that it needs", hostcheck.CheckPrivileges()); !d.OK() {
-		return d
+		return &d.Diagnosis
 	}
 	d.checkKernel()
 	d.require("bpffs", paths.BPFFS+" will keep the pins", hostcheck.CheckBPFFS(paths.BPFFS))
@@ -51,14 +36,14 @@ func Doctor(paths config.Paths) *Diagnosis {
 		}
 		d.checkFormat1(pinDir)
 	}
-	return d
+	return &d.Diagnosis
 }
 
-func (d *Diagnosis) add(name, result, detail, fix string) {
-	d.Checks = append(d.Checks, Check{name, result, detail, fix})
+func (d *doctor) add(name, result, detail, fix string) {
+	d.Checks = append(d.Checks, report.Check{Name: name, Result: result, Detail: detail, Fix: fix})
 }
 
-func (d *Diagnosis) require(name, good string, err error) {
+func (d *doctor) require(name, good string, err error) {
 	if unmet, ok := errors.AsType[*hostcheck.Unmet](err); ok {
 		d.add(name, failed, unmet.Problem, unmet.Fix)
 	} else if err != nil {
@@ -68,7 +53,7 @@ func (d *Diagnosis) require(name, good string, err error) {
 	}
 }
 
-func (d *Diagnosis) checkKernel() {
+func (d *doctor) checkKernel() {
 	err := hostcheck.CheckKernel()
 	if err == nil {
 		err = hostcheck.TrySetup()
@@ -76,7 +61,7 @@ func (d *Diagnosis) checkKernel() {
 	d.require("kernel", "it has every feature and module that sluice needs", err)
 }
 
-func (d *Diagnosis) checkForwarding() {
+func (d *doctor) checkForwarding() {
 	// A cluster without IPv6 need not forward it.
 	for _, setting := range []struct{ path, result string }{{"ipv4/ip_forward", failed}, {"ipv6/conf/all/forwarding", warning}} {
 		name := "net." + strings.ReplaceAll(setting.path, "/", ".")
@@ -90,18 +75,18 @@ func (d *Diagnosis) checkForwarding() {
 	}
 }
 
-func (d *Diagnosis) checkKubeProxy() (hasRules bool) {
+func (d *doctor) checkKubeProxy() (hasRules bool) {
 	leftovers, err := hostcheck.KubeProxyRules()
 	if len(leftovers) == 0 {
 		d.require("kube-proxy", "it has no rules here", err)
 	}
 	for _, leftover := range leftovers {
-		d.add("kube-proxy", failed, "sluice stands by for its "+leftover.Name, "stop kube-proxy, then run: "+leftover.Remove)
+		d.add("kube-proxy", failed, "sluice stands by for its "+leftover, "stop kube-proxy, then run: "+removeCommand)
 	}
 	return len(leftovers) > 0
 }
 
-func (d *Diagnosis) checkIPsec() {
+func (d *doctor) checkIPsec() {
 	covers, err := hostnet.IPsecCoversFlows()
 	if covers {
 		d.add("ipsec", warning, "an IPsec policy could select a Service's packets: no flow is bypassed, "+
@@ -110,18 +95,4 @@ func (d *Diagnosis) checkIPsec() {
 		return
 	}
 	d.require("ipsec", "no policy selects a Service's packets", err)
-}
-
-// OK implements Report.
-func (d *Diagnosis) OK() bool {
-	return !slices.ContainsFunc(d.Checks, func(c Check) bool { return c.Result == failed })
-}
-
-// WriteText implements Report.
-func (d *Diagnosis) WriteText(t *Table) {
-	for _, check := range d.Checks {
-		if t.Row(check.Result, check.Name, check.Detail); check.Fix != "" {
-			t.Row("", "", "fix: "+check.Fix)
-		}
-	}
 }

@@ -4,10 +4,11 @@ import (
 	"fmt"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 // checkFirewall names the rules under which sluice behaves unlike kube-proxy.
-func (d *Diagnosis) checkFirewall() {
+func (d *doctor) checkFirewall() {
 	firewall, err := hostcheck.ReadFirewall()
 	if err != nil {
 		d.add("firewall", failed, err.Error(), "")
@@ -34,7 +35,7 @@ func (d *Diagnosis) checkFirewall() {
 		"a rule there may turn a refusal into a drop under only one of them", "")
 }
 
-func (d *Diagnosis) warnOfRules(chains []hostcheck.Chain, action, effect, fix string) {
+func (d *doctor) warnOfRules(chains []hostcheck.Chain, action, effect, fix string) {
 	if len(chains) == 0 {
 		return
 	}
@@ -43,11 +44,11 @@ func (d *Diagnosis) warnOfRules(chains []hostcheck.Chain, action, effect, fix st
 		names[i] = chain.String()
 	}
 	const shown = 5
-	d.add("firewall", warning, fmt.Sprintf("rules in %s %s: %s", abridge(names, shown), action, effect), fix)
+	d.add("firewall", warning, fmt.Sprintf("rules in %s %s: %s", report.Abridge(names, shown), action, effect), fix)
 }
 
 // checkForwardChain tells iptables' FORWARD from other chains, because kube-proxy adds rules that accept to that one only.
-func (d *Diagnosis) checkForwardChain(chain hostcheck.Chain) {
+func (d *doctor) checkForwardChain(chain hostcheck.Chain) {
 	detail := fmt.Sprintf("chain %s drops forwarded packets by default, so a Service's flows need a rule that accepts them", chain)
 	if chain.Table != "filter" || chain.Name != "FORWARD" || chain.Family == "inet" {
 		d.add("firewall", warning, detail+", as under kube-proxy", "unless it has one, end the chain with `ct status dnat accept`")

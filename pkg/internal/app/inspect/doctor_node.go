@@ -15,7 +15,7 @@ const daemonFix = "start the daemon, or read its log"
 var rivals = []string{"cil_", "cilium", "calico_", "cali_", "handle_ingress", "handle_egress"}
 
 // checkLinks reports whether sluice's programs are on any link.
-func (d *Diagnosis) checkLinks(pinDir string) (attached bool) {
+func (d *doctor) checkLinks(pinDir string) (attached bool) {
 	links, err := hostnet.Inspect(pinDir)
 	before := len(d.Checks)
 	attached = slices.ContainsFunc(links, func(link hostnet.LinkReport) bool { return link.Attached })
@@ -28,7 +28,7 @@ func (d *Diagnosis) checkLinks(pinDir string) (attached bool) {
 	return attached
 }
 
-func (d *Diagnosis) checkLink(link hostnet.LinkReport, attached bool) {
+func (d *doctor) checkLink(link hostnet.LinkReport, attached bool) {
 	switch {
 	case link.Unsupported:
 		d.add("links", warning, link.Name+" has a kind of header that sluice cannot read", "keep Service traffic off it")
@@ -46,7 +46,7 @@ func (d *Diagnosis) checkLink(link hostnet.LinkReport, attached bool) {
 	}
 }
 
-func (d *Diagnosis) checkTable(standingBy bool) {
+func (d *doctor) checkTable(standingBy bool) {
 	const name = "nftables table inet sluice"
 	switch present, active, err := nftables.Present(); {
 	case err != nil:
@@ -63,7 +63,7 @@ func (d *Diagnosis) checkTable(standingBy bool) {
 	}
 }
 
-func (d *Diagnosis) checkRelayLink() {
+func (d *doctor) checkRelayLink() {
 	up, err := hostnet.RelayLinkPresent()
 	if up || err != nil {
 		d.require("relay", "link "+hostnet.RelayLink+" is up", err)
@@ -73,7 +73,7 @@ func (d *Diagnosis) checkRelayLink() {
 }
 
 // checkFormat1 adds a note, which is no reason to act.
-func (d *Diagnosis) checkFormat1(pinDir string) {
+func (d *doctor) checkFormat1(pinDir string) {
 	if present, err := hostnet.Format1Present(pinDir); present || err != nil {
 		d.require("upgrade", "the link sluice0, routing rules or routes of an earlier release are still here: "+
 			"the daemon removes them when that release's last flow ends", err)

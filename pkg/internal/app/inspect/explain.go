@@ -1,42 +1,24 @@
 package inspect
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Explanation is the report of `sluice explain`.
-type Explanation struct {
-	Protocol string `json:"protocol"`
-	From     string `json:"from"`
-	// Link is the one that the packet would come in on, or empty for the node's own.
-	Link string `json:"link"`
-	To   string `json:"to"`
-	// Verdict is pass, reject, drop, relay or direct.
-	Verdict string `json:"verdict"`
-	Reason  string `json:"reason,omitempty"`
-	Summary string `json:"summary"`
-	// Service is empty when the destination is no frontend.
-	Service    string    `json:"service,omitempty"`
-	Kind       string    `json:"kind,omitempty"`
-	Set        string    `json:"set,omitempty"`
-	Endpoints  []string  `json:"endpoints"`
-	Masquerade bool      `json:"masquerade"`
-	Balancing  Balancing `json:"balancing,omitzero"`
-	// Choice is the endpoint that the flow would get now, and ChoiceRule says how that was chosen.
-	Choice     string `json:"choice,omitempty"`
-	ChoiceRule string `json:"choiceRule,omitempty"`
-}
-
 // Explain says what eBPF would do with a first packet. Without from, it is the node's own.
-func (n *Node) Explain(protocol model.Protocol, from netip.Addr, to netip.AddrPort) (*Explanation, error) {
+func (n *Node) Explain(ctx context.Context, protocol model.Protocol, from netip.Addr, to netip.AddrPort) (*report.Explanation, error) {
 	if n.kernel == nil {
 		return nil, errNotSynced
 	}
@@ -53,7 +35,7 @@ func (n *Node) Explain(protocol model.Protocol, from netip.Addr, to netip.AddrPo
 		}
 	}
 	found, err := n.kernel.Explain(protocol, from, link.Index, to)
-	e := &Explanation{
+	e := &report.Explanation{
 		Protocol: protocol.String(), From: from.String(), Link: link.Name, To: to.String(),
 		Verdict: found.Verdict, Reason: string(found.Reason), Summary: summarize(found),
 		Service: found.Service, Endpoints: addrTexts(found.Endpoints), Masquerade: found.Masquerade,
@@ -65,7 +47,39 @@ func (n *Node) Explain(protocol model.Protocol, from netip.Addr, to netip.AddrPo
 	if found.Choice.IsValid() {
 		e.Choice, e.ChoiceRule = found.Choice.String(), describeChoice(found)
 	}
+	e.Problem, e.Failing = problemOf(&found), map[string]report.Health{}
+	for addr, health := range found.Health {
+		e.Failing[addr.String()] = describeHealth(health)
+	}
+	e.Owners = n.ownersIn(ctx, &found, from)
 	return e, err
+}
+
+func problemOf(e *datapath.Explanation) string {
+	answers := func(addr netip.AddrPort) bool { return addr.IsValid() && e.Health[addr].Failures == 0 }
+	switch {
+	case e.Reason == datapath.StandingBy:
+		return "sluice does not serve this node, and cannot tell what kube-proxy's rules will do"
+	case e.Verdict != "relay" && e.Verdict != "direct", len(e.Endpoints) == 0:
+		return ""
+	case !slices.ContainsFunc(e.Endpoints, answers) && !answers(e.Choice):
+		return "every endpoint is failing"
+	}
+	return ""
+}
+
+func (n *Node) ownersIn(ctx context.Context, e *datapath.Explanation, from netip.Addr) map[string]report.Owner {
+	subjects, texts := []admin.Subject{{Addr: from}}, []string{from.String()}
+	for _, addr := range slices.Concat(e.Endpoints, slices.Collect(maps.Keys(e.Health)), []netip.AddrPort{e.Choice}) {
+		subjects, texts = append(subjects, admin.Subject{Service: e.Service, Addr: addr.Addr()}), append(texts, addr.String())
+	}
+	owners := map[string]report.Owner{}
+	for i, owner := range n.owners(ctx, subjects) {
+		if owner != (report.Owner{}) {
+			owners[texts[i]] = owner
+		}
+	}
+	return owners
 }
 
 func ownSource(to netip.Addr) netip.Addr {
@@ -122,28 +136,4 @@ func summarize(e datapath.Explanation) string {
 		why = words[1]
 	}
 	return words[0] + ": " + why
-}
-
-// OK implements Report.
-func (e *Explanation) OK() bool { return e.Verdict != "reject" && e.Verdict != "drop" }
-
-// WriteText implements Report.
-func (e *Explanation) WriteText(t *Table) {
-	t.Row(e.Summary)
-	origin := "on this node"
-	if e.Link != "" {
-		origin = "by " + e.Link
-	}
-	t.Row("  Packet:", fmt.Sprintf("%s from %s %s to %s", e.Protocol, e.From, origin, e.To))
-	if e.Service != "" {
-		t.Row("  Service:", e.Service+", by its "+e.Kind)
-	}
-	if e.Verdict == "relay" || e.Verdict == "direct" {
-		t.Row("  Endpoints:", abridge(e.Endpoints, 8)+" (the "+e.Set+" set)")
-		t.Row("  Balancing:", e.Balancing.String())
-		if e.Choice != "" {
-			t.Row("  Choice:", e.Choice+" ("+e.ChoiceRule+")")
-		}
-		t.Row("  They see:", map[bool]string{true: "an address of this node", false: "the client's address, unless one is the client itself"}[e.Masquerade])
-	}
 }

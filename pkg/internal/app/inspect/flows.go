@@ -1,129 +1,89 @@
 package inspect
 
 import (
-	"net/netip"
+	"context"
+	"io"
 	"slices"
-	"strconv"
-	"strings"
+	"time"
 
-	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/flowlog"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Filter selects flows. A zero field selects all.
-type Filter struct {
-	// Service is "namespace/name".
-	Service  string
-	Address  netip.Prefix
-	Port     uint16
-	Protocol model.Protocol
-	Carrier  string
-}
-
-func (f Filter) admits(service string, protocol model.Protocol, ends ...netip.AddrPort) bool {
-	service, _, _ = strings.Cut(service, ":")
-	return (f.Service == "" || f.Service == service) && (f.Protocol == 0 || f.Protocol == protocol) &&
-		slices.ContainsFunc(ends, func(end netip.AddrPort) bool {
-			return (!f.Address.IsValid() || f.Address.Contains(end.Addr())) && (f.Port == 0 || f.Port == end.Port())
-		})
-}
-
-// Flows is the report of `sluice flows`.
-type Flows struct {
-	Flows []Flow `json:"flows"`
-}
-
-// Flow is one entry of the flow table.
-type Flow struct {
-	Service  string `json:"service"`
-	Protocol string `json:"protocol"`
-	Client   string `json:"client"`
-	Frontend string `json:"frontend"`
-	// Source is the client as the endpoint sees it.
-	Source   string `json:"source"`
-	Endpoint string `json:"endpoint"`
-	// Carrier is relay while the flow is in Go, and handoff, direct or remapped in the kernel.
-	Carrier     string  `json:"carrier"`
-	State       string  `json:"state"`
-	AgeSeconds  float64 `json:"ageSeconds"`
-	IdleSeconds float64 `json:"idleSeconds"`
-	BytesOut    uint64  `json:"bytesOut"`
-	BytesIn     uint64  `json:"bytesIn"`
-}
-
 // Flows reports the flows that the filter selects, oldest first.
-func (n *Node) Flows(filter Filter) (*Flows, error) {
-	if n.kernel == nil {
-		return nil, errNotSynced
+func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows, error) {
+	if err := n.canApply(filter); err != nil {
+		return nil, err
 	}
 	flows, err := n.kernel.Flows()
-	report := &Flows{Flows: []Flow{}}
+	flows = slices.DeleteFunc(flows, func(f datapath.Flow) bool {
+		return !filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Source, f.Endpoint) || !filter.AdmitsCarrier(string(f.Carrier))
+	})
+	parties := flowlog.NameParties(ctx, n.owners, flows, func(f *datapath.Flow) flowlog.Ends {
+		return flowlog.Ends{Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint}
+	})
+	found := &report.Flows{Flows: make([]report.Flow, 0, len(flows))}
 	for i := range flows {
-		f := &flows[i]
-		if filter.admits(f.Service, f.Protocol, f.Client, f.Frontend, f.Source, f.Endpoint) && (filter.Carrier == "" || filter.Carrier == string(f.Carrier)) {
-			report.Flows = append(report.Flows, Flow{
-				Service: f.Service, Protocol: f.Protocol.String(), Carrier: string(f.Carrier), State: f.State,
-				Client: addrText(f.Client), Frontend: addrText(f.Frontend), Source: addrText(f.Source), Endpoint: addrText(f.Endpoint),
+		if f := &flows[i]; filter.AdmitsNames(&parties[i]) {
+			found.Flows = append(found.Flows, report.Flow{
+				Parties: parties[i], Source: flowlog.AddrText(f.Source), Carrier: string(f.Carrier), State: f.State,
 				AgeSeconds: f.Age.Seconds(), IdleSeconds: f.Idle.Seconds(), BytesOut: f.BytesOut, BytesIn: f.BytesIn,
 			})
 		}
 	}
-	return report, err
+	return found, err
 }
 
-// OK implements Report.
-func (*Flows) OK() bool { return true }
-
-// WriteText implements Report.
-func (r *Flows) WriteText(t *Table) {
-	t.Row("SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "SEEN AS", "ENDPOINT", "CARRIER", "STATE", "AGE", "OUT", "IN")
-	for i := range r.Flows {
-		f := &r.Flows[i]
-		t.Row(orDash(f.Service), f.Protocol, f.Client, f.Frontend, orDash(f.Source), orDash(f.Endpoint), f.Carrier, f.State,
-			secondsText(f.AgeSeconds), strconv.FormatUint(f.BytesOut, 10), strconv.FormatUint(f.BytesIn, 10))
+func (n *Node) canApply(filter *report.Filter) error {
+	switch {
+	case n.kernel == nil:
+		return errNotSynced
+	case filter.Pod != "" && n.daemon == nil:
+		return n.errNoNames()
 	}
-}
-
-// Failures is the report of `sluice flows --failed`.
-type Failures struct {
-	Failures []Failure `json:"failures"`
-}
-
-// Failure is a recent refusal, drop or failed dial.
-type Failure struct {
-	Service     string  `json:"service"`
-	Protocol    string  `json:"protocol"`
-	Client      string  `json:"client"`
-	Frontend    string  `json:"frontend"`
-	Reason      string  `json:"reason"`
-	Description string  `json:"description"`
-	AgeSeconds  float64 `json:"ageSeconds"`
+	return nil
 }
 
 // Failures reports the latest failures that the filter selects, oldest first.
-func (n *Node) Failures(filter Filter) (*Failures, error) {
-	if n.kernel == nil {
-		return nil, errNotSynced
+func (n *Node) Failures(ctx context.Context, filter *report.Filter) (*report.Failures, error) {
+	if err := n.canApply(filter); err != nil {
+		return nil, err
 	}
 	failures, err := n.kernel.Failures()
-	report := &Failures{Failures: []Failure{}}
-	for _, f := range failures {
-		if filter.admits(f.Service, f.Protocol, f.Client, f.Frontend) {
-			report.Failures = append(report.Failures, Failure{
-				Service: f.Service, Protocol: f.Protocol.String(), Client: f.Client.String(), Frontend: f.Frontend.String(),
-				Reason: string(f.Reason), Description: f.Reason.Describe(), AgeSeconds: f.Age.Seconds(),
-			})
-		}
+	found := &report.Failures{Failures: []report.Failure{}}
+	for _, e := range flowlog.Describe(ctx, n.owners, filter, failures) {
+		found.Failures = append(found.Failures, report.Failure{
+			Parties: *e.Parties, Reason: e.Reason, Description: datapath.Reason(e.Reason).Describe(), Cause: e.Cause,
+			AgeSeconds: max(time.Since(e.Time), 0).Seconds(),
+		})
 	}
-	return report, err
+	return found, err
 }
 
-// OK implements Report.
-func (*Failures) OK() bool { return true }
-
-// WriteText implements Report.
-func (r *Failures) WriteText(t *Table) {
-	t.Row("AGO", "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "REASON")
-	for _, f := range r.Failures {
-		t.Row(secondsText(f.AgeSeconds), orDash(f.Service), f.Protocol, f.Client, f.Frontend, f.Reason+": "+f.Description)
+// Follow writes a line of JSON for each flow that ends or fails, until ctx ends.
+func (n *Node) Follow(ctx context.Context, filter *report.Filter, out io.Writer) error {
+	if err := n.canApply(filter); err != nil {
+		return err
 	}
+	follower := flowlog.Follower{PinDir: n.pinDir, Filter: filter, Owners: n.owners}
+	return follower.Run(ctx, flowlog.NewSink(out))
+}
+
+// LostFlows reports those that the filter selects. Only the daemon knows them.
+func (n *Node) LostFlows(ctx context.Context, filter *report.Filter) (*report.LostFlows, error) {
+	if n.daemon == nil {
+		return nil, n.silence
+	}
+	ctx, cancel := context.WithTimeout(ctx, daemonPatience)
+	defer cancel()
+	lost, err := admin.FetchLostFlows(ctx, n.stateDir)
+	found := &report.LostFlows{Total: n.daemon.Lost["flows"], Flows: []report.Parties{}}
+	for i, parties := range flowlog.NameParties(ctx, n.owners, lost, func(f *admin.LostFlow) flowlog.Ends { return flowlog.Ends(*f) }) {
+		if f := &lost[i]; filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Endpoint) && filter.AdmitsNames(&parties) {
+			found.Flows = append(found.Flows, parties)
+		}
+	}
+	return found, err
 }

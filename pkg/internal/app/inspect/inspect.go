@@ -1,20 +1,12 @@
 // Package inspect makes the reports of the operator's tools. They come from the
 // pinned maps, so they work without the daemon, which only adds detail.
-//
-// Each report's JSON form is a promise: fields may be added, but not changed.
 package inspect
 
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net/netip"
-	"strconv"
-	"strings"
-	"text/tabwriter"
 	"time"
-	"unicode"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/app/config"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
@@ -22,14 +14,6 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/store"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 )
-
-// Report is what a tool has found.
-type Report interface {
-	// WriteText writes it for people.
-	WriteText(w *Table)
-	// OK is false when a script should take it for bad news.
-	OK() bool
-}
 
 // Node is sluice's state in this network namespace.
 type Node struct {
@@ -74,40 +58,6 @@ func (n *Node) Close() {
 
 var errNotSynced = errors.New("the daemon has not written its first state yet (see `sluice status`)")
 
-// Table writes aligned rows.
-type Table struct{ out *tabwriter.Writer }
-
-// WriteText renders a report for people.
-func WriteText(w io.Writer, report Report) error {
-	table := &Table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)}
-	report.WriteText(table)
-	return table.out.Flush()
-}
-
-// Row writes one line. A cell cannot drive the terminal or break the table.
-func (t *Table) Row(cells ...string) {
-	for i, cell := range cells {
-		if strings.ContainsFunc(cell, func(r rune) bool { return !unicode.IsGraphic(r) }) {
-			cells[i] = strconv.QuoteToGraphic(cell)
-		}
-	}
-	_, _ = fmt.Fprintln(t.out, strings.Join(cells, "\t")) // Flush reports the error
-}
-
-func orDash(text string) string {
-	if text == "" {
-		return "-"
-	}
-	return text
-}
-
-func addrText(addr netip.AddrPort) string {
-	if !addr.IsValid() {
-		return ""
-	}
-	return addr.String()
-}
-
 func addrTexts(addrs []netip.AddrPort) []string {
 	texts := make([]string, len(addrs))
 	for i, addr := range addrs {
@@ -116,14 +66,5 @@ func addrTexts(addrs []netip.AddrPort) []string {
 	return texts
 }
 
-// abridge joins the first few items, and counts the rest.
-func abridge(items []string, most int) string {
-	if len(items) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(items[:most], ", "), len(items)-most)
-	}
-	return orDash(strings.Join(items, ", "))
-}
-
-func secondsText(seconds float64) string {
-	return time.Duration(seconds * float64(time.Second)).Round(100 * time.Millisecond).String()
-}
+// removeCommand removes the rules of a kube-proxy that has stopped.
+const removeCommand = "sluice remove-kube-proxy-rules"

@@ -1,69 +1,25 @@
 package inspect
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Services is the report of `sluice services`.
-type Services struct {
-	Ports []Port `json:"ports"`
-	// detailed gives each endpoint a line of its own.
-	detailed bool
-}
-
-// Port is one port of a Service in one family.
-type Port struct {
-	Service         string     `json:"service"`
-	Port            string     `json:"port"`
-	Protocol        string     `json:"protocol"`
-	Family          string     `json:"family"`
-	Lane            string     `json:"lane"`
-	LaneReason      string     `json:"laneReason"`
-	AffinitySeconds int        `json:"affinitySeconds"`
-	InternalPolicy  string     `json:"internalTrafficPolicy"`
-	ExternalPolicy  string     `json:"externalTrafficPolicy"`
-	Balancing       Balancing  `json:"balancing"`
-	Frontends       []Frontend `json:"frontends"`
-	Endpoints       []Endpoint `json:"endpoints"`
-}
-
-// Frontend is where a port answers. A NodePort has the unspecified address.
-type Frontend struct {
-	Kind    string `json:"kind"`
-	Address string `json:"address"`
-}
-
-// Endpoint is an endpoint of a port.
-type Endpoint struct {
-	Address string `json:"address"`
-	// Sets names the traffic policies whose new flows may go to it. Spare is for an endpoint that topology
-	// hints do not prefer, which gets flows only while all the preferred ones fail.
-	Sets []string `json:"sets"`
-	// State is ready, terminating or unready. Only the daemon knows it.
-	State  string `json:"state,omitempty"`
-	Weight uint16 `json:"weight"`
-	// OpenFlows counts those of this node.
-	OpenFlows int `json:"openFlows"`
-	// SlowStartSeconds is how long it has left to reach its full share.
-	SlowStartSeconds float64 `json:"slowStartSeconds,omitempty"`
-	// Avoided is true while new flows keep from it, because it has been failing.
-	Avoided bool `json:"avoided,omitempty"`
-}
-
-// Services reports on the Service "namespace/name", or on all when that is empty.
-func (n *Node) Services(ctx context.Context, service string) (*Services, error) {
+// Services reports on those that the query selects.
+func (n *Node) Services(ctx context.Context, query report.ServiceQuery) (*report.Services, error) {
 	if n.kernel == nil {
 		return nil, errNotSynced
+	}
+	if query.Pod != "" && n.daemon == nil {
+		return nil, n.errNoNames()
 	}
 	ports, err := n.kernel.Ports()
 	if err != nil {
@@ -76,46 +32,52 @@ func (n *Node) Services(ctx context.Context, service string) (*Services, error) 
 	open := countOpenFlows(flows)
 	known := map[model.PortID][]admin.Endpoint{}
 	if n.daemon != nil {
-		endpoints, _ := admin.FetchEndpoints(ctx, n.stateDir, service) // the maps say enough without
+		endpoints, _ := admin.FetchEndpoints(ctx, n.stateDir, query.Service) // the maps say enough without
 		for _, endpoint := range endpoints {
 			known[endpoint.Port] = append(known[endpoint.Port], endpoint)
 		}
 	}
-	report := &Services{Ports: []Port{}, detailed: service != ""}
+	found := &report.Services{Ports: []report.Port{}, Detailed: query.IsNarrow()}
 	for i := range ports {
-		if port := &ports[i]; service == "" || port.Key.Service.String() == service {
-			report.Ports = append(report.Ports, describePort(port, known[port.ID], open))
+		if !report.Selects(query.Service, ports[i].Key.Service.String()) {
+			continue
+		}
+		if port := describePort(&ports[i], known[ports[i].ID], open); query.Admits(&port) {
+			found.Ports = append(found.Ports, port)
 		}
 	}
-	if service != "" && len(report.Ports) == 0 {
-		return nil, fmt.Errorf("this node serves no Service %q", service)
+	if query.IsNarrow() && len(found.Ports) == 0 {
+		return nil, fmt.Errorf("this node serves no Service %s", query)
 	}
-	return report, nil
+	return found, nil
 }
 
-func describePort(port *datapath.Port, known []admin.Endpoint, open map[memberID]int) Port {
+func describePort(port *datapath.Port, known []admin.Endpoint, open map[memberID]int) report.Port {
 	policies := map[bool]string{false: model.ClusterSet.String(), true: model.LocalSet.String()}
-	p := Port{
+	p := report.Port{
 		Service: port.Key.Service.String(), Port: port.Key.Name, Protocol: port.Key.Protocol.String(), Family: port.Key.Family.String(),
 		Lane: port.Lane.String(), LaneReason: string(port.LaneReason), AffinitySeconds: int(port.Affinity.Seconds()),
 		InternalPolicy: policies[port.InternalLocal], ExternalPolicy: policies[port.ExternalLocal],
-		Balancing: describeBalancing(port.Balancing), Frontends: []Frontend{}, Endpoints: []Endpoint{},
+		Balancing: describeBalancing(port.Balancing), Frontends: []report.Frontend{}, Endpoints: []report.Endpoint{},
 	}
 	for _, frontend := range port.Frontends {
-		p.Frontends = append(p.Frontends, Frontend{frontend.Kind.String(), frontend.Addr.String()})
+		p.Frontends = append(p.Frontends, report.Frontend{Kind: frontend.Kind.String(), Address: frontend.Addr.String()})
 	}
-	states, addrs := map[netip.AddrPort]string{}, slices.Collect(maps.Keys(port.Members))
+	listed, addrs := map[netip.AddrPort]*admin.Endpoint{}, slices.Collect(maps.Keys(port.Members))
 	for _, endpoint := range known {
 		if addr, err := netip.ParseAddrPort(endpoint.Address); err == nil {
-			states[addr], addrs = stateOf(endpoint), append(addrs, addr)
+			listed[addr], addrs = &endpoint, append(addrs, addr)
 		}
 	}
 	slices.SortFunc(addrs, netip.AddrPort.Compare)
 	for _, addr := range slices.Compact(addrs) {
 		member := port.Members[addr]
-		endpoint := Endpoint{
-			Address: addr.String(), Sets: []string{}, State: states[addr], Weight: member.Weight,
-			OpenFlows: open[memberID{port.ID, addr}], SlowStartSeconds: member.Warming.Seconds(), Avoided: member.Avoided,
+		endpoint := report.Endpoint{
+			Address: addr.String(), Sets: []string{}, Weight: member.Weight,
+			OpenFlows: open[memberID{port.ID, addr}], SlowStartSeconds: member.Warming.Seconds(), Health: describeHealth(member.Health),
+		}
+		if known := listed[addr]; known != nil {
+			endpoint.State, endpoint.Owner = stateOf(known), known.Owner
 		}
 		for set, members := range [...][]netip.AddrPort{port.Cluster, port.Local, port.Spare} {
 			if _, in := slices.BinarySearchFunc(members, addr, netip.AddrPort.Compare); in {
@@ -127,7 +89,7 @@ func describePort(port *datapath.Port, known []admin.Endpoint, open map[memberID
 	return p
 }
 
-func stateOf(endpoint admin.Endpoint) string {
+func stateOf(endpoint *admin.Endpoint) string {
 	switch {
 	case endpoint.Ready:
 		return "ready"
@@ -137,57 +99,6 @@ func stateOf(endpoint admin.Endpoint) string {
 	return "unready"
 }
 
-// OK implements Report.
-func (*Services) OK() bool { return true }
-
-// WriteText implements Report.
-func (s *Services) WriteText(t *Table) {
-	if s.detailed {
-		for i := range s.Ports {
-			s.Ports[i].writeDetails(t)
-		}
-		return
-	}
-	t.Row("SERVICE", "PORT", "PROTOCOL", "FRONTENDS", "ENDPOINTS", "LANE")
-	for i := range s.Ports {
-		p := &s.Ports[i]
-		var frontends, usable []string
-		for _, frontend := range p.Frontends {
-			frontends = append(frontends, frontend.Address)
-		}
-		for _, endpoint := range p.Endpoints {
-			if len(endpoint.Sets) > 0 && endpoint.Sets[0] != model.SpareSet.String() {
-				usable = append(usable, endpoint.Address)
-			}
-		}
-		t.Row(p.Service, orDash(p.Port), p.Protocol, abridge(frontends, 2), abridge(usable, 2), p.Lane+" ("+p.LaneReason+")")
-	}
-}
-
-func (p *Port) writeDetails(t *Table) {
-	t.Row(fmt.Sprintf("%s port %s, %s over %s", p.Service, cmp.Or(p.Port, "(unnamed)"), p.Protocol, p.Family))
-	t.Row("  Lane:", p.Lane+" ("+p.LaneReason+")")
-	t.Row("  Traffic policy:", "internal "+p.InternalPolicy+", external "+p.ExternalPolicy)
-	t.Row("  Balancing:", p.Balancing.String())
-	if p.AffinitySeconds > 0 {
-		t.Row("  Affinity:", fmt.Sprintf("ClientIP, %d s", p.AffinitySeconds))
-	}
-	for _, frontend := range p.Frontends {
-		t.Row("  "+frontend.Kind+":", frontend.Address)
-	}
-	for _, endpoint := range p.Endpoints {
-		t.Row("  Endpoint:", endpoint.Address, endpoint.condition(), fmt.Sprint("weight ", endpoint.Weight),
-			fmt.Sprint(endpoint.OpenFlows, " open"), "used by: "+orDash(strings.Join(endpoint.Sets, ", ")))
-	}
-}
-
-func (e *Endpoint) condition() string {
-	words := []string{orDash(e.State)}
-	if e.SlowStartSeconds > 0 && len(e.Sets) > 0 {
-		words = append(words, "in slow start for "+secondsText(e.SlowStartSeconds))
-	}
-	if e.Avoided {
-		words = append(words, "avoided")
-	}
-	return strings.Join(words, ", ")
+func describeHealth(h datapath.Health) report.Health {
+	return report.Health{Failures: h.Failures, Cause: string(h.Cause), FailingSeconds: h.Since.Seconds(), Avoided: h.Avoided, AvoidedBy: h.AvoidedBy}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 // Status is the report of `sluice status`.
@@ -61,7 +62,7 @@ func (n *Node) Status() (*Status, error) {
 func (s *Status) OK() bool { return s.Healthy }
 
 // WriteText implements Report.
-func (s *Status) WriteText(t *Table) {
+func (s *Status) WriteText(t *report.Table) {
 	if s.Healthy {
 		t.Row("Health:", "ok")
 	}
@@ -75,7 +76,7 @@ func (s *Status) WriteText(t *Table) {
 		writeDaemon(t, s.Daemon)
 	}
 	t.Row("Relay lane:", s.relayLane())
-	t.Row("Links:", abridge(s.Links, 12))
+	t.Row("Links:", report.Abridge(s.Links, 12))
 	t.Row("Flows so far:", fmt.Sprintf("%d relayed, of which %d handed off; %d direct", s.Flows[datapath.InGo], s.Flows[datapath.HandedOff], s.Flows[datapath.Direct]))
 	for _, fill := range s.Maps {
 		t.Row("Table "+fill.Name+":", fmt.Sprintf("%d of %d", fill.Entries, fill.Capacity))
@@ -92,8 +93,8 @@ func (s *Status) relayLane() string {
 	return "closed"
 }
 
-func writeDaemon(t *Table, d *admin.Status) {
-	t.Row("Daemon:", fmt.Sprintf("%s node %s, version %s, pid %d, up %s, hook %s", d.Phase, d.Node, d.Version, d.PID, time.Since(d.Started).Round(time.Second), orDash(d.Hook)))
+func writeDaemon(t *report.Table, d *admin.Status) {
+	t.Row("Daemon:", fmt.Sprintf("%s node %s, version %s, pid %d, up %s, hook %s", d.Phase, d.Node, d.Version, d.PID, time.Since(d.Started).Round(time.Second), report.OrDash(d.Hook)))
 	t.Row("Source:", d.Sync.Source)
 	if !d.Sync.LastSync.IsZero() {
 		t.Row("Last sync:", fmt.Sprintf("%s ago: %d Services, %d endpoints", time.Since(d.Sync.LastSync).Round(time.Second), d.Sync.Services, d.Sync.Endpoints))

@@ -32,7 +32,7 @@ var grantEffects = map[source.Resource]string{
 	source.Services:     "changes to Services are not seen",
 	source.Slices:       "changes to endpoints are not seen",
 	source.Nodes:        "/healthz fails, and zone hints and the Node's addresses and annotation are not seen",
-	source.Pods:         "DNS cannot tell a pod's namespace, so it does not retry a name with the pod's search list",
+	source.Pods:         "DNS cannot tell a pod's namespace, so it does not retry a name with the pod's search list; and the tools cannot name clients",
 	source.ServiceCIDRs: "traffic to cluster IPs that no Service has is routed on, even in nftables mode",
 }
 

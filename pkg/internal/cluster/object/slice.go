@@ -1,6 +1,7 @@
 package object
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -41,6 +42,7 @@ type Endpoint struct {
 	// Runs is the node that the endpoint runs on, and ForNodes its node hints.
 	Runs, ForNodes              Place
 	Ready, Serving, Terminating bool
+	Owner                       *model.Owner
 }
 
 // Place says whether a field names this node.
@@ -70,7 +72,7 @@ func ReadSlice(slice *discoveryv1.EndpointSlice, nodeName string) *Slice {
 		Endpoints: make([]Endpoint, 0, len(slice.Endpoints)),
 	}
 	for i := range slice.Endpoints {
-		if endpoint, ok := readEndpoint(&slice.Endpoints[i], nodeName); ok && model.FamilyOf(endpoint.Addr) == family {
+		if endpoint, ok := readEndpoint(&slice.Endpoints[i], slice.Namespace, nodeName); ok && model.FamilyOf(endpoint.Addr) == family {
 			kept.Endpoints = append(kept.Endpoints, endpoint)
 		}
 	}
@@ -109,7 +111,7 @@ func readSlicePorts(ports []discoveryv1.EndpointPort) []SlicePort {
 	return kept
 }
 
-func readEndpoint(endpoint *discoveryv1.Endpoint, nodeName string) (Endpoint, bool) {
+func readEndpoint(endpoint *discoveryv1.Endpoint, namespace, nodeName string) (Endpoint, bool) {
 	if len(endpoint.Addresses) == 0 {
 		return Endpoint{}, false
 	}
@@ -120,9 +122,14 @@ func readEndpoint(endpoint *discoveryv1.Endpoint, nodeName string) (Endpoint, bo
 		Serving:     ptr.Deref(endpoint.Conditions.Serving, true),
 		Terminating: ptr.Deref(endpoint.Conditions.Terminating, false),
 	}
-	if name := ptr.Deref(endpoint.NodeName, ""); name != "" {
-		kept.Runs = placeOf(name == nodeName)
+	pod, node := "", ptr.Deref(endpoint.NodeName, "")
+	if node != "" {
+		kept.Runs = placeOf(node == nodeName)
 	}
+	if target := endpoint.TargetRef; target != nil && target.Kind == "Pod" {
+		pod = cmp.Or(target.Namespace, namespace) + "/" + target.Name
+	}
+	kept.Owner = model.NewOwner(pod, node)
 	if hints := endpoint.Hints; hints != nil {
 		for _, zone := range hints.ForZones {
 			kept.ForZones = append(kept.ForZones, unique.Make(zone.Name))

@@ -44,6 +44,7 @@ func (v *View) endpoints(key model.PortKey, from []*object.Slice) []model.Endpoi
 			InLocal:     c.Runs == object.Here && (c.isUsable() || !anyReadyHere && lastResort),
 			InSpare:     c.isUsable() && !preferred(c),
 			Weight:      c.weight,
+			Owner:       c.Owner,
 		}
 	}
 	return endpoints

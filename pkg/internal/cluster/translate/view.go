@@ -53,9 +53,7 @@ func NewView(settings *Settings, around Surroundings) *View {
 		ServiceRanges:      serviceRanges(around.ServiceCIDRs),
 		DropUnallocated:    settings.DropUnallocated,
 	}
-	if settings.DNS {
-		view.Node.DNSClients, view.Node.ServicesStale = dnsClients(around.Pods), around.ServicesStale
-	}
+	view.Node.DNSClients, view.Node.ServicesStale = dnsClients(around.Pods), around.ServicesStale
 	return view
 }
 

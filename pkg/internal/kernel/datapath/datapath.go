@@ -36,6 +36,8 @@ type Options struct {
 	UDPIdle  time.Duration
 	// Bypass lets lasting flows skip netfilter, where that changes nothing.
 	Bypass bool
+	// Meters keeps the figures of each Service port, also while no Tail is open.
+	Meters bool
 	Log    *slog.Logger
 }
 
@@ -117,6 +119,7 @@ func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
 		spec.Variables[bpf.CVarFlowSlots].Set(slots),
 		spec.Variables[bpf.CVarUdpIdle].Set(uint64(cmp.Or(options.UDPIdle, contract.DefaultUDPIdle))),
 		spec.Variables[bpf.CVarBypassEnabled].Set(options.Bypass),
+		spec.Variables[bpf.CVarMetersAlways].Set(options.Meters),
 		spec.Variables[bpf.CVarFirstNote].Set(firstNote(options.PinDir)),
 	)
 }
@@ -160,8 +163,9 @@ func (d *Datapath) slots() uint32 { return d.collection.Maps[bpf.CMapFlowRecords
 // Stats returns the kernel's counters. It reads no large map.
 func (d *Datapath) Stats() (Stats, error) {
 	stats, err := readCounters(d.collection.Maps[bpf.CMapCounters])
-	stats.Maps = d.Fill()
-	return stats, err
+	failing, failingErr := d.countFailing()
+	stats.Maps, stats.FailingEndpoints = d.Fill(), failing
+	return stats, errors.Join(err, failingErr)
 }
 
 // Fill says how full each table is, as of the last sweep or write.

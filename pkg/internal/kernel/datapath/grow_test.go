@@ -11,7 +11,9 @@ import (
 func (r *rig) expectGrown(want bool) {
 	r.t.Helper()
 	for name := range fullSizes {
-		if size := r.maps[name].MaxEntries(); (size >= middleSize) != want {
+		// Only Services with balancing annotations fill these.
+		unused := name == bpf.CMapBalancings || name == bpf.CMapPages || name == bpf.CMapLoads
+		if size := r.maps[name].MaxEntries(); (size >= middleSize) != (want && !unused) {
 			r.t.Errorf("map %s has room for %d", name, size)
 		}
 	}

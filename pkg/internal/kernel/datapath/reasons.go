@@ -6,8 +6,13 @@ import "github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf
 // lane. The values appear in metrics and in JSON output.
 type Reason string
 
-// NoLocalEndpoints is the one reason whose wording depends on the frontend.
-const NoLocalEndpoints Reason = "no-local-endpoints"
+// The reasons that the tools treat apart from the others.
+const (
+	NoLocalEndpoints Reason = "no-local-endpoints"
+	StandingBy       Reason = "standing-by"
+	// DialFailed is the one reason for a failure that does not end the flow.
+	DialFailed Reason = "dial-failed"
+)
 
 // effect is what became of the packet or flow.
 type effect uint8
@@ -17,6 +22,7 @@ const (
 	refused
 	dropped
 	diverted
+	discarded
 )
 
 type reasonInfo struct {
@@ -47,7 +53,13 @@ var reasons = map[bpf.CReason]reasonInfo{
 	bpf.CReasonREASON_TOO_MANY_HELD:      {"too-many-held", diverted, "the relay holds too many SYNs, of this client or of all"},
 	bpf.CReasonREASON_HOST_SOCKET:        {"host-socket", passed, "a socket of the node has the port"},
 	bpf.CReasonREASON_RELAY_FAILED:       {"relay-failed", passed, "every endpoint that the relay tried refused the connection"},
-	bpf.CReasonREASON_STANDING_BY:        {"standing-by", passed, "kube-proxy has rules on this node, so sluice stands by"},
+	bpf.CReasonREASON_STANDING_BY:        {StandingBy, passed, "kube-proxy has rules on this node, so sluice stands by"},
+	bpf.CReasonREASON_DIAL_FAILED:        {DialFailed, passed, "an endpoint failed one attempt, and the client was not told"},
+	bpf.CReasonREASON_ENDPOINT_FAILED:    {"endpoint-failed", passed, "the client got no service from the endpoint"},
+	bpf.CReasonREASON_RELAY_GAVE_UP:      {"relay-gave-up", passed, "the relay could not carry the flow (sluice_relay_failures_total says why)"},
+	bpf.CReasonREASON_NO_FLOW:            {"no-flow", discarded, "the packet is from or for the relay, and its flow has ended"},
+	bpf.CReasonREASON_STALE_SEGMENT:      {"stale-segment", discarded, "a socket of the relay sent the segment after the hand-off or the close"},
+	bpf.CReasonREASON_HIDDEN_REFUSAL:     {"hidden-refusal", discarded, "an endpoint refused, and the client's next SYN will go to another"},
 
 	// Only format 1 counted these. Its counts carry on, and so do their series in the metrics.
 	bpf.CReasonREASON_NO_SOURCE_PORT: {"no-source-port", dropped, "every source port towards the endpoint was in use"},

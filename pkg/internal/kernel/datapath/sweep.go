@@ -60,6 +60,9 @@ func (s *sweeper) sweep(ctx context.Context) error {
 	progress := &message.Call.Sweep
 	if s.sweeps%thoroughEvery == 0 {
 		progress.Thorough = 1
+		if err := s.dropOrphanedMeters(); err != nil {
+			s.log.Warn("cannot remove the meters of deleted Services", "error", err)
+		}
 	}
 	s.sweeps++
 	counts, err := s.beginLoadEra()

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
@@ -71,17 +72,7 @@ type Member struct {
 	Weight uint16
 	// Warming is how much of its slow start is left.
 	Warming time.Duration
-	// Avoided is true while all clients keep from it, because it has been failing.
-	Avoided bool
-}
-
-// Failure is a recent refusal or drop.
-type Failure struct {
-	Age              time.Duration
-	Protocol         model.Protocol
-	Client, Frontend netip.AddrPort
-	Service          string
-	Reason           Reason
+	Health  Health
 }
 
 // Explanation is what eBPF would do with a first packet.
@@ -101,6 +92,8 @@ type Explanation struct {
 	Affinity bool
 	// Choice is the endpoint that a flow would get now, if there is one. It may be a random one.
 	Choice netip.AddrPort
+	// Health has an entry for each endpoint of the port that is failing.
+	Health map[netip.AddrPort]Health
 }
 
 // Stats are the kernel's counters. They live as long as the pinned maps.
@@ -111,6 +104,12 @@ type Stats struct {
 	Bytes map[Carrier]uint64
 	// Refused and Dropped count packets by cause.
 	Refused, Dropped map[Reason]uint64
+	// Discarded counts the packets that sluice drops in the ordinary course of things, with no harm to any flow.
+	Discarded map[Reason]uint64
+	// FailedDials counts the attempts that endpoints have failed, and FailedFlows those of them that the client felt.
+	FailedDials, FailedFlows map[contract.Cause]uint64
+	// FailingEndpoints counts those that have failed several attempts in a row. Only a Datapath fills it in.
+	FailingEndpoints int
 	// Diverted counts flows of the relay lane that went direct, by cause.
 	Diverted map[Reason]uint64
 	// Retries counts the direct flows that moved on to another endpoint.

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
 
 // Chain names a chain of the node's firewall.
@@ -87,7 +89,7 @@ func (f *Firewall) addNftables() error {
 }
 
 func (f *Firewall) addLegacy() error {
-	tables, err := legacyTables()
+	tables, err := xtables.Tables()
 	if err != nil {
 		return err
 	}
@@ -99,11 +101,11 @@ func (f *Firewall) addLegacy() error {
 	return nil
 }
 
-func (f *Firewall) addLegacyTable(table legacyTable) (summary, error) {
-	return table.eachEntry(func(entry legacyEntry) {
-		f.add(table.chain(entry.chain), entry.traits(), table.seesTag(entry))
-		if entry.dropsForwarded() {
-			f.DropForwarded = append(f.DropForwarded, table.chain(entry.chain))
+func (f *Firewall) addLegacyTable(table xtables.Table) (xtables.Summary, error) {
+	return table.EachEntry(func(entry xtables.Entry) {
+		f.add(legacyChain(table, entry.Chain), legacyTraits(&entry), seesTag(table, &entry))
+		if dropsForwarded(&entry) {
+			f.DropForwarded = append(f.DropForwarded, legacyChain(table, entry.Chain))
 		}
 	})
 }

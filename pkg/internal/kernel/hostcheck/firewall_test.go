@@ -115,7 +115,7 @@ func TestKubeProxysChainCountsOnceItHasARule(t *testing.T) {
 		n.apply(program + " -t nat -A KUBE-SERVICES")
 		backend := strings.Replace(program, "6", "", 1)
 		for range 2 { // The second answer comes from the table's summary.
-			if found := inside(n, KubeProxyRules); len(found) != 1 || !strings.HasPrefix(found[0].Name, backend) {
+			if found := inside(n, KubeProxyRules); len(found) != 1 || !strings.HasPrefix(found[0], backend) {
 				t.Errorf("%s: a chain with a rule gave %v", program, found)
 			}
 		}

@@ -12,30 +12,22 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
-
-// Leftover is a part of kube-proxy's rules.
-type Leftover struct {
-	// Name says what was found and in which backend, since each has its own tool.
-	Name string
-	// Remove is the command that removes it.
-	Remove string
-}
 
 const (
 	// servicesChain is in the nat table in the iptables and ipvs modes. The
 	// kubelet has KUBE- chains too, but never this one.
-	servicesChain    = "KUBE-SERVICES"
-	kubeProxyTable   = "kube-proxy"
-	kubeProxyLink    = "kube-ipvs0"
-	kubeProxyCleanup = "kube-proxy --cleanup"
+	servicesChain  = "KUBE-SERVICES"
+	kubeProxyTable = "kube-proxy"
+	kubeProxyLink  = "kube-ipvs0"
 )
 
-// KubeProxyRules returns what is on the node of kube-proxy's rules, in any of its
+// KubeProxyRules names what is on the node of kube-proxy's rules, in any of its
 // modes. The empty chains that kube-proxy makes before its first sync do not
 // count. A call costs the same however many rules there are.
-func KubeProxyRules() ([]Leftover, error) {
-	var found []Leftover
+func KubeProxyRules() ([]string, error) {
+	var found []string
 	for _, family := range model.Families() {
 		chain := fmt.Sprintf("%s chain %s", family, servicesChain)
 		for _, place := range []struct {
@@ -49,13 +41,13 @@ func KubeProxyRules() ([]Leftover, error) {
 			if has, err := place.has(family); err != nil {
 				return nil, fmt.Errorf("look for kube-proxy's rules in %s: %w", place.backend, err)
 			} else if has {
-				found = append(found, Leftover{Name: place.backend + " " + place.name, Remove: kubeProxyCleanup})
+				found = append(found, place.backend+" "+place.name)
 			}
 		}
 	}
 	// That link holds every cluster IP, which would make them all the node's own.
 	if _, err := netlink.LinkByName(kubeProxyLink); err == nil {
-		found = append(found, Leftover{Name: "ipvs link " + kubeProxyLink, Remove: kubeProxyCleanup})
+		found = append(found, "ipvs link "+kubeProxyLink)
 	} else if !nlquery.IsGone(err) {
 		return nil, fmt.Errorf("look for link %s: %w", kubeProxyLink, err)
 	}
@@ -98,15 +90,15 @@ func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
 
 // servedNAT holds the summary of each family's nat table when it last had kube-proxy's rules.
 // A legacy table can only be read whole, and theirs runs to megabytes.
-var servedNAT = map[model.Family]*atomic.Pointer[summary]{model.IPv4: {}, model.IPv6: {}}
+var servedNAT = map[model.Family]*atomic.Pointer[xtables.Summary]{model.IPv4: {}, model.IPv6: {}}
 
 func hasLegacyServicesChain(family model.Family) (bool, error) {
-	nat := legacyTable{family, "nat"}
-	tables, err := legacyTables()
+	nat := xtables.Table{Family: family, Name: "nat"}
+	tables, err := xtables.Tables()
 	if err != nil || !slices.Contains(tables, nat) {
 		return false, err
 	}
-	version, err := nat.summary()
+	version, err := nat.Summary()
 	if err != nil {
 		return false, err
 	}
@@ -114,8 +106,8 @@ func hasLegacyServicesChain(family model.Family) (bool, error) {
 		return true, nil
 	}
 	entries := 0
-	version, err = nat.eachEntry(func(entry legacyEntry) {
-		if entry.chain == servicesChain {
+	version, err = nat.EachEntry(func(entry xtables.Entry) {
+		if entry.Chain == servicesChain {
 			entries++
 		}
 	})

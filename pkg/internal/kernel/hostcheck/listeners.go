@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -14,11 +15,10 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
 )
 
-// Listener is a socket of the node that takes new flows on a loopback address.
+// Listener is a socket of the node that takes new flows.
 type Listener struct {
 	Protocol model.Protocol
-	// Addr is a loopback or an unspecified address.
-	Addr netip.AddrPort
+	Addr     netip.AddrPort
 }
 
 // Holds reports whether the listener receives what is sent to the loopback address to.
@@ -32,6 +32,23 @@ func (l Listener) Holds(protocol model.Protocol, to netip.AddrPort) bool {
 // loopback traffic can reach. A dual-stack socket appears once for each family.
 // The kernel leaves connections out, so their number does not matter.
 func LoopbackListeners() ([]Listener, error) {
+	listeners, err := allListeners()
+	return slices.DeleteFunc(listeners, func(l Listener) bool { return !l.Addr.Addr().IsLoopback() && !l.Addr.Addr().IsUnspecified() }), err
+}
+
+// ListeningPorts returns the TCP ports that have a listener on any address.
+func ListeningPorts() (map[uint16]bool, error) {
+	listeners, err := allListeners()
+	ports := map[uint16]bool{}
+	for _, listener := range listeners {
+		if listener.Protocol == model.TCP {
+			ports[listener.Addr.Port()] = true
+		}
+	}
+	return ports, err
+}
+
+func allListeners() ([]Listener, error) {
 	var listeners []Listener
 	for _, family := range model.Families() {
 		for _, protocol := range [...]model.Protocol{model.TCP, model.UDP} {
@@ -75,9 +92,6 @@ func listenersOf(protocol model.Protocol, message []byte) []Listener {
 	addr := netip.AddrFrom4([4]byte(message[addrAt:]))
 	if message[0] == unix.AF_INET6 {
 		addr = netip.AddrFrom16([16]byte(message[addrAt:])).Unmap()
-	}
-	if !addr.IsLoopback() && !addr.IsUnspecified() {
-		return nil
 	}
 	listeners := []Listener{{protocol, netip.AddrPortFrom(addr, port)}}
 	if addr == netip.IPv6Unspecified() {

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
 
 const (
@@ -30,7 +32,7 @@ type socketWatch struct {
 
 	mu     sync.Mutex
 	nft    reading[uint32]
-	legacy map[legacyTable]reading[summary]
+	legacy map[xtables.Table]reading[xtables.Summary]
 	// disturbed holds the findings of the reading before the last, if a transaction ran during the last.
 	disturbed []Chain
 }
@@ -110,11 +112,11 @@ func (s *nftSocket) socketMatches() (matching []Chain, err error) {
 }
 
 func (w *socketWatch) updateLegacy() error {
-	tables, err := legacyTables()
+	tables, err := xtables.Tables()
 	if err != nil {
 		return err
 	}
-	readings := make(map[legacyTable]reading[summary], len(tables))
+	readings := make(map[xtables.Table]reading[xtables.Summary], len(tables))
 	for _, table := range tables {
 		if readings[table], err = w.reread(table, w.legacy[table]); err != nil {
 			return err
@@ -125,8 +127,8 @@ func (w *socketWatch) updateLegacy() error {
 }
 
 // reread returns last, unless it is time for a new reading of the table.
-func (w *socketWatch) reread(table legacyTable, last reading[summary]) (reading[summary], error) {
-	version, err := table.summary()
+func (w *socketWatch) reread(table xtables.Table, last reading[xtables.Summary]) (reading[xtables.Summary], error) {
+	version, err := table.Summary()
 	began := w.now()
 	trusted := version == last.version && began.Sub(last.began) < summaryLife
 	if err != nil || trusted || !last.rested(began) {
@@ -134,5 +136,5 @@ func (w *socketWatch) reread(table legacyTable, last reading[summary]) (reading[
 	}
 	var found Firewall
 	version, err = found.addLegacyTable(table)
-	return reading[summary]{version, sortedSet(found.Sockets), began, w.now()}, err
+	return reading[xtables.Summary]{version, sortedSet(found.Sockets), began, w.now()}, err
 }

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
 
 var iptablesPrograms = map[string]string{ // with the prefix of their chains' names
@@ -114,7 +116,7 @@ func TestLookingCreatesNoTable(t *testing.T) {
 	inside(n, watch.chains)
 	inside(n, ReadFirewall)
 	inside(n, KubeProxyRules)
-	if tables := inside(n, legacyTables); len(tables) != 1 {
+	if tables := inside(n, xtables.Tables); len(tables) != 1 {
 		t.Errorf("want only the raw table, got %v", tables)
 	}
 }
@@ -156,13 +158,13 @@ func TestOneRuleAmongThousandsIsFoundAndThenNotReadAgain(t *testing.T) {
 func TestALegacyRuleReplacedByOneOfItsSize(t *testing.T) {
 	n := newNode(t)
 	n.apply("iptables-legacy -A OUTPUT -m iprange --src-range 10.0.0.1-10.0.0.2")
-	filter := inside(n, legacyTables)[0]
-	before := inside(n, filter.summary)
+	filter := inside(n, xtables.Tables)[0]
+	before := inside(n, filter.Summary)
 	watch, clock := newWatch()
 	expectChains(t, "before", inside(n, watch.chains))
 
 	n.apply("iptables-legacy -R OUTPUT 1 -m owner --uid-owner 1 -m mark --mark 1")
-	if inside(n, filter.summary) != before {
+	if inside(n, filter.Summary) != before {
 		t.Fatal("the summary has changed, so this tests nothing")
 	}
 	clock.pass(summaryLife)

@@ -1,20 +1,23 @@
 package admin
 
 import (
+	"net/netip"
 	"sync"
 
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 // Catalog is a model.Plane that remembers the Services for the tools. It shares
 // the values with the other planes. The zero value is ready to use.
 type Catalog struct {
-	mu       sync.Mutex
-	services map[model.ServiceName]*model.Service
+	mu        sync.Mutex
+	services  map[model.ServiceName]*model.Service
+	node      string
+	pods      map[netip.Addr]model.DNSClient
+	addresses []netip.Addr
+	departed  departures
 }
-
-// SetNode implements model.Plane.
-func (*Catalog) SetNode(*model.Node) error { return nil }
 
 // Prune implements model.Plane.
 func (*Catalog) Prune() error { return nil }
@@ -27,6 +30,7 @@ func (c *Catalog) Apply(services []*model.Service) []model.Failure {
 		c.services = make(map[model.ServiceName]*model.Service, len(services))
 	}
 	for _, service := range services {
+		c.noteDepartures(c.services[service.Name], service)
 		if len(service.Ports) == 0 {
 			delete(c.services, service.Name)
 		} else {
@@ -46,16 +50,16 @@ func (c *Catalog) UID(name model.ServiceName) string {
 	return ""
 }
 
-// endpoints lists those of the named Service, or of all when name is empty.
+// endpoints lists those of the Services that report.Selects finds.
 func (c *Catalog) endpoints(name string) []Endpoint {
 	endpoints := []Endpoint{}
-	for _, service := range c.find(name) {
+	for _, service := range c.Find(name) {
 		for _, port := range service.Ports {
 			id := port.Key.ID()
 			for _, e := range port.Endpoints {
 				endpoints = append(endpoints, Endpoint{
 					Port: id, Address: e.Addr.String(),
-					Ready: e.Ready, Serving: e.Serving, Terminating: e.Terminating, OnNode: e.OnNode,
+					Ready: e.Ready, Serving: e.Serving, Terminating: e.Terminating, OnNode: e.OnNode, Owner: ownerOf(e.Owner),
 				})
 			}
 		}
@@ -63,12 +67,13 @@ func (c *Catalog) endpoints(name string) []Endpoint {
 	return endpoints
 }
 
-func (c *Catalog) find(name string) []*model.Service {
+// Find returns the Services that report.Selects finds.
+func (c *Catalog) Find(name string) []*model.Service {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var found []*model.Service
 	for _, service := range c.services {
-		if name == "" || service.Name.String() == name {
+		if name == "" || report.Selects(name, service.Name.String()) {
 			found = append(found, service)
 		}
 	}

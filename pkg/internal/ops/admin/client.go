@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
 )
 
@@ -28,8 +30,7 @@ func FetchStatus(ctx context.Context, stateDir string) (Status, error) {
 	return fetch[Status](ctx, stateDir, statusRoute)
 }
 
-// FetchEndpoints lists the endpoints of the Service "namespace/name", or of every
-// Service when that is empty.
+// FetchEndpoints lists the endpoints of the Services that report.Selects finds.
 func FetchEndpoints(ctx context.Context, stateDir, service string) ([]Endpoint, error) {
 	return fetch[[]Endpoint](ctx, stateDir, endpointsRoute+"?service="+url.QueryEscape(service))
 }
@@ -45,24 +46,47 @@ func FetchName(ctx context.Context, stateDir string, client netip.Addr, name str
 	return fetch[contract.NameExplanation](ctx, stateDir, nameRoute+"?"+query.Encode())
 }
 
-// fetch asks a second time, because a daemon that is replaced hangs up on what it
-// has accepted. Its successor is behind the same socket by then.
+// FetchPodAddresses returns those of "namespace/name", if that is a pod on this node.
+func FetchPodAddresses(ctx context.Context, stateDir, pod string) ([]netip.Addr, error) {
+	return fetch[[]netip.Addr](ctx, stateDir, podRoute+"?name="+url.QueryEscape(pod))
+}
+
+// FetchOwners returns one owner for each subject.
+func FetchOwners(ctx context.Context, stateDir string, subjects []Subject) ([]report.Owner, error) {
+	question, err := json.Marshal(subjects)
+	if err != nil {
+		return nil, err
+	}
+	return send[[]report.Owner](ctx, stateDir, http.MethodPost, ownersRoute, question)
+}
+
+// RemoveKubeProxyRules has the daemon take the node's new flows, and then remove the rules. It returns their names.
+func RemoveKubeProxyRules(ctx context.Context, stateDir string) ([]string, error) {
+	return sendOnce[[]string](ctx, stateDir, http.MethodPost, removalRoute, nil)
+}
+
 func fetch[T answer](ctx context.Context, stateDir, route string) (T, error) {
-	body, err := fetchOnce[T](ctx, stateDir, route)
+	return send[T](ctx, stateDir, http.MethodGet, route, nil)
+}
+
+// send asks a second time, because a daemon that is replaced hangs up on what it
+// has accepted. Its successor is behind the same socket by then.
+func send[T answer](ctx context.Context, stateDir, method, route string, question []byte) (T, error) {
+	body, err := sendOnce[T](ctx, stateDir, method, route, question)
 	if err == nil || ctx.Err() != nil {
 		return body, err
 	}
-	return fetchOnce[T](ctx, stateDir, route)
+	return sendOnce[T](ctx, stateDir, method, route, question)
 }
 
-func fetchOnce[T answer](ctx context.Context, stateDir, route string) (body T, err error) {
+func sendOnce[T answer](ctx context.Context, stateDir, method, route string, question []byte) (body T, err error) {
 	transport := &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return rootsock.Dial(ctx, "unix", filepath.Join(stateDir, socketFile))
 		},
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://sluice"+route, nil)
+	request, err := http.NewRequestWithContext(ctx, method, "http://sluice"+route, bytes.NewReader(question))
 	if err != nil {
 		return body, err
 	}

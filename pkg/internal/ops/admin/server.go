@@ -1,5 +1,5 @@
-// Package admin is the control socket: read-only HTTP on a unix socket in the
-// state directory, through which the tools ask the daemon. Only root can use it.
+// Package admin is the control socket: HTTP on a unix socket in the state directory,
+// through which the tools ask the daemon. Only root can use it.
 package admin
 
 import (
@@ -14,12 +14,12 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"time"
 
 	"golang.org/x/net/netutil"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/httpd"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
 )
 
@@ -29,12 +29,14 @@ const (
 	endpointsRoute = "/v1/endpoints"
 	lostRoute      = "/v1/lost-flows"
 	nameRoute      = "/v1/name"
+	ownersRoute    = "/v1/owners"
+	podRoute       = "/v1/pod-addresses"
+	// removalRoute is the only one that changes anything.
+	removalRoute = "/v1/remove-kube-proxy-rules"
 
-	maxClients     = 16
-	maxHeaderBytes = 8 << 10
-	readTimeout    = 5 * time.Second
-	// writeTimeout allows for listing 250,000 endpoints on a busy node.
-	writeTimeout = 30 * time.Second
+	maxClients = 16
+	// maxBodyBytes allows for a question about both ends of 250,000 flows.
+	maxBodyBytes = 64 << 20
 )
 
 // Server answers the tools.
@@ -62,6 +64,8 @@ type Sources struct {
 	Lost        func() []LostFlow
 	Catalog     *Catalog
 	ExplainName func(ctx context.Context, client netip.Addr, name string, qtype uint16) (contract.NameExplanation, error)
+	// RemoveKubeProxyRules returns the names of what it has removed.
+	RemoveKubeProxyRules func(context.Context) ([]string, error)
 }
 
 // Serve starts to answer.
@@ -77,17 +81,22 @@ func Serve(listener rootsock.Listener, sources Sources, log *slog.Logger) *Serve
 		reply(w, sources.Lost())
 	})
 	routes.HandleFunc("GET "+nameRoute, sources.serveName)
-	server := &http.Server{
-		Handler:           routes,
-		ReadHeaderTimeout: readTimeout,
-		ReadTimeout:       readTimeout,
-		WriteTimeout:      writeTimeout,
-		MaxHeaderBytes:    maxHeaderBytes,
-		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelDebug),
-	}
+	routes.HandleFunc("GET "+podRoute, func(w http.ResponseWriter, r *http.Request) {
+		reply(w, sources.Catalog.podAddresses(r.FormValue("name")))
+	})
+	routes.HandleFunc("POST "+ownersRoute, func(w http.ResponseWriter, r *http.Request) {
+		var subjects []Subject
+		err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxBodyBytes)).Decode(&subjects)
+		replyUnless(err, w, sources.Catalog.Owners(r.Context(), subjects))
+	})
+	routes.HandleFunc("POST "+removalRoute, func(w http.ResponseWriter, r *http.Request) {
+		removed, err := sources.RemoveKubeProxyRules(r.Context())
+		replyUnless(err, w, removed)
+	})
+	server := httpd.NewServer(routes, log)
 	go func() {
 		if err := server.Serve(netutil.LimitListener(listener, maxClients)); !errors.Is(err, http.ErrServerClosed) {
-			log.Error("The control socket has stopped", "err", err)
+			log.Error("the control socket has stopped", "error", err)
 		}
 	}()
 	return &Server{listener: listener, http: server}
@@ -101,15 +110,19 @@ func (s Sources) serveName(w http.ResponseWriter, r *http.Request) {
 	if err == nil {
 		found, err = s.ExplainName(r.Context(), client, r.FormValue("name"), uint16(qtype))
 	}
+	replyUnless(err, w, found)
+}
+
+func replyUnless[T answer](err error, w http.ResponseWriter, body T) {
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusUnprocessableEntity)
 		return
 	}
-	reply(w, found)
+	reply(w, body)
 }
 
 type answer interface {
-	Status | []Endpoint | []LostFlow | contract.NameExplanation
+	Status | []Endpoint | []LostFlow | contract.NameExplanation | []report.Owner | []netip.Addr | []string
 }
 
 func reply[T answer](w http.ResponseWriter, body T) {

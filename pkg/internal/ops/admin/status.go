@@ -7,6 +7,7 @@ import (
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/controller"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 // Phase is what a daemon is doing.
@@ -85,6 +86,7 @@ type Endpoint struct {
 	Serving     bool   `json:"serving"`
 	Terminating bool   `json:"terminating"`
 	OnNode      bool   `json:"onNode"`
+	report.Owner
 }
 
 // LostFlow is a flow that this start could not carry over.

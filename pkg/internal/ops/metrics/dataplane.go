@@ -14,6 +14,10 @@ import (
 type Traffic struct {
 	Kernel datapath.Stats
 	Relay  contract.Stats
+	// Services is empty without --metrics-per-service.
+	Services map[model.ServiceName]*datapath.Meter
+	// LostEvents counts those that --flow-log could not write.
+	LostEvents uint64
 }
 
 // DataPlane exports the figures of the kernel and the relay. read returns false
@@ -46,6 +50,16 @@ func kernelMetrics() []metric[Traffic] {
 			func(t Traffic) map[datapath.Reason]uint64 { return t.Kernel.Refused }),
 		keyed(counter, "sluice_dropped_packets_total", "Packets dropped in silence.", "reason",
 			func(t Traffic) map[datapath.Reason]uint64 { return t.Kernel.Dropped }),
+		keyed(counter, "sluice_discarded_packets_total", "Packets that sluice drops in the ordinary course of things.", "reason",
+			func(t Traffic) map[datapath.Reason]uint64 { return t.Kernel.Discarded }),
+		keyed(counter, "sluice_failed_dials_total", "Attempts that an endpoint failed, also those that a retry hid.", "cause",
+			func(t Traffic) map[contract.Cause]uint64 { return t.Kernel.FailedDials }),
+		keyed(counter, "sluice_failed_flows_total", "Flows whose client got no service from any endpoint.", "cause",
+			func(t Traffic) map[contract.Cause]uint64 { return t.Kernel.FailedFlows }),
+		single(gauge, "sluice_failing_endpoints", "Endpoints that have failed their last three attempts or more.",
+			func(t Traffic) int { return t.Kernel.FailingEndpoints }),
+		single(counter, "sluice_flow_log_lost_events_total", "Events that the flow log could not keep up with, or could not write.",
+			func(t Traffic) uint64 { return t.LostEvents }),
 		keyed(counter, "sluice_diverted_flows_total", "Flows of the relay lane that went direct.", "reason",
 			func(t Traffic) map[datapath.Reason]uint64 { return t.Kernel.Diverted }),
 		labelled(counter, "sluice_dial_retries_total", "Connections that moved on to another endpoint.", []string{"lane"}, func(t Traffic, emit emit) {

@@ -106,27 +106,6 @@ func localhostMetrics() []metric[Traffic] {
 	}
 }
 
-// serviceMetrics have samples only when the relay was told to count each Service.
-func serviceMetrics() []metric[Traffic] {
-	total := func(name, help string, value func(contract.ServiceTraffic) uint64) metric[Traffic] {
-		return labelled(counter, name, help, []string{"namespace", "service"}, func(t Traffic, emit emit) {
-			for service, traffic := range t.Relay.Services {
-				emit(float64(value(traffic)), service.Namespace, service.Name)
-			}
-		})
-	}
-	return []metric[Traffic]{
-		total("sluice_service_flows_total", "A Service's flows that the relay took.",
-			func(s contract.ServiceTraffic) uint64 { return s.Flows }),
-		total("sluice_service_bytes_total", "A Service's payload that the relay copied, both ways.",
-			func(s contract.ServiceTraffic) uint64 { return s.BytesOut + s.BytesIn }),
-		total("sluice_service_dial_retries_total", "A Service's relayed connections that moved on to another endpoint.",
-			func(s contract.ServiceTraffic) uint64 { return s.DialRetries }),
-		total("sluice_service_failures_total", "A Service's relayed flows that failed.",
-			func(s contract.ServiceTraffic) uint64 { return s.Failures }),
-	}
-}
-
 func byProtocol[N number](kind prometheus.ValueType, name, help string, value func(contract.Traffic) N) metric[Traffic] {
 	return labelled(kind, name, help, []string{"protocol"}, func(t Traffic, emit emit) {
 		for protocol, traffic := range protocols(t.Relay) {

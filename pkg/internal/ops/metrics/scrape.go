@@ -78,13 +78,21 @@ func durations[S any](name, help string, read func(S) (bounds []time.Duration, c
 	desc := prometheus.NewDesc(name, help, nil, nil)
 	return metric[S]{desc, func(figures S, out chan<- prometheus.Metric) {
 		bounds, counts, sum := read(figures)
-		buckets, total := map[float64]uint64{}, uint64(0)
-		for i, bound := range bounds {
-			total += counts[i]
-			buckets[bound.Seconds()] = total
-		}
-		out <- prometheus.MustNewConstHistogram(desc, total+counts[len(bounds)], sum.Seconds(), buckets)
+		out <- histogram(desc, bounds, counts, sum)
 	}}
+}
+
+func histogram(desc *prometheus.Desc, bounds []time.Duration, counts []uint64, sum time.Duration, labels ...string) prometheus.Metric {
+	buckets, total := map[float64]uint64{}, uint64(0)
+	for i, bound := range bounds {
+		total += counts[i]
+		buckets[bound.Seconds()] = total
+	}
+	sample, err := prometheus.NewConstHistogram(desc, total+counts[len(bounds)], sum.Seconds(), buckets, labels...)
+	if err != nil {
+		return prometheus.NewInvalidMetric(desc, err)
+	}
+	return sample
 }
 
 func oneIf(condition bool) int {

@@ -67,7 +67,8 @@ type CCall struct {
 	UnderWay      bool
 	AnswersOthers bool
 	Everyone      bool
-	Unused        [5]uint8
+	Cause         uint8
+	Unused        [4]uint8
 	_             [4]byte
 }
 
@@ -90,6 +91,18 @@ const (
 	CCarrierCARRIER_DIRECT   CCarrier = 2
 	CCarrierCARRIER_REMAPPED CCarrier = 3
 	CCarrierCARRIERS         CCarrier = 4
+)
+
+type CCause uint32
+
+const (
+	CCauseCAUSE_NONE        CCause = 0
+	CCauseCAUSE_REFUSED     CCause = 1
+	CCauseCAUSE_TIMED_OUT   CCause = 2
+	CCauseCAUSE_UNREACHABLE CCause = 3
+	CCauseCAUSE_RESET       CCause = 4
+	CCauseCAUSE_BLOCKED     CCause = 5
+	CCauseCAUSES            CCause = 8
 )
 
 type CCell struct {
@@ -118,9 +131,11 @@ type CCounters struct {
 	_                 structs.HostLayout
 	Flows             [4]uint64
 	Bytes             [4]uint64
-	Reasons           [32]uint64
+	Reasons           [64]uint64
 	Retries           uint64
 	DnsHits           uint64
+	DialFailures      [8]uint64
+	FailedFlows       [8]uint64
 	LocalhostRefusals [6]uint64
 }
 
@@ -209,6 +224,16 @@ type CDoubtKey struct {
 	Client CAddress
 }
 
+type CEnding uint32
+
+const (
+	CEndingENDING_NONE           CEnding = 0
+	CEndingENDING_CLOSED         CEnding = 1
+	CEndingENDING_CLIENT_RESET   CEnding = 2
+	CEndingENDING_ENDPOINT_RESET CEnding = 3
+	CEndingENDING_EXPIRED        CEnding = 4
+)
+
 type CEndpoint struct {
 	_       structs.HostLayout
 	Address CAddress
@@ -243,15 +268,6 @@ const (
 	CEventKindEVENT_TAKEN   CEventKind = 3
 	CEventKindEVENT_RESCUE  CEventKind = 4
 )
-
-type CFailure struct {
-	_      structs.HostLayout
-	Tuple  CTuple
-	PortId uint64
-	Time   uint64
-	Reason uint32
-	Unused uint32
-}
 
 type CFirstFragment struct {
 	_     structs.HostLayout
@@ -317,7 +333,7 @@ type CFlowEntry struct {
 		_   structs.HostLayout
 		Val uint32
 	}
-	Unused uint32
+	LogState uint32
 }
 
 type CFlowState uint32
@@ -360,6 +376,15 @@ type CFrontendKey struct {
 	Protocol uint16
 }
 
+type CFrontendKind uint32
+
+const (
+	CFrontendKindKIND_CLUSTER_IP    CFrontendKind = 0
+	CFrontendKindKIND_NODE_PORT     CFrontendKind = 1
+	CFrontendKindKIND_LOAD_BALANCER CFrontendKind = 2
+	CFrontendKindKIND_EXTERNAL_IP   CFrontendKind = 3
+)
+
 type CHalf struct {
 	_     structs.HostLayout
 	Seen  uint64
@@ -367,6 +392,13 @@ type CHalf struct {
 	Peer  CStream
 	Relay CStream
 }
+
+type CHandshakeBuckets uint32
+
+const (
+	CHandshakeBucketsFIRST_BOUND_US    CHandshakeBuckets = 64
+	CHandshakeBucketsHANDSHAKE_BUCKETS CHandshakeBuckets = 18
+)
 
 type CHomeSlots uint32
 
@@ -453,7 +485,7 @@ type CMember struct {
 	Doubted      bool
 	Spare        bool
 	Weight       uint16
-	Unused       [4]uint8
+	HandshakeUs  uint32
 	Number       uint32
 	InSet        [2]bool
 	KeepsFlows   bool
@@ -472,6 +504,19 @@ type CMessage struct {
 	Padding [16]uint8
 	Call    CCall
 	Flow    CFlow
+}
+
+type CMeter struct {
+	_            structs.HostLayout
+	Flows        uint64
+	Payload      uint64
+	Retries      uint64
+	FailedFlows  uint64
+	Refusals     uint64
+	Drops        uint64
+	DialFailures [8]uint64
+	Handshakes   [18]uint64
+	HandshakesUs uint64
 }
 
 type COperation uint32
@@ -495,6 +540,7 @@ const (
 	COperationOP_DRAW     COperation = 15
 	COperationOP_HOLD     COperation = 16
 	COperationOP_GIVE_UP  COperation = 17
+	COperationOP_REPORT   COperation = 18
 )
 
 type COutcome uint32
@@ -583,7 +629,13 @@ const (
 	CReasonREASON_BUSY               CReason = 24
 	CReasonREASON_RELAY_BEHIND       CReason = 25
 	CReasonREASON_NEEDS_RELAY        CReason = 26
-	CReasonMOST_REASONS              CReason = 32
+	CReasonREASON_DIAL_FAILED        CReason = 27
+	CReasonREASON_ENDPOINT_FAILED    CReason = 28
+	CReasonREASON_RELAY_GAVE_UP      CReason = 29
+	CReasonREASON_NO_FLOW            CReason = 30
+	CReasonREASON_STALE_SEGMENT      CReason = 31
+	CReasonREASON_HIDDEN_REFUSAL     CReason = 32
+	CReasonMOST_REASONS              CReason = 64
 )
 
 type CRecent struct {
@@ -606,6 +658,24 @@ const (
 	CRelaySocketSOCKET_ENDPOINTS      CRelaySocket = 4
 	CRelaySocketSOCKETS_PER_FAMILY    CRelaySocket = 5
 )
+
+type CReport struct {
+	_           structs.HostLayout
+	Tuple       CTuple
+	PortId      uint64
+	Time        uint64
+	Reason      uint32
+	Sequence    uint32
+	Endpoint    CEndpoint
+	Cause       uint8
+	Ending      uint8
+	Carrier     uint8
+	Unused      uint8
+	Duration    uint64
+	Bytes       [2]uint64
+	HandshakeUs uint32
+	UnusedToo   uint32
+}
 
 type CRing struct {
 	_       structs.HostLayout
@@ -681,6 +751,15 @@ const (
 	CStatusSTATUS_INVALID     CStatus = 6
 )
 
+type CStreak struct {
+	_          structs.HostLayout
+	First      uint64
+	Last       uint64
+	AnsweredAt uint64
+	Count      uint32
+	Cause      uint32
+}
+
 type CStream struct {
 	_         structs.HostLayout
 	Isn       uint32
@@ -731,6 +810,7 @@ const (
 type CTallies struct {
 	_        structs.HostLayout
 	Failures uint32
+	Endings  uint32
 }
 
 type CTarget struct {
@@ -781,6 +861,7 @@ const (
 	CMapDnsLeases          = "dns_leases"
 	CMapDnsWorkspaces      = "dns_workspaces"
 	CMapDoubts             = "doubts"
+	CMapEndings            = "endings"
 	CMapFailures           = "failures"
 	CMapFlowFilter         = "flow_filter"
 	CMapFlowHomes          = "flow_homes"
@@ -797,9 +878,11 @@ const (
 	CMapLinks              = "links"
 	CMapLoads              = "loads"
 	CMapLoadsHolder        = "loads_holder"
+	CMapLogged             = "logged"
 	CMapLoosenings         = "loosenings"
 	CMapMembers            = "members"
 	CMapMembersHolder      = "members_holder"
+	CMapMeters             = "meters"
 	CMapPages              = "pages"
 	CMapPagesHolder        = "pages_holder"
 	CMapPins               = "pins"
@@ -813,7 +896,9 @@ const (
 	CMapServices           = "services"
 	CMapServicesHolder     = "services_holder"
 	CMapSettings           = "settings"
+	CMapStreaks            = "streaks"
 	CMapTallies            = "tallies"
+	CMapWatchedUntil       = "watched_until"
 	CProgSluiceControl     = "sluice_control"
 	CProgSluiceEgress      = "sluice_egress"
 	CProgSluiceIngress     = "sluice_ingress"
@@ -823,6 +908,7 @@ const (
 	CVarBypassEnabled      = "bypass_enabled"
 	CVarFirstNote          = "first_note"
 	CVarFlowSlots          = "flow_slots"
+	CVarMetersAlways       = "meters_always"
 	CVarRecentRings        = "recent_rings"
 	CVarSharedTypes        = "shared_types"
 	CVarUdpIdle            = "udp_idle"
@@ -894,6 +980,7 @@ type CMapSpecs struct {
 	DnsLeases        *ebpf.MapSpec `ebpf:"dns_leases"`
 	DnsWorkspaces    *ebpf.MapSpec `ebpf:"dns_workspaces"`
 	Doubts           *ebpf.MapSpec `ebpf:"doubts"`
+	Endings          *ebpf.MapSpec `ebpf:"endings"`
 	Failures         *ebpf.MapSpec `ebpf:"failures"`
 	FlowFilter       *ebpf.MapSpec `ebpf:"flow_filter"`
 	FlowHomes        *ebpf.MapSpec `ebpf:"flow_homes"`
@@ -910,9 +997,11 @@ type CMapSpecs struct {
 	Links            *ebpf.MapSpec `ebpf:"links"`
 	Loads            *ebpf.MapSpec `ebpf:"loads"`
 	LoadsHolder      *ebpf.MapSpec `ebpf:"loads_holder"`
+	Logged           *ebpf.MapSpec `ebpf:"logged"`
 	Loosenings       *ebpf.MapSpec `ebpf:"loosenings"`
 	Members          *ebpf.MapSpec `ebpf:"members"`
 	MembersHolder    *ebpf.MapSpec `ebpf:"members_holder"`
+	Meters           *ebpf.MapSpec `ebpf:"meters"`
 	Pages            *ebpf.MapSpec `ebpf:"pages"`
 	PagesHolder      *ebpf.MapSpec `ebpf:"pages_holder"`
 	Pins             *ebpf.MapSpec `ebpf:"pins"`
@@ -926,7 +1015,9 @@ type CMapSpecs struct {
 	Services         *ebpf.MapSpec `ebpf:"services"`
 	ServicesHolder   *ebpf.MapSpec `ebpf:"services_holder"`
 	Settings         *ebpf.MapSpec `ebpf:"settings"`
+	Streaks          *ebpf.MapSpec `ebpf:"streaks"`
 	Tallies          *ebpf.MapSpec `ebpf:"tallies"`
+	WatchedUntil     *ebpf.MapSpec `ebpf:"watched_until"`
 }
 
 // CVariableSpecs contains global variables before they are loaded into the kernel.
@@ -936,6 +1027,7 @@ type CVariableSpecs struct {
 	BypassEnabled *ebpf.VariableSpec `ebpf:"bypass_enabled"`
 	FirstNote     *ebpf.VariableSpec `ebpf:"first_note"`
 	FlowSlots     *ebpf.VariableSpec `ebpf:"flow_slots"`
+	MetersAlways  *ebpf.VariableSpec `ebpf:"meters_always"`
 	RecentRings   *ebpf.VariableSpec `ebpf:"recent_rings"`
 	SharedTypes   *ebpf.VariableSpec `ebpf:"shared_types"`
 	UdpIdle       *ebpf.VariableSpec `ebpf:"udp_idle"`
@@ -973,6 +1065,7 @@ type CMaps struct {
 	DnsLeases        *ebpf.Map `ebpf:"dns_leases"`
 	DnsWorkspaces    *ebpf.Map `ebpf:"dns_workspaces"`
 	Doubts           *ebpf.Map `ebpf:"doubts"`
+	Endings          *ebpf.Map `ebpf:"endings"`
 	Failures         *ebpf.Map `ebpf:"failures"`
 	FlowFilter       *ebpf.Map `ebpf:"flow_filter"`
 	FlowHomes        *ebpf.Map `ebpf:"flow_homes"`
@@ -989,9 +1082,11 @@ type CMaps struct {
 	Links            *ebpf.Map `ebpf:"links"`
 	Loads            *ebpf.Map `ebpf:"loads"`
 	LoadsHolder      *ebpf.Map `ebpf:"loads_holder"`
+	Logged           *ebpf.Map `ebpf:"logged"`
 	Loosenings       *ebpf.Map `ebpf:"loosenings"`
 	Members          *ebpf.Map `ebpf:"members"`
 	MembersHolder    *ebpf.Map `ebpf:"members_holder"`
+	Meters           *ebpf.Map `ebpf:"meters"`
 	Pages            *ebpf.Map `ebpf:"pages"`
 	PagesHolder      *ebpf.Map `ebpf:"pages_holder"`
 	Pins             *ebpf.Map `ebpf:"pins"`
@@ -1005,7 +1100,9 @@ type CMaps struct {
 	Services         *ebpf.Map `ebpf:"services"`
 	ServicesHolder   *ebpf.Map `ebpf:"services_holder"`
 	Settings         *ebpf.Map `ebpf:"settings"`
+	Streaks          *ebpf.Map `ebpf:"streaks"`
 	Tallies          *ebpf.Map `ebpf:"tallies"`
+	WatchedUntil     *ebpf.Map `ebpf:"watched_until"`
 }
 
 func (m *CMaps) Close() error {
@@ -1022,6 +1119,7 @@ func (m *CMaps) Close() error {
 		m.DnsLeases,
 		m.DnsWorkspaces,
 		m.Doubts,
+		m.Endings,
 		m.Failures,
 		m.FlowFilter,
 		m.FlowHomes,
@@ -1038,9 +1136,11 @@ func (m *CMaps) Close() error {
 		m.Links,
 		m.Loads,
 		m.LoadsHolder,
+		m.Logged,
 		m.Loosenings,
 		m.Members,
 		m.MembersHolder,
+		m.Meters,
 		m.Pages,
 		m.PagesHolder,
 		m.Pins,
@@ -1054,7 +1154,9 @@ func (m *CMaps) Close() error {
 		m.Services,
 		m.ServicesHolder,
 		m.Settings,
+		m.Streaks,
 		m.Tallies,
+		m.WatchedUntil,
 	)
 }
 
@@ -1065,6 +1167,7 @@ type CVariables struct {
 	BypassEnabled *ebpf.Variable `ebpf:"bypass_enabled"`
 	FirstNote     *ebpf.Variable `ebpf:"first_note"`
 	FlowSlots     *ebpf.Variable `ebpf:"flow_slots"`
+	MetersAlways  *ebpf.Variable `ebpf:"meters_always"`
 	RecentRings   *ebpf.Variable `ebpf:"recent_rings"`
 	SharedTypes   *ebpf.Variable `ebpf:"shared_types"`
 	UdpIdle       *ebpf.Variable `ebpf:"udp_idle"`

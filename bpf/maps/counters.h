@@ -1,0 +1,105 @@
+// The node's counters, and the reasons that they count.
+#pragma once
+
+#include "define.h"
+
+// Who moves a flow's packets. The last is only format 1's, whose counters carry on.
+enum carrier { CARRIER_RELAY, CARRIER_HANDOFF, CARRIER_DIRECT, CARRIER_REMAPPED, CARRIERS };
+
+// Those that nothing here counts are format 1's.
+enum reason {
+	REASON_NONE,
+	// Refused.
+	REASON_NO_ENDPOINTS,
+	REASON_NO_SUCH_PORT,
+	REASON_ENDPOINT_GONE,
+	// Dropped.
+	REASON_SOURCE_RANGE,
+	REASON_NO_LOCAL_ENDPOINTS,
+	REASON_UNALLOCATED,
+	REASON_TABLE_FULL,
+	REASON_NO_SOURCE_PORT,
+	// Sent direct although the lane is the relay.
+	REASON_RELAY_CLOSED,
+	REASON_EGRESS_POLICY,
+	REASON_REVERSE_PATH,
+	REASON_RELAY_SILENT,
+	REASON_STALE_NAT,
+	// Left to a socket of the node, or to another proxy.
+	REASON_HOST_SOCKET,
+	REASON_STANDING_BY,
+	// Reset by the relay, which had reached no endpoint.
+	REASON_RELAY_FAILED,
+	// Sent direct although the lane is the relay.
+	REASON_NO_RECORD,
+	REASON_END_TO_END,
+	REASON_LINK,
+	REASON_SOCKET,
+	REASON_FRAGMENTED,
+	REASON_TOO_MANY_HELD,
+	// Dropped, because the kernel could not edit the packet.
+	REASON_NO_MEMORY,
+	// Sent direct although the lane is the relay.
+	REASON_BUSY,
+	REASON_RELAY_BEHIND,
+	// Refused, because only the relay can send a PROXY header.
+	REASON_NEEDS_RELAY,
+	// An endpoint failed one attempt, and another followed.
+	REASON_DIAL_FAILED,
+	// An endpoint failed the flow, and the client knows.
+	REASON_ENDPOINT_FAILED,
+	// The relay had to reset a connection, or to drop a datagram.
+	REASON_RELAY_GAVE_UP,
+	// Discarded in the ordinary course of things, with no harm to any flow.
+	REASON_NO_FLOW,
+	REASON_STALE_SEGMENT,
+	REASON_HIDDEN_REFUSAL,
+	MOST_REASONS = 64,
+};
+
+// How an endpoint failed a flow.
+enum cause {
+	CAUSE_NONE,
+	CAUSE_REFUSED,
+	CAUSE_TIMED_OUT,
+	CAUSE_UNREACHABLE,
+	// It accepted the connection, and reset it without sending a byte.
+	CAUSE_RESET,
+	// The SYN never left the node, because the node's firewall dropped it.
+	CAUSE_BLOCKED,
+	CAUSES = 8,
+};
+
+// TCP, UDP and SCTP over IPv4, and then over IPv6.
+#define LOCALHOST_KINDS 6
+
+struct counters {
+	__u64 flows[CARRIERS], bytes[CARRIERS];
+	__u64 reasons[MOST_REASONS];
+	__u64 retries, dns_hits;
+	// All failed attempts, and those of them that ended a flow.
+	__u64 dial_failures[CAUSES], failed_flows[CAUSES];
+	// First packets for a localhost NodePort that nothing could serve.
+	__u64 localhost_refusals[LOCALHOST_KINDS];
+};
+
+MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct counters, 1);
+
+#define COUNT(field, amount)                                  \
+	do {                                                  \
+		struct counters *all = only_entry(&counters); \
+		if (all)                                      \
+			all->field += (amount);               \
+	} while (0)
+
+INLINE enum action drop(enum reason reason)
+{
+	COUNT(reasons[reason % MOST_REASONS], 1);
+	return DROP;
+}
+
+// drop_unedited is the fate of a packet that a helper could not change, as a rule for lack of memory.
+INLINE enum action drop_unedited(void)
+{
+	return drop(REASON_NO_MEMORY);
+}

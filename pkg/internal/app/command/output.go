@@ -1,0 +1,90 @@
+package command
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
+)
+
+// Word is a flag that takes one of a few words, in either case.
+type Word struct {
+	value   string
+	choices []string
+}
+
+// AddWord defines such a flag, with its completion.
+func AddWord(command *cobra.Command, name, shorthand, initial, usage string, choices ...string) *Word {
+	w := &Word{initial, choices}
+	command.Flags().VarP(w, name, shorthand, usage+": "+strings.Join(choices, ", "))
+	Complete(command, name, choices...)
+	return w
+}
+
+// Complete has a shell offer the choices for a flag.
+func Complete(command *cobra.Command, flag string, choices ...string) {
+	_ = command.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
+}
+
+func (w *Word) String() string { return w.value }
+
+// Type implements pflag.Value.
+func (*Word) Type() string { return "string" }
+
+// Set implements pflag.Value.
+func (w *Word) Set(text string) error {
+	if text = strings.ToLower(text); !slices.Contains(w.choices, text) {
+		return errors.New("must be one of " + strings.Join(w.choices, ", "))
+	}
+	w.value = text
+	return nil
+}
+
+// Output prints a command's reports in the form that --output asks for.
+type Output struct {
+	command *cobra.Command
+	form    *Word
+}
+
+// AddOutput defines --output.
+func AddOutput(command *cobra.Command) Output {
+	return Output{command, AddWord(command, "output", "o", "text", "form of the output", "text", "json")}
+}
+
+// IsJSON is false for text.
+func (o Output) IsJSON() bool { return o.form.value == "json" }
+
+// BadNews is the error of a tool that worked, and found something wrong.
+type BadNews struct{}
+
+func (BadNews) Error() string { return "" }
+
+// ExitCode is that of the process.
+func (BadNews) ExitCode() int { return 2 }
+
+// Show prints the report, and returns BadNews unless it is OK.
+func (o Output) Show(found report.Report) error {
+	if err := report.Write(o.command.OutOrStdout(), found, o.IsJSON()); err != nil {
+		return fmt.Errorf("write the report: %w", err)
+	}
+	if !found.OK() {
+		return BadNews{}
+	}
+	return nil
+}
+
+// Refresh is Show for a live table. On a terminal the text replaces the screen.
+func (o Output) Refresh(found report.Report) error {
+	const homeAndClear = "\x1b[H\x1b[2J"
+	out := o.command.OutOrStdout()
+	if file, ok := out.(*os.File); ok && !o.IsJSON() && term.IsTerminal(int(file.Fd())) {
+		fmt.Fprint(out, homeAndClear)
+	}
+	return o.Show(found)
+}

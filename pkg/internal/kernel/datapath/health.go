@@ -1,0 +1,121 @@
+package datapath
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+const (
+	// streakMemory is how long an endpoint counts as failing when nothing tries it again.
+	streakMemory = 5 * time.Minute
+	// failuresToAlarm tells a pattern from a lost SYN.
+	failuresToAlarm = 3
+)
+
+// Health is what this node has seen of an endpoint's failures since it last accepted a flow.
+type Health struct {
+	// Failures is zero for an endpoint that is not failing. Cause is that of the latest, and Since the age of the first.
+	Failures int
+	Cause    contract.Cause
+	Since    time.Duration
+	// Avoided is true while all clients keep from the endpoint. AvoidedBy counts the single clients that do.
+	Avoided   bool
+	AvoidedBy int
+}
+
+// faults holds the maps of failing endpoints, which are small.
+type faults struct {
+	streaks map[bpf.CMemberKey]bpf.CStreak
+	// doubts is by the endpoint's number.
+	doubts map[uint32][]bpf.CDoubt
+	now    uint64
+}
+
+func readFaults(maps map[string]*ebpf.Map) (faults, error) {
+	f := faults{streaks: map[bpf.CMemberKey]bpf.CStreak{}, doubts: map[uint32][]bpf.CDoubt{}, now: kernelTime()}
+	return f, errors.Join(
+		each(maps, bpf.CMapStreaks, func(key bpf.CMemberKey, streak bpf.CStreak) {
+			if elapsed(streak.Last, f.now) < streakMemory {
+				f.streaks[key] = streak
+			}
+		}),
+		each(maps, bpf.CMapDoubts, func(key bpf.CDoubtKey, doubt bpf.CDoubt) {
+			f.doubts[key.Number] = append(f.doubts[key.Number], doubt)
+		}),
+	)
+}
+
+func (f faults) health(key bpf.CMemberKey, member *bpf.CMember) Health {
+	h := Health{Avoided: f.now < member.ShunnedUntil}
+	if streak, found := f.streaks[key]; found && streak.AnsweredAt == member.AnsweredAt {
+		h.Failures, h.Cause, h.Since = int(streak.Count), causes[bpf.CCause(streak.Cause)], elapsed(streak.First, f.now)
+	}
+	for _, doubt := range f.doubts[member.Number] {
+		if member.Doubted && doubt.AnsweredAt == member.AnsweredAt && f.now < doubt.Until {
+			h.AvoidedBy++
+		}
+	}
+	return h
+}
+
+// eachFailing visits the endpoints that are failing, without a walk through all members.
+func eachFailing(maps map[string]*ebpf.Map, visit func(bpf.CMemberKey, Health)) error {
+	f, err := readFaults(maps)
+	if err != nil {
+		return err
+	}
+	for key := range f.streaks {
+		var member bpf.CMember
+		if maps[bpf.CMapMembers].Lookup(&key, &member) != nil {
+			continue
+		}
+		if health := f.health(key, &member); health.Failures > 0 {
+			visit(key, health)
+		}
+	}
+	return nil
+}
+
+
+func (r *Reader) failingIn(port uint64) (map[netip.AddrPort]Health, error) {
+	failing := map[netip.AddrPort]Health{}
+	return failing, eachFailing(r.maps, func(key bpf.CMemberKey, health Health) {
+		if key.PortId == port {
+			failing[fromEndpoint(key.Endpoint)] = health
+		}
+	})
+}
+
+func (w *Writer) countFailing() (failing int, err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	err = eachFailing(w.maps, func(_ bpf.CMemberKey, health Health) {
+		if health.Failures >= failuresToAlarm {
+			failing++
+		}
+	})
+	return failing, err
+}
+
+// Slowest returns the port's endpoint whose handshakes have lately taken longest, if any was timed.
+func (r *Reader) Slowest(port model.PortID) (slowest netip.AddrPort, took time.Duration) {
+	var service bpf.CService
+	if r.maps[bpf.CMapServices].Lookup(uint64(port), &service) != nil {
+		return slowest, 0
+	}
+	for _, addr := range append(r.choices(uint64(port), &service, model.ClusterSet), r.choices(uint64(port), &service, model.LocalSet)...) {
+		var member bpf.CMember
+		_ = r.maps[bpf.CMapMembers].Lookup(&bpf.CMemberKey{PortId: uint64(port), Endpoint: toEndpoint(addr)}, &member) // or it has just left
+		if mean := time.Duration(member.HandshakeUs) * time.Microsecond; mean > took {
+			slowest, took = addr, mean
+		}
+	}
+	return slowest, took
+}

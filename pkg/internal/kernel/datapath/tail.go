@@ -1,0 +1,115 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
+)
+
+const (
+	// TailInterval is how often to call a Tail's Next.
+	TailInterval = 25 * time.Millisecond
+	// watchLease outlasts a takeover, so that --flow-log has no gap.
+	watchLease = 5 * time.Second
+	// renewal is also how soon a Tail notices that an upgrade has replaced the maps.
+	renewal = time.Second
+	// mostNames bounds the names that a Tail keeps, for the flows that outlive their Service.
+	mostNames = 1 << 16
+)
+
+// A Tail follows the kernel's logs of failures and of ended flows. While one is being read, eBPF
+// logs endings and meters each Service port. It needs no daemon, and any number may run at once.
+type Tail struct {
+	*Reader
+	pinDir  string
+	renewed time.Time
+	// position counts the reports that have been read or lost. Those below limit were begun before
+	// the last call of Next returned, and so are complete by the next.
+	position, limit bpf.CTallies
+}
+
+// OpenTail starts at the end of the logs. With resume it starts where Remember left off, if the node is still watched.
+func OpenTail(pinDir string, resume bool) (*Tail, error) {
+	reader, err := OpenReader(pinDir)
+	if err != nil {
+		return nil, err
+	}
+	t := &Tail{Reader: reader, pinDir: pinDir}
+	var until uint64
+	var remembered bpf.CTallies
+	err = errors.Join(t.maps[bpf.CMapTallies].Lookup(uint32(0), &t.limit),
+		t.maps[bpf.CMapWatchedUntil].Lookup(uint32(0), &until), t.maps[bpf.CMapLogged].Lookup(uint32(0), &remembered))
+	if t.position = t.limit; resume && kernelTime() < until && remembered != (bpf.CTallies{}) {
+		t.position = remembered
+	}
+	if err = errors.Join(err, t.extendLease()); err != nil {
+		return nil, errors.Join(fmt.Errorf("follow the flows: %w", err), t.Close())
+	}
+	return t, nil
+}
+
+func (t *Tail) extendLease() error {
+	t.renewed = time.Now()
+	return t.maps[bpf.CMapWatchedUntil].Put(uint32(0), kernelTime()+uint64(watchLease))
+}
+
+func (t *Tail) renew() error {
+	reader, err := OpenReader(t.pinDir)
+	if err != nil {
+		return err
+	}
+	if len(t.names) < mostNames {
+		reader.names = t.names
+	}
+	_ = t.Close()
+	t.Reader = reader
+	return t.extendLease()
+}
+
+// Next returns the events since the last call, oldest first, and counts those that were overwritten
+// before they could be read. It leaves out endings unless they are wanted.
+func (t *Tail) Next(wantEndings bool) (events []Event, lost int, err error) {
+	if time.Since(t.renewed) >= renewal {
+		if err := t.renew(); err != nil {
+			return nil, 0, err
+		}
+	}
+	reports, lost := readLog(t.maps[bpf.CMapFailures], t.position.Failures, t.limit.Failures)
+	if wantEndings {
+		ended, lostEndings := readLog(t.maps[bpf.CMapEndings], t.position.Endings, t.limit.Endings)
+		reports, lost = append(reports, ended...), lost+lostEndings
+	}
+	boot := bootTime()
+	for i := range reports {
+		events = append(events, t.describeReport(&reports[i], boot))
+	}
+	slices.SortStableFunc(events, func(a, b Event) int { return a.Time.Compare(b.Time) })
+	t.position = t.limit
+	return events, lost, t.maps[bpf.CMapTallies].Lookup(uint32(0), &t.limit)
+}
+
+// readLog returns the reports from one count to another that have not been overwritten. The counts wrap.
+func readLog(log *ebpf.Map, from, to uint32) (reports []bpf.CReport, lost int) {
+	size, due := log.MaxEntries(), to-from
+	// A count that has gone back belongs to new maps.
+	if int32(due) < 0 {
+		return nil, 0
+	}
+	for sequence := to - min(due, size); sequence != to; sequence++ {
+		var report, again bpf.CReport
+		index := sequence % size
+		// A writer clears the sequence number first, so a report that reads the same twice was whole.
+		if log.Lookup(&index, &report) == nil && report.Sequence == sequence+1 && log.Lookup(&index, &again) == nil && again == report {
+			reports = append(reports, report)
+		}
+	}
+	return reports, int(due) - len(reports)
+}
+
+// Remember stores the position, for a later OpenTail with resume.
+func (t *Tail) Remember() error { return t.maps[bpf.CMapLogged].Put(uint32(0), &t.position) }

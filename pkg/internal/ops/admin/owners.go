@@ -1,0 +1,128 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
+)
+
+// Subject is an address whose owner is wanted: that of a client, or with Service that of an endpoint.
+type Subject struct {
+	// Service is "namespace/name", and may go on with ":port".
+	Service string     `json:"service,omitempty"`
+	Addr    netip.Addr `json:"address"`
+}
+
+// departures remembers the latest pods and endpoints that have gone, since a failure is often looked into after its pod.
+type departures struct{ recent, older map[Subject]report.Owner }
+
+const recentDepartures = 2048
+
+func (d *departures) add(subject Subject, owner report.Owner) {
+	if d.recent == nil || len(d.recent) >= recentDepartures {
+		d.recent, d.older = map[Subject]report.Owner{}, d.recent
+	}
+	d.recent[subject] = owner
+}
+
+func (d *departures) find(subject Subject) report.Owner {
+	return cmp.Or(d.recent[subject], d.older[subject])
+}
+
+func ownerOf(owner *model.Owner) report.Owner {
+	pod, node := owner.Names()
+	return report.Owner{Pod: pod, Node: node}
+}
+
+// SetHost says what this node is called, and which addresses it has.
+func (c *Catalog) SetHost(name string, addresses []netip.Addr) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.node, c.addresses = name, addresses
+}
+
+// SetNode implements model.Plane.
+func (c *Catalog) SetNode(node *model.Node) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for addr := range c.pods {
+		if _, stays := node.DNSClients[addr]; !stays {
+			c.departed.add(Subject{Addr: addr}, c.clientOwner(addr))
+		}
+	}
+	c.pods = node.DNSClients
+	return nil
+}
+
+func (c *Catalog) noteDepartures(before, after *model.Service) {
+	if before == nil {
+		return
+	}
+	for i := range before.Ports {
+		for _, endpoint := range before.Ports[i].Endpoints {
+			if addr := endpoint.Addr.Addr(); endpoint.Owner != nil && findEndpoint(after, addr) == nil {
+				c.departed.add(Subject{before.Name.String(), addr}, ownerOf(endpoint.Owner))
+			}
+		}
+	}
+}
+
+func findEndpoint(service *model.Service, addr netip.Addr) *model.Endpoint {
+	if service == nil {
+		return nil
+	}
+	for i := range service.Ports {
+		endpoints := service.Ports[i].Endpoints
+		at, found := slices.BinarySearchFunc(endpoints, addr, func(e model.Endpoint, addr netip.Addr) int { return e.Addr.Addr().Compare(addr) })
+		if found {
+			return &endpoints[at]
+		}
+	}
+	return nil
+}
+
+// Owners returns one owner for each subject. A client on another node has none.
+func (c *Catalog) Owners(_ context.Context, subjects []Subject) []report.Owner {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	owners := make([]report.Owner, len(subjects))
+	for i, subject := range subjects {
+		subject.Service, _, _ = strings.Cut(subject.Service, ":")
+		namespace, name, _ := strings.Cut(subject.Service, "/")
+		if endpoint := findEndpoint(c.services[model.ServiceName{Namespace: namespace, Name: name}], subject.Addr); endpoint != nil {
+			owners[i] = ownerOf(endpoint.Owner)
+		} else {
+			owners[i] = cmp.Or(c.clientOwner(subject.Addr), c.departed.find(subject))
+		}
+	}
+	return owners
+}
+
+func (c *Catalog) clientOwner(addr netip.Addr) report.Owner {
+	if pod, found := c.pods[addr]; found {
+		return report.Owner{Pod: pod.Namespace + "/" + pod.Name, Node: c.node}
+	}
+	if addr.IsLoopback() || slices.Contains(c.addresses, addr) {
+		return report.Owner{Node: c.node}
+	}
+	return report.Owner{}
+}
+
+// podAddresses returns those of "namespace/name", if that is a pod on this node.
+func (c *Catalog) podAddresses(name string) []netip.Addr {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var addrs []netip.Addr
+	for addr, pod := range c.pods {
+		if pod.Namespace+"/"+pod.Name == name {
+			addrs = append(addrs, addr)
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return addrs
+}

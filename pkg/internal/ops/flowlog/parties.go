@@ -1,0 +1,88 @@
+package flowlog
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
+)
+
+// Owners returns one owner for each subject, and the zero value for any that it does not know.
+type Owners func(context.Context, []admin.Subject) []report.Owner
+
+// Ends are the addresses of a flow.
+type Ends struct {
+	Service                    string
+	Protocol                   model.Protocol
+	Client, Frontend, Endpoint netip.AddrPort
+}
+
+// NameParties describes the ends of each flow, with one question for all their names.
+func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf func(*F) Ends) []report.Parties {
+	if len(flows) == 0 {
+		return nil
+	}
+	var subjects []admin.Subject
+	indexes := map[admin.Subject]int{}
+	indexOf := func(subject admin.Subject) int {
+		index, found := indexes[subject]
+		if !found {
+			index, indexes[subject], subjects = len(subjects), len(subjects), append(subjects, subject)
+		}
+		return index
+	}
+	parties, asked := make([]report.Parties, len(flows)), make([][2]int, len(flows))
+	for i := range flows {
+		ends := endsOf(&flows[i])
+		parties[i] = report.Parties{
+			Service: ends.Service, Protocol: ends.Protocol.String(),
+			Client: AddrText(ends.Client), Frontend: AddrText(ends.Frontend), Endpoint: AddrText(ends.Endpoint),
+		}
+		asked[i] = [2]int{indexOf(admin.Subject{Addr: ends.Client.Addr()}), indexOf(admin.Subject{Service: ends.Service, Addr: ends.Endpoint.Addr()})}
+	}
+	found := owners(ctx, subjects)
+	for i := range parties {
+		client, endpoint := found[asked[i][0]], found[asked[i][1]]
+		parties[i].ClientPod, parties[i].ClientNode = client.Pod, client.Node
+		parties[i].EndpointPod, parties[i].EndpointNode = endpoint.Pod, endpoint.Node
+	}
+	return parties
+}
+
+// AddrText is empty for an address that is not valid.
+func AddrText(addr netip.AddrPort) string {
+	if !addr.IsValid() {
+		return ""
+	}
+	return addr.String()
+}
+
+// Describe returns the events that the filter selects, before any sampling. It reuses the memory of its argument.
+func Describe(ctx context.Context, owners Owners, filter *report.Filter, events []datapath.Event) []report.Event {
+	events = slices.DeleteFunc(events, func(e datapath.Event) bool {
+		return !filter.Admits(e.Service, e.Protocol.String(), e.Client, e.Frontend, e.Endpoint) || !filter.AdmitsCarrier(string(e.Carrier))
+	})
+	parties := NameParties(ctx, owners, events, func(e *datapath.Event) Ends {
+		return Ends{e.Service, e.Protocol, e.Client, e.Frontend, e.Endpoint}
+	})
+	var lines []report.Event
+	for i := range events {
+		e, kind := &events[i], "end"
+		if e.Reason != "" {
+			kind = "failure"
+		}
+		if filter.AdmitsNames(&parties[i]) {
+			lines = append(lines, report.Event{
+				Time: e.Time.UTC().Truncate(time.Millisecond), Event: kind, Parties: &parties[i], End: e.Ending, Carrier: string(e.Carrier),
+				Reason: string(e.Reason), Cause: string(e.Cause), BytesOut: e.BytesOut, BytesIn: e.BytesIn,
+				DurationSeconds: float64(e.Duration.Milliseconds()) / 1e3, HandshakeSeconds: float64(e.Handshake.Microseconds()) / 1e6,
+			})
+		}
+	}
+	return lines
+}
