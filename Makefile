@@ -15,8 +15,9 @@ netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6table
 	iptables-legacy-restore iptables-nft-restore ip6tables-legacy-restore ip6tables-nft-restore \
 	/usr/lib/x86_64-linux-gnu/xtables /etc/protocols
 SOAK ?= 20m
+FUZZ_SECONDS ?= 600
 
-.PHONY: help build demo setup generate test lint test-go test-boot test-kernels cluster-tools test-kubelet torture soak bench
+.PHONY: help build demo setup generate test lint test-unit test-go test-boot test-kernels fuzz cluster-tools test-kubelet torture soak bench
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -45,6 +46,7 @@ lint: setup ## Check formatting, types and lint rules, and that generated files 
 	@unformatted=$$(gofmt -l cmd internal pkg test tools userspace); [[ -z $$unformatted ]] || { echo "run gofmt on: $$unformatted"; exit 1; }
 	clang-format-19 --dry-run -Werror $(ebpf)
 	shellcheck --external-sources $(scripts)
+	actionlint
 	go vet -tags kubelet,qemu,conformance ./...
 	golangci-lint run
 	cd tools/release && go vet ./... && golangci-lint run
@@ -52,6 +54,16 @@ lint: setup ## Check formatting, types and lint rules, and that generated files 
 		[[ $$before == $$(cat $(generated)/sluice_* | sha256sum) ]] || { echo "the eBPF object was stale: commit what 'make generate' writes"; exit 1; }
 	@deploy/manifest.sh | diff deploy/sluice.yaml - || { echo "deploy/sluice.yaml is stale: run 'make manifest'"; exit 1; }
 	promtool test rules deploy/monitoring/alerts_test.yaml
+
+# A package whose tests need root enters namespaces of its own in TestMain.
+needs_root = $(sort $(dir $(shell grep -rlE --include='*_test.go' 'lab\.Main\(' internal pkg userspace tools)))
+test-unit: ## Run the tests that need no root, no eBPF and no other program
+	go test $(filter-out $(needs_root:%/=./%) ./internal/released ./tools/release,$(sort $(patsubst %/,./%,$(dir \
+		$(shell find internal pkg userspace tools -name '*_test.go')))))
+	go test ./pkg/internal/kernel/hostnet -run '^TestWhich' -exec 'env SLUICE_NO_NAMESPACES=1'
+
+fuzz: ## Share FUZZ_SECONDS among all the fuzzers (as root)
+	tools/fuzz.sh $(FUZZ_SECONDS)
 
 # The labs are bound by the CPU, so one package runs at a time.
 test-go: setup ## Run the Go tests under the race detector (as root)

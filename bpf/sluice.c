@@ -32,7 +32,7 @@ const struct {
 	enum operation operation;
 	enum status status;
 	enum outcome outcome;
-	enum chore chore;
+	enum task task;
 	enum reason reason;
 	enum verdict verdict;
 	enum carrier carrier;

@@ -7,18 +7,18 @@
 
 #include "../maps/services.h"
 
-struct doubt_key {
+struct avoidance_key {
 	__u32 number;
 	union address client;
 };
 
-struct doubt {
+struct avoidance {
 	__u64 until;
-	// The doubt is void once the endpoint's answered_at differs from this.
+	// The avoidance is void once the endpoint's answered_at differs from this.
 	__u64 answered_at;
 };
 
-MAP(doubts, BPF_MAP_TYPE_LRU_HASH, struct doubt_key, struct doubt, 8192);
+MAP(avoidances, BPF_MAP_TYPE_LRU_HASH, struct avoidance_key, struct avoidance, 8192);
 
 // How long a client avoids an endpoint when Go has no say.
 #define AVOID_TIME (5 * SECOND)
@@ -27,21 +27,21 @@ MAP(doubts, BPF_MAP_TYPE_LRU_HASH, struct doubt_key, struct doubt, 8192);
 #define TRIAL_TIME SECOND
 #define LONGEST_LULL (30 * SECOND)
 
-// doubt_of returns the time until which this one client avoids the endpoint, or NULL.
-INLINE __u64 *doubt_of(const struct member *member, const union address *client)
+// avoidance_of returns the time until which this one client avoids the endpoint, or NULL.
+INLINE __u64 *avoidance_of(const struct member *member, const union address *client)
 {
-	struct doubt_key key = {member->number, *client};
-	struct doubt *doubt = member->doubted ? bpf_map_lookup_elem(&doubts, &key) : NULL;
+	struct avoidance_key key = {member->number, *client};
+	struct avoidance *avoidance = member->avoided_by_some ? bpf_map_lookup_elem(&avoidances, &key) : NULL;
 
-	return doubt && doubt->answered_at == member->answered_at ? &doubt->until : NULL;
+	return avoidance && avoidance->answered_at == member->answered_at ? &avoidance->until : NULL;
 }
 
 // is_avoided reports whether the client's new flows should keep from the endpoint.
 INLINE bool is_avoided(const struct member *member, const union address *client)
 {
-	__u64 *until = doubt_of(member, client);
+	__u64 *until = avoidance_of(member, client);
 
-	return (until && now() < *until) || (member->shunned_until && now() < member->shunned_until);
+	return (until && now() < *until) || (member->ejected_until && now() < member->ejected_until);
 }
 
 INLINE void extend_for_trial(__u64 *until)
@@ -59,8 +59,8 @@ GLOBAL enum nothing begin_trial(const struct target *target, const union address
 
 	if (!member || !client)
 		return DONE;
-	extend_for_trial(doubt_of(member, client));
-	extend_for_trial(&member->shunned_until);
+	extend_for_trial(avoidance_of(member, client));
+	extend_for_trial(&member->ejected_until);
 	return DONE;
 }
 
@@ -69,19 +69,19 @@ GLOBAL enum nothing begin_trial(const struct target *target, const union address
 GLOBAL enum nothing avoid_endpoint(const struct target *target, const union address *client, __u64 duration)
 {
 	struct member *member = target ? member_of(target) : NULL;
-	struct doubt doubt = {.until = now() + duration};
-	struct doubt_key key;
+	struct avoidance avoidance = {.until = now() + duration};
+	struct avoidance_key key;
 
 	if (!member)
 		return DONE;
 	if (!client) {
-		member->shunned_until = doubt.until;
+		member->ejected_until = avoidance.until;
 		return DONE;
 	}
-	key = (struct doubt_key){member->number, *client};
-	doubt.answered_at = member->answered_at;
-	bpf_map_update_elem(&doubts, &key, &doubt, BPF_ANY);
-	member->doubted = true;
+	key = (struct avoidance_key){member->number, *client};
+	avoidance.answered_at = member->answered_at;
+	bpf_map_update_elem(&avoidances, &key, &avoidance, BPF_ANY);
+	member->avoided_by_some = true;
 	return DONE;
 }
 
@@ -103,7 +103,7 @@ GLOBAL enum nothing trust_endpoint(const struct target *target)
 		return DONE;
 	// Most connections write nothing, so the CPUs do not fight over the entry.
 	ENSURE(member->answered_at, time);
-	ENSURE(member->shunned_until, 0);
-	ENSURE(member->doubted, false);
+	ENSURE(member->ejected_until, 0);
+	ENSURE(member->avoided_by_some, false);
 	return DONE;
 }

@@ -87,7 +87,7 @@ GLOBAL enum nothing commit_choice(const struct target *target, const struct sear
 	if (service->affinity_seconds && (search->fitness != FAILING || !search->failed))
 		set_pin(search->port_id, &search->client, &search->endpoint);
 	// Only a connection shows whether its endpoint answers.
-	if (search->doubted && service->protocol == PROTO_TCP)
+	if (search->may_be_avoided && service->protocol == PROTO_TCP)
 		begin_trial(target, &search->client);
 	return DONE;
 }
@@ -106,7 +106,7 @@ GLOBAL enum fitness pick(struct target *target, const union address *client, enu
 		return UNFIT;
 	target->endpoint = search.endpoint;
 	target->number = search.number;
-	if (search.purpose == FOR_FLOW && (search.doubted || search.pins))
+	if (search.purpose == FOR_FLOW && (search.may_be_avoided || search.pins))
 		commit_choice(target, &search);
 	return search.fitness;
 }

@@ -33,7 +33,7 @@ struct search {
 	__u32 number;
 	__u8 fitness;
 	// The best endpoint has been avoided lately, so the flow may be its trial.
-	bool doubted : 1;
+	bool may_be_avoided : 1;
 	// What the port asks for: affinity, anything in the map balancings, a slow start, and two of the algorithms.
 	bool pins : 1, is_balanced : 1, warms : 1, ranks_by_load : 1, hashes : 1;
 	__u8 purpose : 2;
@@ -98,7 +98,7 @@ GLOBAL enum fitness consider(struct search *search, const struct endpoint *endpo
 		search->rank = rank;
 		search->endpoint = *endpoint;
 		search->number = member->number;
-		search->doubted = member->doubted || member->shunned_until;
+		search->may_be_avoided = member->avoided_by_some || member->ejected_until;
 	}
 	return fitness;
 }

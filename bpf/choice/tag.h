@@ -40,7 +40,7 @@ enum note {
 	NOTE_PROBE,
 	// Ingress has found the packet's flow, and egress would have nothing to add.
 	NOTE_KNOWN,
-	// Egress has turned a packet of the node round, for the next ingress hook to tag as refused.
+	// Egress has redirected a packet of the node to loopback, for the next ingress hook to tag as refused.
 	NOTE_REFUSED,
 };
 

@@ -1,4 +1,4 @@
-// Turning a query round, as the reply that the cache holds for it.
+// Rewriting a query's packet into the reply that the cache holds for it.
 #pragma once
 
 #include "../choice/tag.h"

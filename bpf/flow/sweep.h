@@ -6,40 +6,40 @@
 #include "conntrack.h"
 #include "destroy.h"
 
-enum chore { CHORE_NONE, CHORE_PROBE, CHORE_ABORT };
+enum task { TASK_NONE, TASK_PROBE, TASK_ABORT };
 
 // An endpoint that has left its Service keeps its connections while it answers.
 #define SILENCE_BEFORE_PROBE (3 * SECOND)
 #define SILENCE_BEFORE_ABORT (10 * SECOND)
 #define PROBES_BEFORE_ABORT 3
 
-INLINE enum chore check_endpoint(struct flow *flow)
+INLINE enum task check_endpoint(struct flow *flow)
 {
 	enum flow_state state = state_of(flow);
 	__u64 heard = flow->sides[ENDPOINT].seen, time = now();
 
 	if (state == STATE_OPENING || state == STATE_CLOSED || time < heard + SILENCE_BEFORE_PROBE ||
 	    member_of(&flow->target))
-		return CHORE_NONE;
+		return TASK_NONE;
 	// An endpoint on the node cannot fall silent, and no probe could be sent to it.
 	if (flags_of_link(flow->captures[CLIENT].ifindex) & LINK_LOOPBACK)
-		return CHORE_NONE;
+		return TASK_NONE;
 	if (flow->probes < PROBES_BEFORE_ABORT || time < heard + SILENCE_BEFORE_ABORT) {
 		flow->probes += flow->probes < PROBES_BEFORE_ABORT;
-		return CHORE_PROBE;
+		return TASK_PROBE;
 	}
 	// The record stays a little longer, to carry the resets.
 	flow->ended = true;
 	flow->sides[CLIENT].seen = time;
 	report_fault(flow, REASON_ENDPOINT_GONE, CAUSE_NONE);
-	return CHORE_ABORT;
+	return TASK_ABORT;
 }
 
 // inspect returns what the daemon should do for the flow.
-GLOBAL enum chore inspect(struct flow *flow)
+GLOBAL enum task inspect(struct flow *flow)
 {
 	if (!flow || protocol_of(flow) != PROTO_TCP || flow->carrier == CARRIER_RELAY)
-		return CHORE_NONE;
+		return TASK_NONE;
 	return check_endpoint(flow);
 }
 
@@ -63,7 +63,7 @@ INLINE void report_unanswered(struct __sk_buff *skb, const struct flow_entry *en
 
 struct sweep {
 	// The end may lie past the table's size, after a change to a smaller one.
-	__u32 next, end, live, chore;
+	__u32 next, end, live, task;
 	// A thorough sweep looks in every slot, since a migration may have lost bits.
 	__u32 thorough;
 	__u32 done;
@@ -137,14 +137,14 @@ static long sweep_slot(__u32 index, struct sweep_context *context)
 		note_indexed(&entry->flow.legs[ORIGINAL]);
 	if (has_leg(&entry->flow, TRANSLATED))
 		note_indexed(&entry->flow.legs[TRANSLATED]);
-	sweep->chore = inspect(&entry->flow);
-	return sweep->chore != CHORE_NONE;
+	sweep->task = inspect(&entry->flow);
+	return sweep->task != TASK_NONE;
 }
 
 // One call holds a CPU for a millisecond or so at most.
 #define SLOTS_PER_SWEEP 2048
 
-// sweep_slots goes on from sweep->next, and stops early after a flow with a chore.
+// sweep_slots goes on from sweep->next, and stops early after a flow with a task.
 GLOBAL enum nothing sweep_slots(struct __sk_buff *skb, struct sweep *sweep)
 {
 	struct sweep_context context = {skb, sweep};

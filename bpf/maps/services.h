@@ -74,8 +74,8 @@ struct member {
 	__u64 since;
 	// eBPF writes these three: when the endpoint last accepted a connection, until when all
 	// clients avoid it, and whether single clients may be avoiding it.
-	__u64 answered_at, shunned_until;
-	bool doubted;
+	__u64 answered_at, ejected_until;
+	bool avoided_by_some;
 	bool spare;
 	__u16 weight;
 	// A running mean of its handshake times, which eBPF keeps while the node is metered.

@@ -76,9 +76,9 @@ func cleanupCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 	}
 	paths.AddFlags(cmd.Flags())
-	patience := cmd.Flags().Duration("wait-for-kube-proxy", 0, "first wait this long for kube-proxy's rules to appear, and fail if they do not")
+	timeout := cmd.Flags().Duration("wait-for-kube-proxy", 0, "first wait this long for kube-proxy's rules to appear, and fail if they do not")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return daemon.Cleanup(cmd.Context(), paths, *patience, plainLog(cmd))
+		return daemon.Cleanup(cmd.Context(), paths, *timeout, plainLog(cmd))
 	}
 	return cmd
 }

@@ -269,10 +269,16 @@ func TestHollowNodes(t *testing.T) {
 	l.Node1.AwaitMetric(t, 2, "sluice_services", "node=hollow-19")
 }
 
+// The README shows what the demo prints. Only the counts and the choice of server may differ.
 func TestDemo(t *testing.T) {
 	t.Parallel()
 	output, err := lab.Command(t, lab.Binary(t), "demo").CombinedOutput()
-	if err != nil || !strings.Contains(string(output), "direct lane") {
-		t.Errorf("sluice demo: %v\n%s", err, output)
+	readme, readErr := os.ReadFile("../../README.md")
+	lab.Must(t, readErr)
+	_, shown, _ := strings.Cut(string(readme), "$ sudo make demo\n")
+	shown, _, _ = strings.Cut(shown, "```")
+	byChance := regexp.MustCompile(`(web-\d) \d+|(by |  )web-\d( sees|\n)|rule, web-\d`)
+	if got, want := byChance.ReplaceAllString(string(output), "$1…"), byChance.ReplaceAllString(shown, "$1…"); err != nil || got != want {
+		t.Errorf("sluice demo: %v\n%s\nwant\n%s", err, got, want)
 	}
 }

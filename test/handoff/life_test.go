@@ -1,6 +1,7 @@
 package handoff
 
 import (
+	"encoding/binary"
 	"errors"
 	"flag"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/internal/checksum"
 	"github.com/sluice-proxy/sluice/internal/netlab/echo"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -152,19 +154,29 @@ func TestAnEndpointThatLeavesKeepsItsConnectionsWhileItAnswers(t *testing.T) {
 
 func TestAForgedResetEndsNothing(t *testing.T) {
 	p := newEchoPair(t)
-	conn, _ := p.Node1.OpenInKernel(t, p.client.Host, lab.TCP, p.service.ClusterIP(lab.IPv4))
+	to := p.service.ClusterIP(lab.IPv4)
+	conn, reply := p.Node1.OpenInKernel(t, p.client.Host, lab.TCP, to)
+	before := p.Node1.Flows(t)[0]
+	// Only the sequence number is wrong, as it would be for someone who cannot see the connection.
+	reset := binary.BigEndian.AppendUint16(nil, conn.Source().Port())
+	reset = append(reset, 0, lab.ServicePort, 1, 2, 3, 4, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0)
+	binary.BigEndian.PutUint16(reset[16:], checksum.Transport(unix.IPPROTO_TCP, p.client.IPv4, to.Addr(), reset))
 	lab.Must(t, p.client.Do(func() error {
 		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_RAW, unix.IPPROTO_TCP)
 		if err != nil {
 			return err
 		}
 		defer unix.Close(fd)
-		port := conn.Source().Port()
-		reset := []byte{byte(port >> 8), byte(port), 0, lab.ServicePort, 1, 2, 3, 4, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0}
-		return unix.Sendto(fd, reset, 0, &unix.SockaddrInet4{Addr: p.service.ClusterIP(lab.IPv4).Addr().As4()})
+		return unix.Sendto(fd, reset, 0, &unix.SockaddrInet4{Addr: to.Addr().As4()})
 	}))
-	if flows := p.Node1.Flows(t); len(flows) != 1 || flows[0].State != "established" {
-		t.Errorf("the table has %+v", flows)
+	if flows := p.Node1.Flows(t); len(flows) != 1 || flows[0].State != "established" || flows[0].BytesOut < before.BytesOut+40 {
+		t.Errorf("the table has %+v, want the flow open, and the reset counted on top of %+v", flows, before)
+	}
+	lab.Expect(t, conn, reply)
+
+	lab.Must(t, errors.Join(conn.Conn.(*net.TCPConn).SetLinger(0), conn.Close()))
+	if flows := p.Node1.Flows(t); len(flows) != 1 || flows[0].State != "closed" {
+		t.Errorf("after a true reset the table has %+v", flows)
 	}
 }
 

@@ -83,7 +83,7 @@ func (c fleet) findCulprit(t *testing.T) {
 	c.expect(t, "services nothing", 1, "serves no Service")
 	c.expect(t, "explain default/shop --from default/shopper", 0, "^== node1\n", "Failing:")
 	c.expect(t, "explain shop --from default/shopper", 0, "resolves as shop.default.svc.cluster.local")
-	c.expect(t, "top --count 2", 0, `default/shop +[1-9]`)
+	c.expect(t, "top --count 2", 0, `default/shop +[1-9].*default/bad on node3.*refused`)
 	followed, _ := c.Try("timeout", "--signal=KILL", "5", "kubectl", "sluice", "flows", "--follow", "--service=shop")
 	if !strings.Contains(followed, `"event":"end","node":"node1","service":"default/shop"`) {
 		t.Errorf("--follow printed %q", followed)

@@ -21,7 +21,7 @@ DOWNLOADS ?= https://github.com/sluice-proxy/sluice/releases/download/$(VERSION)
 pack = tar --sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX --mtime=@$(SOURCE_DATE_EPOCH) -czf
 pack_image = go -C tools/release run . -name '$(IMAGE)' -version '$(VERSION)' -commit '$(COMMIT)' -created $(SOURCE_DATE_EPOCH)
 
-.PHONY: image push dist test-release $(release_binaries) $(plugin_archives)
+.PHONY: image push dist release test-release $(release_binaries) $(plugin_archives)
 
 $(release_binaries): $(DIST)/linux-%/sluice:
 	CGO_ENABLED=0 GOOS=linux GOARCH=$* go build -trimpath -ldflags '-s -w $(GO_LDFLAGS)' -o $@ ./cmd/sluice
@@ -47,6 +47,15 @@ dist: $(release_binaries) $(plugin_archives) ## Build the release archives, the 
 	rm -f $(DIST)/sluice-*.tgz
 	helm package deploy/chart --app-version '$(VERSION)' --destination $(DIST)
 	cd $(DIST) && sha256sum $(release_archives) $(notdir $(plugin_archives)) krew-sluice.yaml sluice-*.tgz >SHA256SUMS
+
+# The image is signed by its digest, since a tag can be moved.
+release: dist ## Make dist and an SBOM, push IMAGE, and sign it and the checksums; needs syft and cosign
+	syft scan file:$(firstword $(release_binaries)) --source-name sluice --source-version '$(VERSION)' --output spdx-json=$(DIST)/sbom.spdx.json
+	cd $(DIST) && sha256sum sbom.spdx.json >>SHA256SUMS
+	cosign sign-blob --yes --bundle $(DIST)/SHA256SUMS.sigstore.json $(DIST)/SHA256SUMS
+	image=$$($(pack_image) -push $(abspath $(release_binaries))); \
+		cosign sign --yes $$image; \
+		cosign attest --yes --type spdxjson --predicate $(DIST)/sbom.spdx.json $$image
 
 test-release: ## Test the image builder, which is a module of its own
 	go -C tools/release test ./...

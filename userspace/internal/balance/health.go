@@ -11,7 +11,7 @@ import (
 
 const (
 	// One failure can be a lost SYN. Three in a row are a pattern.
-	strikesToSkip = 3
+	failuresToSkip = 3
 	// A skip starts short, for a pod that is restarting, and doubles up to about
 	// the time that Kubernetes takes to notice a dead node.
 	firstSkip   = 2 * time.Second
@@ -22,8 +22,8 @@ const (
 	// The relay does not hear of a direct flow's success, so old failures must lapse by themselves.
 	memory = 2 * time.Minute
 
-	witnessesToCondemn = 2
-	mostWitnesses      = 16
+	clientsToEject = 2
+	mostClients    = 16
 )
 
 // Fault is how an endpoint failed a flow.
@@ -39,19 +39,19 @@ const (
 
 // health is the record of an endpoint whose last attempt failed.
 type health struct {
-	strikes   int
-	fault     Fault
-	failedAt  time.Time
-	witnesses []witness
-	// condemned is true once all clients skip the endpoint, and not just its witnesses.
-	condemned bool
-	skip      time.Duration // the length of the latest skip
-	until     time.Time
-	onTrial   bool
+	failures int
+	fault    Fault
+	failedAt time.Time
+	clients  []failedClient
+	// ejected is true once all clients skip the endpoint, and not just those that it has failed.
+	ejected bool
+	skip    time.Duration // the length of the latest skip
+	until   time.Time
+	onTrial bool
 }
 
-// witness is a client that an endpoint has failed.
-type witness struct {
+// failedClient is a client that an endpoint has failed.
+type failedClient struct {
 	client netip.Addr
 	// served is true once another endpoint has answered it.
 	served bool
@@ -59,13 +59,13 @@ type witness struct {
 
 func (h *health) active(now time.Time) bool { return h != nil && now.Before(h.until) }
 
-func (h *health) witness(client netip.Addr) int {
-	return slices.IndexFunc(h.witnesses, func(w witness) bool { return w.client == client })
+func (h *health) indexOf(client netip.Addr) int {
+	return slices.IndexFunc(h.clients, func(w failedClient) bool { return w.client == client })
 }
 
 // concerns is true for the zero address only if it is for all clients.
 func (h *health) concerns(client netip.Addr) bool {
-	return h != nil && (h.condemned || h.witness(client) >= 0)
+	return h != nil && (h.ejected || h.indexOf(client) >= 0)
 }
 
 func (h *health) skipped(client netip.Addr, now time.Time) bool {
@@ -80,16 +80,16 @@ func (p *Port) Failed(endpoint netip.AddrPort, client netip.Addr, fault Fault, n
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	h := p.addStrike(endpoint, client, fault, now)
+	h := p.addFailure(endpoint, client, fault, now)
 	// Attempts that were under way when a skip began do not lengthen it.
-	if h.strikes >= strikesToSkip && (h.onTrial || !h.active(now)) {
+	if h.failures >= failuresToSkip && (h.onTrial || !h.active(now)) {
 		p.beginSkip(endpoint, client, now)
 	} else if h.active(now) {
 		p.registry.kernel.Avoid(p.id, endpoint, client, h.until.Sub(now))
 	}
 }
 
-func (p *Port) addStrike(endpoint netip.AddrPort, client netip.Addr, fault Fault, now time.Time) *health {
+func (p *Port) addFailure(endpoint netip.AddrPort, client netip.Addr, fault Fault, now time.Time) *health {
 	h := p.failing[endpoint]
 	if h == nil || now.Sub(h.failedAt) > memory {
 		if p.failing == nil {
@@ -98,19 +98,19 @@ func (p *Port) addStrike(endpoint netip.AddrPort, client netip.Addr, fault Fault
 		h = new(health)
 		p.failing[endpoint] = h
 	}
-	h.strikes, h.fault, h.failedAt = h.strikes+1, fault, now
-	if h.witness(client) < 0 {
-		if len(h.witnesses) == mostWitnesses {
-			h.witnesses = slices.Delete(h.witnesses, 0, 1)
+	h.failures, h.fault, h.failedAt = h.failures+1, fault, now
+	if h.indexOf(client) < 0 {
+		if len(h.clients) == mostClients {
+			h.clients = slices.Delete(h.clients, 0, 1)
 		}
-		h.witnesses = append(h.witnesses, witness{client: client})
+		h.clients = append(h.clients, failedClient{client: client})
 	}
 	return h
 }
 
 func (p *Port) beginSkip(endpoint netip.AddrPort, client netip.Addr, now time.Time) {
 	h := p.failing[endpoint]
-	h.until, h.onTrial, h.condemned = now, false, false
+	h.until, h.onTrial, h.ejected = now, false, false
 	if !p.maySkip(h, client, now) {
 		return
 	}
@@ -120,10 +120,10 @@ func (p *Port) beginSkip(endpoint netip.AddrPort, client netip.Addr, now time.Ti
 	h.skip = min(max(2*h.skip, firstSkip), longestSkip)
 	h.until = now.Add(h.skip)
 	p.registry.skips.Add(1)
-	for _, w := range h.witnesses {
+	for _, w := range h.clients {
 		p.registry.kernel.Avoid(p.id, endpoint, w.client, h.skip)
 	}
-	p.weighWitnesses(endpoint, now)
+	p.considerEjecting(endpoint, now)
 }
 
 // maySkip reports whether the client, or everyone for the zero address, can do without one more endpoint.
@@ -140,16 +140,16 @@ func (p *Port) maySkip(h *health, client netip.Addr, now time.Time) bool {
 	return skipped < max(len(p.Spec().Endpoints)/2, 1)
 }
 
-// weighWitnesses extends a skip to all clients, if the witnesses bear that out.
-func (p *Port) weighWitnesses(endpoint netip.AddrPort, now time.Time) {
+// considerEjecting extends a skip to all clients, if other endpoints serve the clients that it has failed.
+func (p *Port) considerEjecting(endpoint netip.AddrPort, now time.Time) {
 	h, served := p.failing[endpoint], 0
-	for _, w := range h.witnesses {
+	for _, w := range h.clients {
 		if w.served {
 			served++
 		}
 	}
-	if served >= witnessesToCondemn && !h.condemned && h.active(now) && p.maySkip(h, netip.Addr{}, now) {
-		h.condemned = true
+	if served >= clientsToEject && !h.ejected && h.active(now) && p.maySkip(h, netip.Addr{}, now) {
+		h.ejected = true
 		p.registry.kernel.Avoid(p.id, endpoint, netip.Addr{}, h.until.Sub(now))
 	}
 }
@@ -166,9 +166,9 @@ func (p *Port) Answered(endpoint netip.AddrPort, client netip.Addr, now time.Tim
 	}
 	delete(p.failing, endpoint)
 	for other, h := range p.failing {
-		if at := h.witness(client); at >= 0 && !h.witnesses[at].served {
-			h.witnesses[at].served = true
-			p.weighWitnesses(other, now)
+		if at := h.indexOf(client); at >= 0 && !h.clients[at].served {
+			h.clients[at].served = true
+			p.considerEjecting(other, now)
 		}
 	}
 }

@@ -34,7 +34,7 @@ func TestWhoSkipsAFailingEndpoint(t *testing.T) {
 		kernel := &fakeKernel{avoided: map[netip.AddrPort][]netip.Addr{}}
 		port, bad := newPortOf(kernel, service(0, 1, 2, 3, 4)), endpoint(1)
 		for i := range c.witnesses {
-			for range strikesToSkip {
+			for range failuresToSkip {
 				port.Failed(bad, pod(i), Silence, epoch)
 			}
 			if i < c.served {
@@ -56,7 +56,7 @@ func TestAtMostHalfOfTheEndpointsAreSkippedForSilence(t *testing.T) {
 	for fault, want := range map[Fault]int{Silence: 3, Refusal: 5} {
 		port := newPort(service(0, 0, 1, 2, 3, 4, 5))
 		for now := epoch; now.Before(epoch.Add(time.Minute)); now = now.Add(time.Second) {
-			for i := range 5 * 2 * strikesToSkip {
+			for i := range 5 * 2 * failuresToSkip {
 				port.Failed(endpoint(i%5), pod(i%2), fault, now)
 				port.Answered(endpoint(5), pod(i%2), now)
 			}

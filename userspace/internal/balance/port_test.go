@@ -62,7 +62,7 @@ func newPortOf(kernel *fakeKernel, s *model.Service) *Port {
 }
 
 func (p *Port) strikeOut(addr netip.AddrPort, now time.Time) {
-	for range strikesToSkip {
+	for range failuresToSkip {
 		p.Failed(addr, client, Refusal, now)
 	}
 }

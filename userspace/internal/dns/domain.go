@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// askPatience is how long the daemon waits for the reply to a question of its own.
-	askPatience = time.Second
+	// askTimeout is how long the daemon waits for the reply to a question of its own.
+	askTimeout = time.Second
 	// maxServersAsked bounds the endpoints that it tries for one.
 	maxServersAsked = 4
 	// apiServerName is under every cluster's domain.
@@ -54,7 +54,7 @@ func (c *cache) listServers() []nameServer {
 
 // ask returns nil if no reply comes.
 func (s nameServer) ask(ctx context.Context, name string, qtype uint16) *dns.Msg {
-	client, query := dns.Client{Timeout: askPatience}, new(dns.Msg).SetQuestion(name, qtype)
+	client, query := dns.Client{Timeout: askTimeout}, new(dns.Msg).SetQuestion(name, qtype)
 	reply, _, err := client.ExchangeContext(ctx, query.SetEdns0(maxQuerySize, false), s.endpoint.String())
 	if err != nil {
 		return nil

@@ -9,12 +9,12 @@ const (
 	// hedgeDelay is how long an endpoint has before the next one is asked too.
 	// It leaves room for scheduling within the promised 300 ms.
 	hedgeDelay = 250 * time.Millisecond
-	// queryPatience is when a query is forgotten: twice the resolvers' timeout.
+	// queryTimeout is when a query is forgotten: twice the resolvers' timeout.
 	// An answer that comes later still reaches the client.
-	queryPatience = 10 * time.Second
-	// failurePatience is how long an endpoint may still answer after a further
+	queryTimeout = 10 * time.Second
+	// failureTimeout is how long an endpoint may still answer after a further
 	// one has failed. musl asks again after 2.5 s.
-	failurePatience = 2 * time.Second
+	failureTimeout = 2 * time.Second
 	// maxHeldSize bounds a reply that is kept while a better one is sought.
 	maxHeldSize = 4096
 )
@@ -88,8 +88,8 @@ func (q *query) heard(leg Leg, reply []byte, now time.Time) {
 	if leg != x.first {
 		if isFailure(reply) && len(reply) <= maxHeldSize {
 			x.failure = bytes.Clone(reply)
-			x.deadline = earlier(x.deadline, x.began.Add(failurePatience))
-			s.loop.wakeAt(q, earlier(q.wakeAt, x.deadline))
+			x.deadline = earlier(x.deadline, x.began.Add(failureTimeout))
+			s.loop.wakeAt(q, earlier(q.timer.When(), x.deadline))
 			return
 		}
 		q.resolver().counts.hedgesWon.Add(1)

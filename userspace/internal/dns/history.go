@@ -10,7 +10,7 @@ import (
 
 // historySpan is how long an event counts. It outlasts a walk of ours, and the
 // gap between two steps of a client's.
-const historySpan = walkPatience + time.Second
+const historySpan = walkTimeout + time.Second
 
 // happening is something that became of a client's question.
 type happening uint8

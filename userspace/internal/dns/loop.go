@@ -1,15 +1,18 @@
 package dns
 
 import (
-	"container/heap"
 	"time"
+
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 )
 
 // Loop keeps the timers of the sessions that one goroutine drives. Neither it nor
 // its sessions are safe for concurrent use.
 type Loop struct {
 	resolver *Resolver
-	timers   timers
+	timers   poll.Timers
+	// now is the time of the latest Tick.
+	now time.Time
 	// spare holds finished queries, so that the common one allocates nothing.
 	spare []*query
 	// recalled holds the latest reply that was made from the cache.
@@ -24,9 +27,8 @@ func (r *Resolver) NewLoop() *Loop { return &Loop{resolver: r} }
 
 // Tick runs the timers that are due, and returns Next.
 func (l *Loop) Tick(now time.Time) time.Time {
-	for len(l.timers) > 0 && !l.timers[0].wakeAt.After(now) {
-		l.timers[0].wake(now)
-	}
+	l.now = now
+	l.timers.Ring(now)
 	return l.Next()
 }
 
@@ -40,12 +42,7 @@ func (l *Loop) Tidy(now time.Time) {
 }
 
 // Next returns when Tick is next due, or the zero time. Query and Reply may change that.
-func (l *Loop) Next() time.Time {
-	if len(l.timers) == 0 {
-		return time.Time{}
-	}
-	return l.timers[0].wakeAt
-}
+func (l *Loop) Next() time.Time { return l.timers.Next() }
 
 func (l *Loop) newQuery() *query {
 	if last := len(l.spare) - 1; last >= 0 {
@@ -53,50 +50,21 @@ func (l *Loop) newQuery() *query {
 		l.spare = l.spare[:last]
 		return q
 	}
-	return &query{timer: noTimer}
+	return new(query)
 }
 
 func (l *Loop) wakeAt(q *query, at time.Time) {
-	q.wakeAt = at
-	if q.timer == noTimer {
-		heap.Push(&l.timers, q)
-	} else {
-		heap.Fix(&l.timers, q.timer)
-	}
+	q.timer.Alarm = q
+	l.timers.Set(&q.timer, at)
 }
 
+// Due implements poll.Alarm.
+func (q *query) Due() { q.wake(q.session.loop.now) }
+
 func (l *Loop) recycle(q *query) {
-	if q.timer != noTimer {
-		heap.Remove(&l.timers, q.timer)
-	}
-	*q = query{timer: noTimer, asked: message{bytes: q.asked.bytes[:0]}}
+	l.timers.Cancel(&q.timer)
+	*q = query{asked: message{bytes: q.asked.bytes[:0]}}
 	if len(l.spare) < maxSpareQueries {
 		l.spare = append(l.spare, q)
 	}
-}
-
-const noTimer = -1
-
-// timers is a heap of queries, soonest first.
-type timers []*query
-
-func (t timers) Len() int           { return len(t) }
-func (t timers) Less(i, j int) bool { return t[i].wakeAt.Before(t[j].wakeAt) }
-
-func (t timers) Swap(i, j int) {
-	t[i], t[j] = t[j], t[i]
-	t[i].timer, t[j].timer = i, j
-}
-
-func (t *timers) Push(item any) {
-	q, _ := item.(*query)
-	q.timer = len(*t)
-	*t = append(*t, q)
-}
-
-func (t *timers) Pop() any {
-	last := len(*t) - 1
-	q := (*t)[last]
-	(*t)[last], *t = nil, (*t)[:last]
-	return q
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/model"
+	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 )
 
 // Leg names one of the endpoints that a flow talks to. Leg 0 is the flow's own,
@@ -63,8 +64,7 @@ type query struct {
 	exchange exchange
 	walk     *walk
 
-	wakeAt time.Time
-	timer  int
+	timer poll.Timer
 }
 
 // NewSession starts the session of a UDP flow.
@@ -99,7 +99,7 @@ func (s *Session) Query(msg []byte, now time.Time) {
 	q.session = s
 	q.asked = message{append(q.asked.bytes, msg...), asked.nameEnd}
 	s.pending = append(s.pending, q)
-	q.ask(q.asked, now.Add(queryPatience), now)
+	q.ask(q.asked, now.Add(queryTimeout), now)
 }
 
 // Reply takes a message from a leg's endpoint. It does not keep msg.

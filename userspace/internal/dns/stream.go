@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// writePatience ends a stream whose peer has stopped reading.
-	writePatience = 10 * time.Second
+	// writeTimeout ends a stream whose peer has stopped reading.
+	writeTimeout = 10 * time.Second
 	// A stream that is told to end first waits endQuiet for a query that is on its
 	// way, and at most endGrace for the answers.
 	endQuiet = 20 * time.Millisecond
@@ -206,7 +206,7 @@ func (s *stream) Outrun(leg Leg) { s.endpoints.Outrun(leg) }
 
 func (s *stream) write(conn net.Conn, msg []byte) error {
 	// The check comes second, since this deadline may replace the one that ends life.
-	if err := errors.Join(conn.SetWriteDeadline(time.Now().Add(writePatience)), s.life.Err()); err != nil {
+	if err := errors.Join(conn.SetWriteDeadline(time.Now().Add(writeTimeout)), s.life.Err()); err != nil {
 		return err
 	}
 	frame := binary.BigEndian.AppendUint16(make([]byte, 0, 2+len(msg)), uint16(len(msg)))

@@ -8,9 +8,9 @@ import (
 	"github.com/miekg/dns"
 )
 
-// walkPatience is how long a walk may look for a name before the client gets the
+// walkTimeout is how long a walk may look for a name before the client gets the
 // denial that it would have had at once. musl asks again after 2.5 s.
-const walkPatience = 2 * time.Second
+const walkTimeout = 2 * time.Second
 
 // stage is what a walk's current question is for.
 //
@@ -51,7 +51,7 @@ type walk struct {
 
 func (w *walk) start(denial *reply, now time.Time) {
 	w.query.walk = w
-	w.denial, w.ttl, w.deadline = denial, denial.ttl, now.Add(walkPatience)
+	w.denial, w.ttl, w.deadline = denial, denial.ttl, now.Add(walkTimeout)
 	if w.query.asked.qtype() == dns.TypeAAAA {
 		w.stage, w.candidate = confirming, w.query.asked.name()
 		w.look(now)
@@ -94,7 +94,7 @@ func (w *walk) look(now time.Time) {
 func (w *walk) timedOut(now time.Time) {
 	r := w.query.resolver()
 	// The cluster's own suffixes are never left out, or a later one could answer for a Service's name.
-	if w.stage == searching && now.Sub(w.query.exchange.began) >= walkPatience/2 && !r.behind() &&
+	if w.stage == searching && now.Sub(w.query.exchange.began) >= walkTimeout/2 && !r.behind() &&
 		!w.suffix.endsIn(toName(r.view.Load().domain.Name)) {
 		r.servers.noteSilentSuffix(w.suffix, now)
 	}
@@ -131,7 +131,7 @@ func (w *walk) settle(found *reply, now time.Time) {
 		return
 	}
 	// The client would wait for this question if it had asked it itself.
-	w.stage, w.deadline = fetching, now.Add(queryPatience)
+	w.stage, w.deadline = fetching, now.Add(queryTimeout)
 	w.look(now)
 }
 

@@ -30,7 +30,7 @@ func (f HandlerFunc) Ready(events uint32) { f(events) }
 type Loop struct {
 	epoll   sock.FD
 	watches []watch // by descriptor
-	timers  timerHeap
+	timers  Timers
 	sampler sampler
 	now     time.Time
 	load    int

@@ -27,44 +27,70 @@ type Timer struct {
 // IsSet reports whether the timer has yet to ring.
 func (t *Timer) IsSet() bool { return t.place != 0 }
 
+// When returns the time that it was last set to.
+func (t *Timer) When() time.Time { return t.at }
+
+// Timers holds the timers that are set. The zero value is empty.
+type Timers struct{ heap timerHeap }
+
+// Set sets the timer, in place of any earlier setting.
+func (s *Timers) Set(timer *Timer, at time.Time) {
+	timer.at = at
+	if timer.IsSet() {
+		heap.Fix(&s.heap, timer.place-1)
+	} else {
+		heap.Push(&s.heap, timer)
+	}
+}
+
+// Cancel unsets the timer.
+func (s *Timers) Cancel(timer *Timer) {
+	if timer.IsSet() {
+		heap.Remove(&s.heap, timer.place-1)
+	}
+}
+
+// Next returns when the first timer is due, or the zero time.
+func (s *Timers) Next() time.Time {
+	if len(s.heap) == 0 {
+		return time.Time{}
+	}
+	return s.heap[0].at
+}
+
+// Ring rings the timers that are due, in order.
+func (s *Timers) Ring(now time.Time) {
+	for len(s.heap) > 0 && !s.heap[0].at.After(now) {
+		timer := s.heap[0]
+		s.Cancel(timer)
+		timer.Alarm.Due()
+	}
+}
+
 // At sets the timer, in place of any earlier setting. It never rings within the
 // same turn of the loop as an alarm that sets it.
 func (l *Loop) At(timer *Timer, at time.Time) {
 	if !at.After(l.now) {
 		at = l.now.Add(1)
 	}
-	timer.at = at
-	if timer.IsSet() {
-		heap.Fix(&l.timers, timer.place-1)
-	} else {
-		heap.Push(&l.timers, timer)
-	}
+	l.timers.Set(timer, at)
 }
 
 // After sets the timer to ring after the delay.
 func (l *Loop) After(timer *Timer, delay time.Duration) { l.At(timer, l.now.Add(delay)) }
 
 // Cancel unsets the timer.
-func (l *Loop) Cancel(timer *Timer) {
-	if timer.IsSet() {
-		heap.Remove(&l.timers, timer.place-1)
-	}
-}
+func (l *Loop) Cancel(timer *Timer) { l.timers.Cancel(timer) }
 
-func (l *Loop) fireTimers() {
-	for len(l.timers) > 0 && !l.timers[0].at.After(l.now) {
-		timer := l.timers[0]
-		l.Cancel(timer)
-		timer.Alarm.Due()
-	}
-}
+func (l *Loop) fireTimers() { l.timers.Ring(l.now) }
 
 // millisecondsToTimer rounds up, since waking early would spin.
 func (l *Loop) millisecondsToTimer() int {
-	if len(l.timers) == 0 {
+	next := l.timers.Next()
+	if next.IsZero() {
 		return -1
 	}
-	wait := min(max(l.timers[0].at.Sub(l.now), 0), time.Hour)
+	wait := min(max(next.Sub(l.now), 0), time.Hour)
 	return int((wait + time.Millisecond - 1) / time.Millisecond)
 }
 

@@ -3,7 +3,6 @@ package tcp
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sluice-proxy/sluice/internal/contract"
+	"github.com/sluice-proxy/sluice/internal/contract/fake"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/userspace/internal/balance"
 	"github.com/sluice-proxy/sluice/userspace/internal/gate"
@@ -30,78 +30,17 @@ func endpoint(i int) netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 244, 1, byte(i)}), 8080)
 }
 
-// fakeKernel writes down the dialer's calls. Any method that the dialer should not call panics.
-type fakeKernel struct {
-	contract.Kernel
-	flows map[contract.FlowID]contract.Flow
-	calls []string
-	// named holds the endpoints in the order that they were first used. The calls name them A, B and so on,
-	// since the dialer picks at random.
-	named []netip.AddrPort
-	// dialErr fails each Dial, and progress is the fate of each SYN.
-	dialErr  error
-	progress contract.Progress
-}
-
-func (k *fakeKernel) nameOf(endpoint netip.AddrPort) rune {
-	if !slices.Contains(k.named, endpoint) {
-		k.named = append(k.named, endpoint)
-	}
-	return 'A' + rune(slices.Index(k.named, endpoint))
-}
-
-func (k *fakeKernel) Dial(id contract.FlowID, syn *contract.Header, attempt contract.Attempt) (contract.Flow, error) {
-	if k.dialErr != nil {
-		return contract.Flow{}, k.dialErr
-	}
-	call := fmt.Sprintf("%c for %s", k.nameOf(attempt.Endpoint), attempt.Timeout)
-	if attempt.Last {
-		call = "last " + call
-	}
-	if *syn != clientSYN {
-		call += " with another SYN"
-	}
-	k.calls = append(k.calls, call)
-	flow := k.flows[id]
-	flow.Endpoint, flow.Attempt = attempt.Endpoint, flow.Attempt+1
-	k.flows[id] = flow
-	return flow, nil
-}
-
-func (*fakeKernel) ReportDial(contract.FlowID, netip.AddrPort, contract.Cause) {}
-
-func (k *fakeKernel) SendDirect(_ contract.FlowID, held *contract.Header, why contract.Diversion) error {
-	call := [...]string{
-		contract.Undiverted: "direct", contract.RelayFull: "full", contract.TooManyHeld: "too many",
-	}[why]
-	if held != nil {
-		call += " with its segment"
-	}
-	k.calls = append(k.calls, call)
-	return nil
-}
-
-func (k *fakeKernel) Progress(contract.FlowID) contract.Progress { return k.progress }
-
-func (k *fakeKernel) Avoid(model.PortID, netip.AddrPort, netip.Addr, time.Duration) {}
-
-func (k *fakeKernel) Pinned(model.PortID, netip.Addr) (netip.AddrPort, bool) {
-	return endpoint(0), true
-}
-
-func (k *fakeKernel) Pin(model.PortID, netip.Addr, netip.AddrPort) error { return nil }
-
 // dialRig has a server whose loop never runs. The test delivers the events and rings the timers.
 type dialRig struct {
 	*Server
 	t      *testing.T
-	kernel *fakeKernel
+	kernel *fake.Kernel
 }
 
 // theFlow is the one that a test follows.
 const theFlow = 1
 
-func newDialRig(t *testing.T, kernel *fakeKernel, endpoints int) *dialRig {
+func newDialRig(t *testing.T, kernel *fake.Kernel, endpoints int) *dialRig {
 	loop, err := poll.New()
 	if err != nil {
 		t.Fatal(err)
@@ -119,8 +58,10 @@ func newDialRig(t *testing.T, kernel *fakeKernel, endpoints int) *dialRig {
 	return r
 }
 
-func newFakeKernel() *fakeKernel {
-	return &fakeKernel{flows: map[contract.FlowID]contract.Flow{}, progress: contract.Unanswered}
+func newFakeKernel() *fake.Kernel {
+	kernel := fake.New()
+	kernel.SYN = clientSYN
+	return kernel
 }
 
 func (r *dialRig) serve(endpoints int, affinity time.Duration) {
@@ -132,11 +73,11 @@ func (r *dialRig) serve(endpoints int, affinity time.Duration) {
 }
 
 func (r *dialRig) report(kind contract.HandshakeKind, id contract.FlowID) {
-	r.dialer.handle(&contract.Handshake{Kind: kind, Flow: r.kernel.flows[id], Header: clientSYN})
+	r.dialer.handle(&contract.Handshake{Kind: kind, Flow: r.kernel.Flows[id], Header: clientSYN})
 }
 
 func (r *dialRig) connect(id contract.FlowID, client netip.Addr) {
-	r.kernel.flows[id] = contract.Flow{
+	r.kernel.Flows[id] = contract.Flow{
 		ID: id, Port: web.ID(), Client: netip.AddrPortFrom(client, 4000), Frontend: frontend,
 	}
 	r.report(contract.Opened, id)
@@ -151,7 +92,7 @@ var steps = map[string]func(*dialRig){
 	// netfilter has sent such a SYN to an endpoint already.
 	"node's SYN": func(r *dialRig) {
 		r.kernel.nameOf(endpoint(0))
-		r.kernel.flows[theFlow] = contract.Flow{
+		r.kernel.Flows[theFlow] = contract.Flow{
 			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend,
 			Endpoint: endpoint(0), FromNode: true,
 		}
@@ -159,16 +100,16 @@ var steps = map[string]func(*dialRig){
 	},
 	"direct SYN": func(r *dialRig) {
 		r.kernel.nameOf(endpoint(0))
-		r.kernel.flows[theFlow] = contract.Flow{
+		r.kernel.Flows[theFlow] = contract.Flow{
 			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend,
 			Endpoint: endpoint(0), Attempt: 1, Rescued: true,
 		}
 		r.report(contract.Rescued, theFlow)
 	},
-	"answer in the queue": func(r *dialRig) { r.kernel.progress = contract.Settled },
+	"answer in the queue": func(r *dialRig) { r.kernel.Fate = contract.Settled },
 	"refusal":             func(r *dialRig) { r.report(contract.Refused, theFlow) },
 	"late refusal": func(r *dialRig) {
-		earlier := r.kernel.flows[theFlow]
+		earlier := r.kernel.Flows[theFlow]
 		earlier.Attempt--
 		r.dialer.handle(&contract.Handshake{Kind: contract.Refused, Flow: earlier})
 	},
@@ -194,9 +135,9 @@ var steps = map[string]func(*dialRig){
 	"affinity":          func(r *dialRig) { r.serve(len(r.port().Spec().Endpoints), time.Hour) },
 	"slow endpoints":    func(r *dialRig) { r.port().NoteHandshake(400 * time.Millisecond) },
 	"endpoints leave":   func(r *dialRig) { r.serve(0, 0) },
-	"maps lag":          func(r *dialRig) { r.kernel.dialErr = contract.ErrNoEndpoint },
-	"answer on its way": func(r *dialRig) { r.kernel.dialErr = contract.ErrAnswered },
-	"flow expires":      func(r *dialRig) { r.kernel.dialErr = contract.ErrNoFlow },
+	"maps lag":          func(r *dialRig) { r.kernel.AimErr = contract.ErrNoEndpoint },
+	"answer on its way": func(r *dialRig) { r.kernel.AimErr = contract.ErrAnswered },
+	"flow expires":      func(r *dialRig) { r.kernel.AimErr = contract.ErrNoFlow },
 	"first one skipped": func(r *dialRig) {
 		for range 3 {
 			r.port().Failed(endpoint(0), greedy, balance.Refusal, r.dialer.loop.Now())
@@ -277,7 +218,7 @@ func TestDialling(t *testing.T) {
 		t.Run(c.script, func(t *testing.T) {
 			r := newDialRig(t, newFakeKernel(), c.endpoints)
 			r.play(c.script)
-			if calls := strings.Join(r.kernel.calls, ", "); calls != c.calls {
+			if calls := strings.Join(r.kernel.Calls, ", "); calls != c.calls {
 				t.Errorf("the calls were %q, want %q", calls, c.calls)
 			}
 			if failures := meter.Sum(r.Meters()...).Failures[contract.FailedDial]; failures != c.failures {
@@ -293,7 +234,7 @@ func TestDialling(t *testing.T) {
 func TestAnEndpointIsBlamedOnlyForItsOwnSilence(t *testing.T) {
 	for _, progress := range []contract.Progress{contract.Settled, contract.Blocked, contract.Lost, contract.Unanswered} {
 		r := newDialRig(t, newFakeKernel(), 1)
-		r.kernel.progress = progress
+		r.kernel.Fate = progress
 		r.play("SYN, silence, SYN, silence, SYN, silence")
 		if skipped := r.port().IsSkipped(endpoint(0), greedy, r.dialer.loop.Now()); skipped != (progress == contract.Unanswered) {
 			t.Errorf("the progress is %d, and skipped is %t", progress, skipped)
@@ -309,10 +250,10 @@ func TestSYNsPastEitherBoundGoDirect(t *testing.T) {
 		t.Helper()
 		for range syns {
 			id++
-			r.kernel.calls = nil
+			r.kernel.Calls = nil
 			r.connect(id, netip.AddrFrom4([4]byte{10, 244, 0, byte(client)}))
-			if !slices.Equal(r.kernel.calls, []string{want}) {
-				t.Fatalf("SYN %d, of client %d: the calls were %q, want %q", id, client, r.kernel.calls, want)
+			if !slices.Equal(r.kernel.Calls, []string{want}) {
+				t.Fatalf("SYN %d, of client %d: the calls were %q, want %q", id, client, r.kernel.Calls, want)
 			}
 		}
 	}

@@ -13,7 +13,7 @@ import (
 
 // branchless fails each Branch with its error.
 type branchless struct {
-	*fakeKernel
+	*fake.Kernel
 	err error
 }
 

@@ -10,8 +10,8 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// flushPatience is how long a reset waits behind bytes that do not move.
-const flushPatience = 2 * time.Second
+// flushTimeout is how long a reset waits behind bytes that do not move.
+const flushTimeout = 2 * time.Second
 
 // finish ends a connection whose two streams have both ended in order.
 func (c *conn) finish() {
@@ -48,7 +48,7 @@ func (c *conn) checkFlush() {
 	now := c.worker.loop.Now()
 	backlog := broken.backlog()
 	still := c.flush.note(backlog, now)
-	if backlog > 0 && broken.other().fault == 0 && still < flushPatience {
+	if backlog > 0 && broken.other().fault == 0 && still < flushTimeout {
 		c.worker.loop.After(&c.timer, min(max(still, time.Millisecond), 100*time.Millisecond))
 		return
 	}

@@ -120,11 +120,11 @@ func (c *conn) drainIsOver(now time.Time) bool {
 		o.fed = now
 	}
 	// Streams in both directions drain in turn, so slow readers need a longer try.
-	patience := drainTime
+	timeout := drainTime
 	if o.drain.Client && o.drain.Endpoint && total > 0 {
-		patience <<= min(o.drains-1, drainDoublings)
+		timeout <<= min(o.drains-1, drainDoublings)
 	}
-	return o.progress.note(total, now) >= feedTime || now.Sub(o.fed) >= patience
+	return o.progress.note(total, now) >= feedTime || now.Sub(o.fed) >= timeout
 }
 
 // hurry starts the offer afresh, with no rest before the next drain.

@@ -16,8 +16,8 @@ import (
 
 const (
 	slowestConfirmPoll = 50 * time.Millisecond
-	// confirmPatience allows for a SYN-ACK that is lost three times.
-	confirmPatience = 10 * time.Second
+	// confirmTimeout allows for a SYN-ACK that is lost three times.
+	confirmTimeout = 10 * time.Second
 )
 
 var errUnconfirmed = errors.New("the client did not complete its handshake")
@@ -59,7 +59,7 @@ func (c *conn) pollConfirmation() {
 	case confirmed:
 		c.confirm()
 		c.advance()
-	case err != nil || age > confirmPatience:
+	case err != nil || age > confirmTimeout:
 		c.fail(contract.FailedNoFlow, errUnconfirmed)
 	default:
 		w.loop.After(&c.timer, min(max(age/2, time.Millisecond), slowestConfirmPoll))

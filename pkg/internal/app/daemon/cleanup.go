@@ -28,8 +28,8 @@ const (
 )
 
 // Cleanup removes all that any release of sluice has made in this network
-// namespace. Given patience, it first passes the node to kube-proxy without a gap.
-func Cleanup(ctx context.Context, paths config.Paths, patience time.Duration, log *slog.Logger) error {
+// namespace. Given a timeout, it first passes the node to kube-proxy without a gap.
+func Cleanup(ctx context.Context, paths config.Paths, timeout time.Duration, log *slog.Logger) error {
 	if err := hostcheck.CheckPrivileges(); err != nil {
 		return err
 	}
@@ -38,8 +38,8 @@ func Cleanup(ctx context.Context, paths config.Paths, patience time.Duration, lo
 		return err
 	}
 	return takeover.Cleanup(paths.StateDir, log, func() error {
-		if patience > 0 {
-			if err := awaitKubeProxy(ctx, patience); err != nil {
+		if timeout > 0 {
+			if err := awaitKubeProxy(ctx, timeout); err != nil {
 				return err
 			}
 			if err := drain(ctx, pinDir); err != nil && !errors.Is(err, store.ErrNoState) {
@@ -50,14 +50,14 @@ func Cleanup(ctx context.Context, paths config.Paths, patience time.Duration, lo
 	})
 }
 
-func awaitKubeProxy(ctx context.Context, patience time.Duration) error {
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(standbyPoll) {
+func awaitKubeProxy(ctx context.Context, timeout time.Duration) error {
+	for deadline := time.Now().Add(timeout); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(standbyPoll) {
 		if rules, err := hostcheck.KubeProxyRules(); len(rules) > 0 || err != nil {
 			time.Sleep(kubeProxySettling)
 			return err
 		}
 	}
-	return fmt.Errorf("kube-proxy wrote no rules within %s, so sluice's programs stay and keep serving", patience)
+	return fmt.Errorf("kube-proxy wrote no rules within %s, so sluice's programs stay and keep serving", timeout)
 }
 
 // drain leaves new flows to kube-proxy, and waits a little for the connections of format 1.

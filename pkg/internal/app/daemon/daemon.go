@@ -1,8 +1,9 @@
 // Package daemon is `sluice run`: it wires the source, the controller and the
 // planes together, and takes them through the life of a process.
 //
+//	lifecycle.go  the stages of that life, and the events that lead from one to the next
 //	start.go      claim the node, sync, attach, and start the relay
-//	chores.go     what runs in the background while this daemon owns the node
+//	tasks.go     what runs in the background while this daemon owns the node
 //	incumbent.go  give the node to a successor
 //	standby.go    leave the node to kube-proxy, or take it from one that has stopped
 //	names.go      the cluster domain, and what the tools ask about DNS
@@ -53,7 +54,7 @@ type daemon struct {
 	catalog    admin.Catalog
 	sites      *sites
 	admin      *admin.Server
-	chores     chores
+	tasks      tasks
 	// flowLog is nil without --flow-log.
 	flowLog    *flowlog.Sink
 	lostEvents atomic.Uint64
@@ -65,15 +66,10 @@ type daemon struct {
 	kernelPlane, relayPlane struct{ model.Plane }
 	data                    atomic.Pointer[dataPlane]
 
-	// hasStarted is false while the daemon awaits its first list. displaced is true from a failed
-	// takeover until the node has been reclaimed. One goroutine at a time uses them: a chore, or the
-	// one that starts and stops the chores.
-	hasStarted, displaced bool
-
-	state                     state
+	life                      *lifecycle
+	migration                 atomic.Pointer[datapath.Report]
 	domain                    atomic.Pointer[contract.Domain]
 	tookOver, failedTakeovers atomic.Uint64
-	handedOver                atomic.Bool
 }
 
 type dataPlane struct {
@@ -93,9 +89,9 @@ func Run(ctx context.Context, c *config.Config, log *slog.Logger) error {
 	}
 	defer stop()
 	// The controller outlives ctx, for the connections that are still draining.
-	life, end := context.WithCancel(context.WithoutCancel(ctx))
+	controlling, end := context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
-	d, err := assemble(life, c, log)
+	d, err := assemble(controlling, c, log)
 	if err != nil {
 		return err
 	}
@@ -106,7 +102,7 @@ func Run(ctx context.Context, c *config.Config, log *slog.Logger) error {
 	defer closeProbe()
 	defer d.sites.pool.Drain(lastAnswers)
 	var background sync.WaitGroup
-	background.Go(func() { _ = d.controller.Run(life) })
+	background.Go(func() { _ = d.controller.Run(controlling) })
 	err = d.serve(ctx)
 	end()
 	background.Wait()
@@ -116,7 +112,7 @@ func Run(ctx context.Context, c *config.Config, log *slog.Logger) error {
 // finish keeps a replaced daemon alive, or the kubelet would start it again.
 func (d *daemon) finish(ctx context.Context, err error) error {
 	if errors.Is(err, takeover.ErrReplaced) {
-		d.state.setPhase(replaced)
+		d.advance(onIdle)
 		d.log.Info("a later daemon serves this node, so this one idles until it is stopped")
 		<-ctx.Done()
 		return nil
@@ -155,8 +151,8 @@ func untilConfigChanges(parent context.Context, file string) (context.Context, f
 
 // assemble makes every part that touches nothing on the node.
 func assemble(ctx context.Context, c *config.Config, log *slog.Logger) (_ *daemon, err error) {
-	d := &daemon{config: c, log: log, started: time.Now(), tracker: health.NewTracker(c.SyncPeriod)}
-	d.state.setPhase(admin.Starting)
+	d := &daemon{config: c, log: log, started: time.Now(), life: newLifecycle(), tracker: health.NewTracker(c.SyncPeriod)}
+	d.migration.Store(new(datapath.Report))
 	d.domain.Store(&contract.Domain{Name: c.DNS.ClusterDomain, State: contract.DomainUnconfirmed})
 	if d.pinDir, err = store.Dir(c.BPFFS); err != nil {
 		return nil, err
@@ -190,7 +186,7 @@ func assemble(ctx context.Context, c *config.Config, log *slog.Logger) (_ *daemo
 		},
 	})
 	metrics.RegisterProcess(registry)
-	registry.MustRegister(metrics.Controller(d.controller.Status), metrics.DataPlane(d.traffic), metrics.Daemon(d.lifecycle))
+	registry.MustRegister(metrics.Controller(d.controller.Status), metrics.DataPlane(d.traffic), metrics.Daemon(d.figures))
 	return d, nil
 }
 

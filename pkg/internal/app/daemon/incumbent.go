@@ -8,7 +8,6 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
-	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 )
 
 // controlSocket names the tools' listener in a takeover. The others go by their addresses.
@@ -18,8 +17,9 @@ const controlSocket = "control"
 type incumbent struct{ *daemon }
 
 func (d incumbent) Yield() (takeover.Listeners, error) {
-	d.state.setPhase(admin.HandingOver)
-	d.chores.stop()
+	// The task that reclaims the node must have ended first.
+	d.tasks.stop()
+	d.advance(onYield)
 	d.controller.Hold()
 	listeners, err := d.sites.export()
 	if err != nil {
@@ -38,7 +38,7 @@ func (d incumbent) Yield() (takeover.Listeners, error) {
 const vacateTime = 500 * time.Millisecond
 
 func (d incumbent) Export(rollback bool) (*contract.Snapshot, error) {
-	if !d.hasStarted {
+	if d.life.read().stage == yieldingUnstarted {
 		return nil, nil
 	}
 	relay := d.data.Load().relay
@@ -51,7 +51,7 @@ func (d incumbent) Export(rollback bool) (*contract.Snapshot, error) {
 }
 
 func (d incumbent) Release() {
-	d.handedOver.Store(true)
+	d.advance(onRelease)
 	d.data.Load().relay.Release()
 	d.stopListening()
 }
@@ -60,25 +60,23 @@ func (d incumbent) Resume(cause error) {
 	d.failedTakeovers.Add(1)
 	d.warn("TakeoverFailed", "a new daemon failed to take over, so this one carries on: "+cause.Error())
 	data := d.data.Load()
-	if !d.hasStarted {
-		d.state.setPhase(admin.Starting)
+	d.advance(onResume)
+	if d.life.read().stage == starting {
 		if err := data.kernel.Reload(); err != nil {
 			d.warn("TakeoverFailed", "cannot read what the new daemon wrote: "+err.Error())
 		}
 		return
 	}
 	data.relay.Resume()
-	d.displaced = true
 	if err := d.reclaimNode(); err != nil {
 		d.setOutage(err)
 	}
-	d.state.setPhase(admin.Serving)
-	d.startChores()
+	d.startTasks()
 }
 
 // reclaimNode undoes what a failed successor did to the maps and the hooks, unless that has been done.
 func (d *daemon) reclaimNode() error {
-	if !d.displaced {
+	if d.life.read().stage != reclaiming {
 		return nil
 	}
 	d.controller.Hold()
@@ -87,6 +85,6 @@ func (d *daemon) reclaimNode() error {
 	if err := errors.Join(err, d.checkForKubeProxy(), d.attach()); err != nil {
 		return fmt.Errorf("cannot undo all that a failed successor did: %w", err)
 	}
-	d.displaced = false
+	d.advance(onReclaim)
 	return nil
 }

@@ -19,12 +19,12 @@ const (
 	standbyPoll = 50 * time.Millisecond
 )
 
-// watchForKubeProxy is the only chore that switches between serving and standing by.
+// watchForKubeProxy is the only task that switches between serving and standing by.
 func (d *daemon) watchForKubeProxy(ctx context.Context) {
 	absence := kubeProxyAbsence{lastSeen: time.Now()}
 	for {
 		wait := servingPoll
-		if d.state.standbyReason() != "" {
+		if d.life.read().standby != "" {
 			wait = standbyPoll
 		}
 		select {
@@ -38,7 +38,7 @@ func (d *daemon) watchForKubeProxy(ctx context.Context) {
 		if err := d.checkForKubeProxy(); err != nil {
 			d.log.Warn("cannot switch between serving and standing by", "error", err)
 		}
-		if d.config.RemoveKubeProxyRules && absence.isDue(d.state.standbyReason() != "", d.kubeProxyRuns, time.Now()) {
+		if d.config.RemoveKubeProxyRules && absence.isDue(d.life.read().standby != "", d.kubeProxyRuns, time.Now()) {
 			if _, err := d.removeKubeProxyRules(); err != nil {
 				d.warn("KubeProxyRulesStay", err.Error())
 			}
@@ -99,7 +99,7 @@ type removal struct {
 }
 
 func (d *daemon) requestRemoval(ctx context.Context) ([]string, error) {
-	const patience = 5 * time.Second
+	const timeout = 5 * time.Second
 	answer := make(chan removal, 1)
 	select {
 	case d.removals <- answer:
@@ -107,7 +107,7 @@ func (d *daemon) requestRemoval(ctx context.Context) ([]string, error) {
 		return outcome.removed, outcome.err
 	case <-ctx.Done():
 		return nil, ctx.Err()
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		return nil, fmt.Errorf("the daemon cannot take the node yet: %w", cmp.Or(d.ready(), errors.New("it is being replaced")))
 	}
 }
@@ -148,8 +148,7 @@ func (d *daemon) checkForKubeProxy() error {
 // noteKubeProxy leaves kube-proxy its ports while it has rules on the node.
 func (d *daemon) noteKubeProxy(leftovers []string) {
 	reason := describeLeftovers(leftovers)
-	was := d.state.standbyReason()
-	d.state.setStandbyReason(reason)
+	was := d.life.swapStandby(reason)
 	switch {
 	case was == "" && reason != "":
 		d.warn("StandingBy", reason)

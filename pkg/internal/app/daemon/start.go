@@ -77,15 +77,14 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 		inherited.Close()
 		return err
 	}
-	d.hasStarted = true
 	d.noteMigration(report)
 	tuneNode(d.config, d.log)
 	// Whoever waits in an inherited listener must not hear that the node is starting.
-	d.state.setPhase(admin.Serving)
+	d.advance(onStart)
 	if err := d.listen(inherited); err != nil {
 		return err
 	}
-	d.startChores()
+	d.startTasks()
 	d.recorder.Note("Starting", "sluice "+version.Get().Version+" serves this node")
 	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook", d.host.Status().Hook)
 	go trimMemory()
@@ -225,7 +224,7 @@ func (d *daemon) listen(inherited takeover.Listeners) error {
 	}
 	delete(inherited, controlSocket)
 	d.admin = admin.Serve(control, admin.Sources{
-		Status: d.status, Lost: d.state.lostFlows, Catalog: &d.catalog, ExplainName: d.explainName,
+		Status: d.status, Lost: d.lostFlows, Catalog: &d.catalog, ExplainName: d.explainName,
 		RemoveKubeProxyRules: d.requestRemoval,
 	}, d.log)
 	return d.sites.open(inherited)
@@ -240,7 +239,7 @@ func (d *daemon) stopListening() {
 }
 
 func (d *daemon) noteMigration(report datapath.Report) {
-	d.state.setMigration(report)
+	d.migration.Store(&report)
 	if len(report.Migrated) > 0 {
 		d.log.Info("migrated the stored state", "from", report.Found, "entries", report.Migrated)
 	}
@@ -251,13 +250,13 @@ func (d *daemon) noteMigration(report datapath.Report) {
 
 // stop hands off or drains what the relay holds, and lets go of all the rest.
 func (d *daemon) stop() {
-	d.state.setPhase(admin.Stopping)
+	d.advance(onStop)
 	if data := d.data.Load(); data != nil {
 		grace, cancel := context.WithTimeout(context.Background(), d.config.ShutdownGrace)
 		defer cancel()
 		data.relay.Shutdown(grace)
 	}
-	d.chores.stop()
+	d.tasks.stop()
 	d.controller.Hold()
 	d.stopListening()
 	d.host.Close()

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"sync"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
@@ -14,86 +13,19 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
 )
 
-// replaced is the phase of a daemon that no longer holds its node.
-const replaced admin.Phase = "replaced"
-
-// state is what the daemon says of itself. It is safe for concurrent use.
-type state struct {
-	mu        sync.Mutex
-	phase     admin.Phase
-	standby   string
-	outage    error
-	migration datapath.Report
-}
-
-func (s *state) setPhase(phase admin.Phase) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.phase = phase
-}
-
-func (s *state) setStandbyReason(reason string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.standby = reason
-}
-
-func (s *state) swapOutage(outage error) (before error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	before, s.outage = s.outage, outage
-	return before
-}
-
-func (s *state) outageErr() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.outage
-}
-
-func (s *state) setMigration(report datapath.Report) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.migration = report
-}
-
-func (s *state) lostFlows() []admin.LostFlow {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	lost := make([]admin.LostFlow, len(s.migration.LostFlows))
+func (d *daemon) lostFlows() []admin.LostFlow {
+	flows := d.migration.Load().LostFlows
+	lost := make([]admin.LostFlow, len(flows))
 	for i := range lost {
-		f := &s.migration.LostFlows[i]
+		f := &flows[i]
 		lost[i] = admin.LostFlow{Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint}
 	}
 	return lost
 }
 
-func (s *state) standbyReason() string {
-	_, reason, _ := s.read()
-	return reason
-}
-
-func (s *state) read() (phase admin.Phase, standby string, lost map[string]int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.phase == admin.Serving && s.standby != "" {
-		return admin.StandingBy, s.standby, s.migration.Lost
-	}
-	return s.phase, s.standby, s.migration.Lost
-}
-
 // ready says why this daemon does not serve the node, or returns nil.
 func (d *daemon) ready() error {
-	switch phase, standby, _ := d.state.read(); {
-	case phase == admin.StandingBy:
-		return errors.New(standby)
-	case phase == admin.Starting, !d.controller.Status().Ready:
-		return errors.New("the first full state is not in the kernel yet")
-	case phase == admin.Serving, phase == admin.HandingOver:
-		return cmp.Or(d.state.outageErr(), d.tableErr())
-	default:
-		return errors.New("the daemon is " + string(phase))
-	}
+	return cmp.Or(d.life.read().ready(d.controller.Status().Ready), d.tableErr())
 }
 
 // tableErr says why the nftables table is not in place. No new flow is translated without it.
@@ -107,18 +39,20 @@ func (d *daemon) tableErr() error {
 // nodeReady is ready for the node's own port. A request that this daemon accepted
 // may end after a takeover, and a successor always has a full state.
 func (d *daemon) nodeReady() error {
-	if err := d.ready(); !d.handedOver.Load() {
-		return err
+	err := d.ready()
+	if stage := d.life.read().stage; stage == released || stage == replaced {
+		return nil
 	}
-	return nil
+	return err
 }
 
 // live fails when a restart could help.
 func (d *daemon) live() error {
-	if phase, _, _ := d.state.read(); phase == replaced || d.tracker.Report().Healthy {
+	now := d.life.read()
+	if now.stage == replaced || d.tracker.Report().Healthy {
 		return nil
 	}
-	return cmp.Or(d.state.outageErr(), errors.New("a change has waited too long to reach the kernel"))
+	return cmp.Or(now.outage, errors.New("a change has waited too long to reach the kernel"))
 }
 
 func (d *daemon) status() admin.Status {
@@ -128,7 +62,7 @@ func (d *daemon) status() admin.Status {
 		BPFFS: c.BPFFS, Problems: []string{}, Hook: host.Hook, Sync: d.controller.Status(), Relay: admin.Relay{Handoff: c.Handoff},
 		DNS: d.dnsStatus(),
 	}
-	status.Phase, _, status.Lost = d.state.read()
+	status.Phase, status.Lost = d.life.read().phase(), d.migration.Load().Lost
 	for _, problem := range append([]error{d.ready(), d.live(), host.Err}, d.sites.faults()...) {
 		if problem != nil && !slices.Contains(status.Problems, problem.Error()) {
 			status.Problems = append(status.Problems, problem.Error())
@@ -174,7 +108,6 @@ func (d *daemon) meterServices(kernel *datapath.Datapath) (map[model.ServiceName
 	return services, err
 }
 
-func (d *daemon) lifecycle() metrics.Lifecycle {
-	phase, _, _ := d.state.read()
-	return metrics.Lifecycle{Phase: phase, Host: d.host.Status(), TookOver: d.tookOver.Load(), FailedTakeovers: d.failedTakeovers.Load()}
+func (d *daemon) figures() metrics.Lifecycle {
+	return metrics.Lifecycle{Phase: d.life.read().phase(), Host: d.host.Status(), TookOver: d.tookOver.Load(), FailedTakeovers: d.failedTakeovers.Load()}
 }

@@ -76,7 +76,7 @@ func (n *Node) LostFlows(ctx context.Context, filter *report.Filter) (*report.Lo
 	if n.daemon == nil {
 		return nil, n.silence
 	}
-	ctx, cancel := context.WithTimeout(ctx, daemonPatience)
+	ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
 	defer cancel()
 	lost, err := admin.FetchLostFlows(ctx, n.stateDir)
 	found := &report.LostFlows{Total: n.daemon.Lost["flows"], Flows: []report.Parties{}}

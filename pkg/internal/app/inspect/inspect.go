@@ -24,8 +24,8 @@ type Node struct {
 	silence error
 }
 
-// daemonPatience keeps a frozen daemon from freezing the tools.
-const daemonPatience = 2 * time.Second
+// daemonTimeout keeps a frozen daemon from freezing the tools.
+const daemonTimeout = 2 * time.Second
 
 // Open opens the node's state.
 func Open(ctx context.Context, paths config.Paths) (*Node, error) {
@@ -33,7 +33,7 @@ func Open(ctx context.Context, paths config.Paths) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{stateDir: paths.StateDir}
-	ctx, cancel := context.WithTimeout(ctx, daemonPatience)
+	ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
 	defer cancel()
 	status, err := admin.FetchStatus(ctx, paths.StateDir)
 	if n.silence = err; err == nil {

@@ -12,15 +12,15 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// namePatience allows for a walk whose servers do not answer.
-const namePatience = 25 * time.Second
+// nameTimeout allows for a walk whose servers do not answer.
+const nameTimeout = 25 * time.Second
 
 // ExplainName says what a name would resolve to for a client, and who would answer.
 func (n *Node) ExplainName(ctx context.Context, from netip.Addr, name string, qtype uint16) (*report.NameExplanation, error) {
 	if n.daemon == nil {
 		return nil, fmt.Errorf("only the daemon can explain a name: %w", n.silence)
 	}
-	ctx, cancel := context.WithTimeout(ctx, namePatience)
+	ctx, cancel := context.WithTimeout(ctx, nameTimeout)
 	defer cancel()
 	found, err := admin.FetchName(ctx, n.stateDir, from, name, qtype)
 	e := &report.NameExplanation{Name: name, Type: dns.Type(qtype).String(), NameExplanation: found}

@@ -20,7 +20,7 @@ import (
 func (n *Node) owners(ctx context.Context, subjects []admin.Subject) []report.Owner {
 	// A daemon that was there but did not answer would only keep the report waiting again.
 	if n.daemon != nil || errors.Is(n.silence, admin.ErrNoDaemon) {
-		ctx, cancel := context.WithTimeout(ctx, daemonPatience)
+		ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
 		defer cancel()
 		if owners, err := admin.FetchOwners(ctx, n.stateDir, subjects); err == nil && len(owners) == len(subjects) {
 			return owners
@@ -41,7 +41,7 @@ func (n *Node) ResolveClient(ctx context.Context, client string) ([]netip.Addr, 
 	if n.daemon == nil {
 		return nil, n.errNoNames()
 	}
-	ctx, cancel := context.WithTimeout(ctx, daemonPatience)
+	ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
 	defer cancel()
 	addrs, err := admin.FetchPodAddresses(ctx, n.stateDir, report.Qualify(client))
 	if err == nil && len(addrs) == 0 {

@@ -48,6 +48,7 @@ type window struct {
 	selector      string
 	length        time.Duration
 	before, after map[model.PortID]*datapath.Meter
+	failing map[model.PortID]map[netip.AddrPort]datapath.Health
 	// blamed is by Service, and then by endpoint.
 	blamed map[string]map[netip.AddrPort]report.Suspect
 }
@@ -67,6 +68,9 @@ func (w *window) watch(ctx context.Context, interval time.Duration) (err error) 
 	}
 	w.after, err = w.tail.Meters()
 	w.length = time.Since(began)
+	if err == nil {
+		w.failing, err = w.tail.Failing()
+	}
 	return err
 }
 
@@ -98,6 +102,10 @@ func (w *window) summarize() *report.Top {
 		}
 		if slowest, took := w.tail.Slowest(port); took > 0 {
 			load.Suspects = []report.Suspect{{Address: slowest.String(), HandshakeSeconds: took.Seconds()}}
+		}
+		// An endpoint that is being avoided fails no dial, and is the worst all the same.
+		for addr, health := range w.failing[port] {
+			load.Suspects = append(load.Suspects, report.Suspect{Address: addr.String(), Cause: string(health.Cause)})
 		}
 		load.Suspects = slices.AppendSeq(load.Suspects, maps.Values(w.blamed[load.Service]))
 		delete(w.blamed, load.Service)

@@ -126,7 +126,7 @@ func (s *stage) probeFrom(ctx context.Context, own, next *site, onHost bool) (ro
 	if onHost {
 		client, pod = "host", own.onHost
 	}
-	plan := probing.Plan{Patience: s.timeout / 2}
+	plan := probing.Plan{RetryFor: s.timeout / 2}
 	var pending []*Result
 	for _, family := range s.empty.Spec.IPFamilies {
 		row := Row{Node: own.node.Name, Client: client, Family: string(family), Results: s.plan(own, next, family, onHost)}

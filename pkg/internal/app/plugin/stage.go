@@ -21,8 +21,8 @@ import (
 
 const (
 	servicePort = 80
-	// startPatience allows for pulling the image.
-	startPatience = 2 * time.Minute
+	// startTimeout allows for pulling the image.
+	startTimeout = 2 * time.Minute
 	// podLifetime ends the pods of a check that was killed.
 	podLifetime = 15 * time.Minute
 	nameLabel   = "sluice/check-pod"
@@ -72,7 +72,7 @@ func (s *stage) remove(ctx context.Context) error {
 }
 
 func (s *stage) populate(ctx context.Context, nodes []corev1.Node) error {
-	ctx, cancel := context.WithTimeout(ctx, startPatience+s.timeout)
+	ctx, cancel := context.WithTimeout(ctx, startTimeout+s.timeout)
 	defer cancel()
 	if err := s.prepareAccount(ctx); err != nil {
 		return err
@@ -190,7 +190,7 @@ func testAddresses(service *corev1.Service, nth int) (addresses []string) {
 // awaitPods returns no error for pods that do not start. The matrix names them.
 func (s *stage) awaitPods(ctx context.Context) error {
 	const poll = 500 * time.Millisecond
-	err := wait.PollUntilContextTimeout(ctx, poll, startPatience, true, func(ctx context.Context) (bool, error) {
+	err := wait.PollUntilContextTimeout(ctx, poll, startTimeout, true, func(ctx context.Context) (bool, error) {
 		var pods corev1.PodList
 		if err := s.get(ctx, s.path("/pods"), nil, &pods); err != nil {
 			return false, err

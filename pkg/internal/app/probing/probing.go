@@ -46,8 +46,8 @@ type Probe struct {
 // Plan is all that one client is to try.
 type Plan struct {
 	Probes []Probe `json:"probes"`
-	// Patience is how long a probe is repeated until it works, since a proxy takes a moment to learn of a Service.
-	Patience time.Duration `json:"patience"`
+	// RetryFor is how long a probe is repeated until it works, since a proxy takes a moment to learn of a Service.
+	RetryFor time.Duration `json:"retryFor"`
 }
 
 const (
@@ -60,7 +60,7 @@ const (
 // Run returns what went wrong with each probe, or an empty string.
 func (p *Plan) Run(ctx context.Context) []string {
 	faults := make([]string, len(p.Probes))
-	deadline := time.Now().Add(p.Patience)
+	deadline := time.Now().Add(p.RetryFor)
 	for _, once := range [...]bool{false, true} {
 		var running sync.WaitGroup
 		for i, probe := range p.Probes {

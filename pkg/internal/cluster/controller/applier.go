@@ -22,8 +22,8 @@ type applier struct {
 	// refused holds the Services that any plane has not taken.
 	refused  map[model.ServiceName]refusal
 	refusals uint64
-	// ailing counts, by family, the refused Services that hold health back.
-	ailing map[model.Family]int
+	// unhealthy counts, by family, the refused Services that hold health back.
+	unhealthy map[model.Family]int
 }
 
 type planeState struct {
@@ -40,7 +40,7 @@ type refusal struct {
 }
 
 func newApplier(planes []Plane, warnings *warnings) applier {
-	a := applier{warnings: warnings, refused: map[model.ServiceName]refusal{}, ailing: map[model.Family]int{}}
+	a := applier{warnings: warnings, refused: map[model.ServiceName]refusal{}, unhealthy: map[model.Family]int{}}
 	for _, plane := range planes {
 		a.planes = append(a.planes, &planeState{Plane: plane})
 	}
@@ -153,7 +153,7 @@ func (a *applier) count(r refusal, by int) {
 	for _, family := range model.Families() {
 		inFamily := slices.ContainsFunc(r.service.Ports, func(port model.Port) bool { return port.Key.Family == family })
 		if r.ails && (inFamily || len(r.service.Ports) == 0) {
-			a.ailing[family] += by
+			a.unhealthy[family] += by
 		}
 	}
 }
@@ -181,5 +181,5 @@ func (a *applier) nodeIsSet() bool {
 
 func (a *applier) healthy(family model.Family) bool {
 	broken := func(plane *planeState) bool { return (plane.nodeFailed || plane.pruneFailed) && !plane.Auxiliary }
-	return a.ailing[family] == 0 && !slices.ContainsFunc(a.planes, broken)
+	return a.unhealthy[family] == 0 && !slices.ContainsFunc(a.planes, broken)
 }

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// patience is how long the other kinds may keep Services waiting at start.
-	patience = 30 * time.Second
+	// otherKindsTimeout is how long the other kinds may keep Services waiting at start.
+	otherKindsTimeout = 30 * time.Second
 	// An API server that has just started refuses everyone until it has loaded
 	// its roles. A grant that worked counts as lost only after this many refusals.
 	refusalsToLose = 4
@@ -146,7 +146,7 @@ func (p *progress) sumUp(condition *Condition) {
 	}
 	condition.Listed = len(condition.Unread) == len(condition.Forbidden)
 	if p.deadline == nil {
-		p.deadline = time.AfterFunc(patience, func() {
+		p.deadline = time.AfterFunc(otherKindsTimeout, func() {
 			p.inbox.Put(func(changes *Changes) { changes.Condition.Listed = true })
 		})
 	}

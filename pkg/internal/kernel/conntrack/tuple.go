@@ -70,6 +70,10 @@ type attributes []syscall.NetlinkRouteAttr
 
 // parseAttributes returns none if they are malformed.
 func parseAttributes(encoded []byte) attributes {
+	// The library would step past the end of a last attribute that lacks its padding.
+	if len(encoded)%unix.NLA_ALIGNTO != 0 {
+		return nil
+	}
 	parsed, _ := nl.ParseRouteAttr(encoded)
 	return parsed
 }

@@ -30,7 +30,7 @@ func (r *Reader) Explain(protocol model.Protocol, from netip.Addr, link int, to 
 	if decision.Target.Number != 0 {
 		e.Choice = fromEndpoint(decision.Target.Endpoint)
 	}
-	var err error
-	e.Health, err = r.failingIn(decision.Target.PortId)
+	failing, err := r.Failing()
+	e.Health = failing[model.PortID(decision.Target.PortId)]
 	return e, err
 }

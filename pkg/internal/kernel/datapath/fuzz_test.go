@@ -2,9 +2,11 @@ package datapath
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"testing"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
@@ -69,6 +71,59 @@ func FuzzReturn(f *testing.F) {
 		got, err := r.try(fromRelay, frame)
 		if err == nil && got.verdict != drop && (got.verdict != redirect || !r.concerns(frame)) {
 			t.Errorf("verdict %d, and % x", got.verdict, got.frame)
+		}
+	})
+}
+
+// announced reads a SYN's options as RFC 9293 and RFC 7323 describe them. relayable is false with a signature or Multipath TCP.
+func announced(options []byte) (a contract.Announcement, relayable bool) {
+	relayable = true
+	for len(options) >= 2 && options[0] != 0 {
+		kind, size := options[0], int(options[1])
+		switch {
+		case kind == 1:
+			size = 1
+		case size < 2 || size > len(options):
+			return a, relayable
+		case kind == 2 && size == 4:
+			a.MSS = be.Uint16(options[2:])
+		case kind == 3 && size == 3:
+			a.Scales, a.Scale = true, min(options[2], 14)
+		case kind == 4 && size == 2:
+			a.SACK = true
+		case kind == 8 && size == 10:
+			a.Timestamps = true
+		case kind == 19, kind == 29, kind == 30:
+			relayable = false
+		}
+		options = options[size:]
+	}
+	return a, relayable
+}
+
+// The relay's sockets take their options from what eBPF has read, so that must be what the peer reads.
+func FuzzTCPOptions(f *testing.F) {
+	r, g := newRig(f), newGenerator()
+	c := g.connection(r)
+	f.Add(c.first.options)
+	f.Add([]byte{2, 4, 5, 180, 1, 3, 3, 200, 1, 1, 4, 2})
+	f.Add([]byte{1, 1, 1, 30, 4, 1, 1, 0})
+	f.Add(append(bytes.Repeat([]byte{1}, 35), 1, 2, 4, 2, 0))
+	f.Add([]byte{2, 0, 8, 10})
+	f.Fuzz(func(t *testing.T, options []byte) {
+		r.t = t
+		r.openRelay()
+		opening := c.first
+		opening.seq, opening.options = g.Uint32(), options[:min(len(options), 40)&^3]
+		if _, err := r.try(arriving, opening.frame()); err != nil {
+			t.Fatal(err)
+		}
+		want, relayable := announced(opening.options)
+		defaultMSS := map[bool]uint16{true: 536, false: 1220}[opening.from.Addr().Is4()]
+		want.ISN, want.Window, want.MSS = opening.seq, opening.window, cmp.Or(want.MSS, defaultMSS)
+		var event contract.Handshake
+		if held := r.kernel.NextHandshake(&event); held != relayable || held && event.Client != want {
+			t.Errorf("% x: held is %t with %+v, want %t with %+v", opening.options, held, event.Client, relayable, want)
 		}
 	})
 }

@@ -33,32 +33,32 @@ type Health struct {
 // faults holds the maps of failing endpoints, which are small.
 type faults struct {
 	streaks map[bpf.CMemberKey]bpf.CStreak
-	// doubts is by the endpoint's number.
-	doubts map[uint32][]bpf.CDoubt
-	now    uint64
+	// avoidances is by the endpoint's number.
+	avoidances map[uint32][]bpf.CAvoidance
+	now        uint64
 }
 
 func readFaults(maps map[string]*ebpf.Map) (faults, error) {
-	f := faults{streaks: map[bpf.CMemberKey]bpf.CStreak{}, doubts: map[uint32][]bpf.CDoubt{}, now: kernelTime()}
+	f := faults{streaks: map[bpf.CMemberKey]bpf.CStreak{}, avoidances: map[uint32][]bpf.CAvoidance{}, now: kernelTime()}
 	return f, errors.Join(
 		each(maps, bpf.CMapStreaks, func(key bpf.CMemberKey, streak bpf.CStreak) {
 			if elapsed(streak.Last, f.now) < streakMemory {
 				f.streaks[key] = streak
 			}
 		}),
-		each(maps, bpf.CMapDoubts, func(key bpf.CDoubtKey, doubt bpf.CDoubt) {
-			f.doubts[key.Number] = append(f.doubts[key.Number], doubt)
+		each(maps, bpf.CMapAvoidances, func(key bpf.CAvoidanceKey, avoidance bpf.CAvoidance) {
+			f.avoidances[key.Number] = append(f.avoidances[key.Number], avoidance)
 		}),
 	)
 }
 
 func (f faults) health(key bpf.CMemberKey, member *bpf.CMember) Health {
-	h := Health{Avoided: f.now < member.ShunnedUntil}
+	h := Health{Avoided: f.now < member.EjectedUntil}
 	if streak, found := f.streaks[key]; found && streak.AnsweredAt == member.AnsweredAt {
 		h.Failures, h.Cause, h.Since = int(streak.Count), causes[bpf.CCause(streak.Cause)], elapsed(streak.First, f.now)
 	}
-	for _, doubt := range f.doubts[member.Number] {
-		if member.Doubted && doubt.AnsweredAt == member.AnsweredAt && f.now < doubt.Until {
+	for _, avoidance := range f.avoidances[member.Number] {
+		if member.AvoidedBySome && avoidance.AnsweredAt == member.AnsweredAt && f.now < avoidance.Until {
 			h.AvoidedBy++
 		}
 	}
@@ -83,13 +83,15 @@ func eachFailing(maps map[string]*ebpf.Map, visit func(bpf.CMemberKey, Health)) 
 	return nil
 }
 
-
-func (r *Reader) failingIn(port uint64) (map[netip.AddrPort]Health, error) {
-	failing := map[netip.AddrPort]Health{}
+// Failing returns the endpoints that are failing, by port.
+func (r *Reader) Failing() (map[model.PortID]map[netip.AddrPort]Health, error) {
+	failing := map[model.PortID]map[netip.AddrPort]Health{}
 	return failing, eachFailing(r.maps, func(key bpf.CMemberKey, health Health) {
-		if key.PortId == port {
-			failing[fromEndpoint(key.Endpoint)] = health
+		port := model.PortID(key.PortId)
+		if failing[port] == nil {
+			failing[port] = map[netip.AddrPort]Health{}
 		}
+		failing[port][fromEndpoint(key.Endpoint)] = health
 	})
 }
 

@@ -18,10 +18,10 @@ const (
 
 // Run looks after the flow table and conntrack until ctx ends. Traffic does not depend on it.
 func (d *Datapath) Run(ctx context.Context) {
-	var chores sync.WaitGroup
-	defer chores.Wait()
-	chores.Go(func() { d.followChanges(ctx) })
-	chores.Go(func() {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	tasks.Go(func() { d.followChanges(ctx) })
+	tasks.Go(func() {
 		if err := d.loosenOnRequest(ctx); err != nil && ctx.Err() == nil {
 			d.log.Error("TCP connections will not get the bypass", "error", err)
 		}
@@ -76,15 +76,15 @@ func (s *sweeper) sweep(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return nil
 		}
-		progress.Chore = uint32(bpf.CChoreCHORE_NONE)
+		progress.Task = uint32(bpf.CTaskTASK_NONE)
 		if err := s.kernel.call(bpf.COperationOP_SWEEP, &message); err != nil {
 			return err
 		}
-		switch flow := &message.Flow; bpf.CChore(progress.Chore) {
-		case bpf.CChoreCHORE_NONE:
-		case bpf.CChoreCHORE_PROBE:
+		switch flow := &message.Flow; bpf.CTask(progress.Task) {
+		case bpf.CTaskTASK_NONE:
+		case bpf.CTaskTASK_PROBE:
 			s.kernel.send(flow, keepalive(flow))
-		case bpf.CChoreCHORE_ABORT:
+		case bpf.CTaskTASK_ABORT:
 			s.kernel.abort(flow)
 		}
 	}

@@ -95,8 +95,7 @@ func listenersOf(protocol model.Protocol, message []byte) []Listener {
 	}
 	listeners := []Listener{{protocol, netip.AddrPortFrom(addr, port)}}
 	if addr == netip.IPv6Unspecified() {
-		attrs, _ := nl.ParseRouteAttrAsMap(message[size:])
-		if only := attrs[netlink.INET_DIAG_SKV6ONLY].Value; len(only) > 0 && only[0] == 0 {
+		if only := attributes(message[size:]).find(netlink.INET_DIAG_SKV6ONLY); len(only) > 0 && only[0] == 0 {
 			listeners = append(listeners, Listener{protocol, netip.AddrPortFrom(netip.IPv4Unspecified(), port)})
 		}
 	}

@@ -64,14 +64,14 @@ func (k *keeper) keepRelayLink() (changed bool, err error) {
 // awaitRunning waits for the kernel to act on a link's carrier, which it does in the
 // background. Until then the link drops all that it is given to send.
 func (k *kernel) awaitRunning(end netlink.Link) error {
-	const patience, pause = 5 * time.Second, time.Millisecond
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(pause) {
+	const timeout, pause = 5 * time.Second, time.Millisecond
+	for deadline := time.Now().Add(timeout); time.Now().Before(deadline); time.Sleep(pause) {
 		link, err := k.LinkByIndex(end.Attrs().Index)
 		if err != nil || link.Attrs().OperState == netlink.OperUp {
 			return err
 		}
 	}
-	return fmt.Errorf("link %s has no carrier after %s", end.Attrs().Name, patience)
+	return fmt.Errorf("link %s has no carrier after %s", end.Attrs().Name, timeout)
 }
 
 // findRelayLink returns both ends. A pair that leads to another namespace, such as

@@ -3,6 +3,7 @@ package hostnet
 import (
 	"context"
 	"log/slog"
+	"os"
 	"os/exec"
 	"strings"
 	"testing"
@@ -14,7 +15,13 @@ import (
 	"github.com/sluice-proxy/sluice/internal/netlab"
 )
 
-func TestMain(m *testing.M) { netlab.Main(m) }
+// The tests in inventory_test.go touch no network, and `make test-unit` runs them without root. The others still make their own namespaces.
+func TestMain(m *testing.M) {
+	if os.Getenv("SLUICE_NO_NAMESPACES") != "" {
+		os.Exit(m.Run())
+	}
+	netlab.Main(m)
+}
 
 func must(t *testing.T, err error) {
 	t.Helper()

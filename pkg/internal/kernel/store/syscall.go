@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The eBPF library wants Go types for keys and values, and does not tell which
-// BTF types a map has. Migration works on plain bytes of any size, so it makes
-// these calls itself. Pointers are 64 bits on every supported architecture.
+// The eBPF library does not tell which BTF types a map has, and its batches need
+// a Go type for each key and value. Migration works on plain bytes of any size, so it
+// makes these two calls itself. Pointers are 64 bits on every supported architecture.
 
 type mapInfo struct {
 	_            structs.HostLayout
@@ -31,16 +31,6 @@ func readMapInfo(m *ebpf.Map) (mapInfo, error) {
 	}{fd: descriptor(m), size: uint32(unsafe.Sizeof(info)), info: &info}
 	err := bpf(m, unix.BPF_OBJ_GET_INFO_BY_FD, &attr)
 	return info, err
-}
-
-// accessElement looks up, updates or deletes one key. Deleting takes no value.
-func accessElement(m *ebpf.Map, command uintptr, key, value []byte, flags uint64) error {
-	return bpf(m, command, &struct {
-		_          structs.HostLayout
-		fd, _      uint32
-		key, value *byte
-		flags      uint64
-	}{fd: descriptor(m), key: unsafe.SliceData(key), value: unsafe.SliceData(value), flags: flags})
 }
 
 // lookupBatch reads up to count entries from the position in from, which is nil

@@ -117,16 +117,37 @@ func (t table) each(visit func(key, value []byte) error) error {
 
 // get returns nil for a key that is absent.
 func (t table) get(key []byte) ([]byte, error) {
-	value := make([]byte, t.valueBytes())
-	err := accessElement(t.Map, unix.BPF_MAP_LOOKUP_ELEM, key, value, t.lockFlag())
-	if errors.Is(err, unix.ENOENT) {
+	value, flags := make([]byte, t.valueBytes()), ebpf.MapLookupFlags(t.lockFlag())
+	var err error
+	if isPerCPU(t.Type()) {
+		parts := make([][]byte, t.copies)
+		err = t.LookupWithFlags(key, parts, flags)
+		for cpu, part := range t.split(value) {
+			copy(part, parts[cpu])
+		}
+	} else {
+		err = t.LookupWithFlags(key, &value, flags)
+	}
+	if errors.Is(err, ebpf.ErrKeyNotExist) {
 		return nil, nil
 	}
 	return value, err
 }
 
 func (t table) put(key, value []byte, flags uint64) error {
-	return accessElement(t.Map, unix.BPF_MAP_UPDATE_ELEM, key, value, flags|t.lockFlag())
+	if isPerCPU(t.Type()) {
+		return t.Update(key, t.split(value), ebpf.MapUpdateFlags(flags))
+	}
+	return t.Update(key, value, ebpf.MapUpdateFlags(flags|t.lockFlag()))
+}
+
+// split returns each CPU's part of a value.
+func (t table) split(value []byte) [][]byte {
+	parts := make([][]byte, t.copies)
+	for cpu := range parts {
+		parts[cpu] = value[cpu*t.stride:][:t.value.size]
+	}
+	return parts
 }
 
 // insert fails with EEXIST for a key that has a value, which in an array means
@@ -149,7 +170,7 @@ func (t table) remove(key []byte) error {
 	if isArray(t.Type()) {
 		return t.put(key, make([]byte, t.valueBytes()), unix.BPF_ANY)
 	}
-	return accessElement(t.Map, unix.BPF_MAP_DELETE_ELEM, key, nil, 0)
+	return t.Delete(key)
 }
 
 func countEntries(m *ebpf.Map) (int, error) {

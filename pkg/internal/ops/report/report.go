@@ -16,6 +16,7 @@ import (
 	"text/tabwriter"
 	"time"
 	"unicode"
+	"unicode/utf8"
 )
 
 // Report is what a tool has found.
@@ -43,7 +44,7 @@ type Table struct{ out *tabwriter.Writer }
 // Row writes one line. A cell cannot drive the terminal or break the table.
 func (t *Table) Row(cells ...string) {
 	for i, cell := range cells {
-		if strings.ContainsFunc(cell, func(r rune) bool { return !unicode.IsPrint(r) }) {
+		if !utf8.ValidString(cell) || strings.ContainsFunc(cell, func(r rune) bool { return !unicode.IsPrint(r) }) {
 			cells[i] = strconv.QuoteToGraphic(cell)
 		}
 	}

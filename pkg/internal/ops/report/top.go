@@ -34,6 +34,7 @@ type Load struct {
 type Suspect struct {
 	Address string `json:"address"`
 	Owner
+	// FailedDials counts those of the interval. Cause is also set for an endpoint that failed its last attempt before it.
 	FailedDials      int     `json:"failedDials,omitempty"`
 	Cause            string  `json:"cause,omitempty"`
 	HandshakeSeconds float64 `json:"handshakeSeconds,omitempty"`
@@ -78,7 +79,8 @@ func (t *Top) Rank() {
 		load := &t.Services[i]
 		load.HandshakeP99 = percentile(t.HandshakeBounds, load.Handshakes, 0.99)
 		slices.SortStableFunc(load.Suspects, func(a, b Suspect) int {
-			return cmp.Or(cmp.Compare(b.FailedDials, a.FailedDials), cmp.Compare(b.HandshakeSeconds, a.HandshakeSeconds))
+			return cmp.Or(cmp.Compare(b.FailedDials, a.FailedDials), cmp.Compare(b.Cause, a.Cause),
+cmp.Compare(b.HandshakeSeconds, a.HandshakeSeconds))
 		})
 		load.Suspects = append([]Suspect{}, load.Suspects[:min(len(load.Suspects), mostSuspects)]...)
 	}
@@ -137,6 +139,9 @@ func (l *Load) worst() string {
 	s := &l.Suspects[0]
 	if s.FailedDials > 0 {
 		return fmt.Sprintf("%s: %s, %s", s.Label(s.Address), plural(s.FailedDials, "failure"), describeCause(s.Cause))
+	}
+	if s.Cause != "" {
+		return s.Label(s.Address) + ": failing, " + describeCause(s.Cause)
 	}
 	return s.Label(s.Address) + ": " + millisecondsText(s.HandshakeSeconds)
 }

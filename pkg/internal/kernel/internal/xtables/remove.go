@@ -49,12 +49,12 @@ func (t Table) RemoveChains(choose func(chains []string, jumps []Jump) map[strin
 }
 
 func takeLock() (*os.File, error) {
-	const patience, poll = 10 * time.Second, 20 * time.Millisecond
+	const timeout, poll = 10 * time.Second, 20 * time.Millisecond
 	lock, err := os.OpenFile(lockFile, os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(poll) {
+	for deadline := time.Now().Add(timeout); time.Now().Before(deadline); time.Sleep(poll) {
 		if err = unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
 			return lock, nil
 		}

@@ -38,6 +38,18 @@ const (
 	CAlgorithmALGORITHM_SOURCE_HASH      CAlgorithm = 3
 )
 
+type CAvoidance struct {
+	_          structs.HostLayout
+	Until      uint64
+	AnsweredAt uint64
+}
+
+type CAvoidanceKey struct {
+	_      structs.HostLayout
+	Number uint32
+	Client CAddress
+}
+
 type CBalancing struct {
 	_            structs.HostLayout
 	Lines        [3]CLine
@@ -118,14 +130,6 @@ type CChoiceKey struct {
 	Set    uint32
 	Index  uint32
 }
-
-type CChore uint32
-
-const (
-	CChoreCHORE_NONE  CChore = 0
-	CChoreCHORE_PROBE CChore = 1
-	CChoreCHORE_ABORT CChore = 2
-)
 
 type CCounters struct {
 	_                 structs.HostLayout
@@ -210,18 +214,6 @@ type CDnsWorkspace struct {
 	Buffer      [512]uint8
 	QuestionEnd uint8
 	Unused      [7]uint8
-}
-
-type CDoubt struct {
-	_          structs.HostLayout
-	Until      uint64
-	AnsweredAt uint64
-}
-
-type CDoubtKey struct {
-	_      structs.HostLayout
-	Number uint32
-	Client CAddress
 }
 
 type CEnding uint32
@@ -478,18 +470,18 @@ type CLoosening struct {
 }
 
 type CMember struct {
-	_            structs.HostLayout
-	Since        uint64
-	AnsweredAt   uint64
-	ShunnedUntil uint64
-	Doubted      bool
-	Spare        bool
-	Weight       uint16
-	HandshakeUs  uint32
-	Number       uint32
-	InSet        [2]bool
-	KeepsFlows   bool
-	Elsewhere    bool
+	_             structs.HostLayout
+	Since         uint64
+	AnsweredAt    uint64
+	EjectedUntil  uint64
+	AvoidedBySome bool
+	Spare         bool
+	Weight        uint16
+	HandshakeUs   uint32
+	Number        uint32
+	InSet         [2]bool
+	KeepsFlows    bool
+	Elsewhere     bool
 }
 
 type CMemberKey struct {
@@ -792,7 +784,7 @@ type CSweep struct {
 	Next     uint32
 	End      uint32
 	Live     uint32
-	Chore    uint32
+	Task     uint32
 	Thorough uint32
 	Done     uint32
 	Recounts uint32
@@ -825,6 +817,14 @@ type CTarget struct {
 	LoadKey      uint32
 }
 
+type CTask uint32
+
+const (
+	CTaskTASK_NONE  CTask = 0
+	CTaskTASK_PROBE CTask = 1
+	CTaskTASK_ABORT CTask = 2
+)
+
 type CTuple struct {
 	_        structs.HostLayout
 	Src      CAddress
@@ -851,6 +851,7 @@ const (
 const (
 	CMapAddresses          = "addresses"
 	CMapAddressesHolder    = "addresses_holder"
+	CMapAvoidances         = "avoidances"
 	CMapBalancings         = "balancings"
 	CMapBalancingsHolder   = "balancings_holder"
 	CMapChoices            = "choices"
@@ -860,7 +861,6 @@ const (
 	CMapDnsAnswers         = "dns_answers"
 	CMapDnsLeases          = "dns_leases"
 	CMapDnsWorkspaces      = "dns_workspaces"
-	CMapDoubts             = "doubts"
 	CMapEndings            = "endings"
 	CMapFailures           = "failures"
 	CMapFlowFilter         = "flow_filter"
@@ -970,6 +970,7 @@ type CProgramSpecs struct {
 type CMapSpecs struct {
 	Addresses        *ebpf.MapSpec `ebpf:"addresses"`
 	AddressesHolder  *ebpf.MapSpec `ebpf:"addresses_holder"`
+	Avoidances       *ebpf.MapSpec `ebpf:"avoidances"`
 	Balancings       *ebpf.MapSpec `ebpf:"balancings"`
 	BalancingsHolder *ebpf.MapSpec `ebpf:"balancings_holder"`
 	Choices          *ebpf.MapSpec `ebpf:"choices"`
@@ -979,7 +980,6 @@ type CMapSpecs struct {
 	DnsAnswers       *ebpf.MapSpec `ebpf:"dns_answers"`
 	DnsLeases        *ebpf.MapSpec `ebpf:"dns_leases"`
 	DnsWorkspaces    *ebpf.MapSpec `ebpf:"dns_workspaces"`
-	Doubts           *ebpf.MapSpec `ebpf:"doubts"`
 	Endings          *ebpf.MapSpec `ebpf:"endings"`
 	Failures         *ebpf.MapSpec `ebpf:"failures"`
 	FlowFilter       *ebpf.MapSpec `ebpf:"flow_filter"`
@@ -1055,6 +1055,7 @@ func (o *CObjects) Close() error {
 type CMaps struct {
 	Addresses        *ebpf.Map `ebpf:"addresses"`
 	AddressesHolder  *ebpf.Map `ebpf:"addresses_holder"`
+	Avoidances       *ebpf.Map `ebpf:"avoidances"`
 	Balancings       *ebpf.Map `ebpf:"balancings"`
 	BalancingsHolder *ebpf.Map `ebpf:"balancings_holder"`
 	Choices          *ebpf.Map `ebpf:"choices"`
@@ -1064,7 +1065,6 @@ type CMaps struct {
 	DnsAnswers       *ebpf.Map `ebpf:"dns_answers"`
 	DnsLeases        *ebpf.Map `ebpf:"dns_leases"`
 	DnsWorkspaces    *ebpf.Map `ebpf:"dns_workspaces"`
-	Doubts           *ebpf.Map `ebpf:"doubts"`
 	Endings          *ebpf.Map `ebpf:"endings"`
 	Failures         *ebpf.Map `ebpf:"failures"`
 	FlowFilter       *ebpf.Map `ebpf:"flow_filter"`
@@ -1109,6 +1109,7 @@ func (m *CMaps) Close() error {
 	return _CClose(
 		m.Addresses,
 		m.AddressesHolder,
+		m.Avoidances,
 		m.Balancings,
 		m.BalancingsHolder,
 		m.Choices,
@@ -1118,7 +1119,6 @@ func (m *CMaps) Close() error {
 		m.DnsAnswers,
 		m.DnsLeases,
 		m.DnsWorkspaces,
-		m.Doubts,
 		m.Endings,
 		m.Failures,
 		m.FlowFilter,

@@ -12,33 +12,33 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/flowlog"
 )
 
-// chores are the goroutines that write the node's state, besides the controller.
-type chores struct {
+// tasks are the goroutines that write the node's state, besides the controller.
+type tasks struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 }
 
-func (c *chores) stop() {
+func (c *tasks) stop() {
 	if c.cancel != nil {
 		c.cancel()
 	}
 	c.running.Wait()
 }
 
-func (d *daemon) startChores() {
+func (d *daemon) startTasks() {
 	ctx, cancel := context.WithCancel(context.Background())
-	d.chores.cancel = cancel
-	d.chores.running.Go(func() { d.keepNetwork(ctx) })
-	d.chores.running.Go(func() { d.watchTables(ctx) })
-	d.chores.running.Go(func() { d.data.Load().kernel.Run(ctx) })
-	d.chores.running.Go(func() { d.guardTable(ctx) })
-	d.chores.running.Go(func() { d.watchFirewall(ctx) })
-	d.chores.running.Go(func() { d.removeFormat1(ctx) })
-	d.chores.running.Go(func() { d.watchDomain(ctx) })
-	d.chores.running.Go(func() { d.localhost.run(ctx) })
-	d.chores.running.Go(func() { d.watchForKubeProxy(ctx) })
+	d.tasks.cancel = cancel
+	d.tasks.running.Go(func() { d.keepNetwork(ctx) })
+	d.tasks.running.Go(func() { d.watchTables(ctx) })
+	d.tasks.running.Go(func() { d.data.Load().kernel.Run(ctx) })
+	d.tasks.running.Go(func() { d.guardTable(ctx) })
+	d.tasks.running.Go(func() { d.watchFirewall(ctx) })
+	d.tasks.running.Go(func() { d.removeFormat1(ctx) })
+	d.tasks.running.Go(func() { d.watchDomain(ctx) })
+	d.tasks.running.Go(func() { d.localhost.run(ctx) })
+	d.tasks.running.Go(func() { d.watchForKubeProxy(ctx) })
 	if d.flowLog != nil {
-		d.chores.running.Go(func() { d.logFlows(ctx) })
+		d.tasks.running.Go(func() { d.logFlows(ctx) })
 	}
 }
 
@@ -74,7 +74,7 @@ func (d *daemon) setOutage(err error) {
 		err = fmt.Errorf("new links are not served, and nothing is repaired: %w", err)
 	}
 	d.tracker.Outage(err != nil)
-	if before := d.state.swapOutage(err); before == nil && err != nil {
+	if before := d.life.swapOutage(err); before == nil && err != nil {
 		d.warn("LinkWatchFailed", err.Error()+"; trying again")
 	}
 }
