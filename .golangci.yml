@@ -10,6 +10,7 @@ linters:
     - errorlint
     - exhaustive
     - gocyclo
+    - lll
     - misspell
     - nolintlint
     - revive
@@ -37,9 +38,16 @@ linters:
             - pkg: github.com/sluice-proxy/sluice/pkg/internal/app
     exhaustive:
       default-signifies-exhaustive: true
+    # The aim is 120 columns. This leaves room for what cannot be broken well.
+    lll:
+      line-length: 135
+      tab-width: 4
     gocyclo:
       min-complexity: 20
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # A raw string cannot be broken.
+      - {linters: [lll], source: "`"}
 formatters:
   enable: [gofmt]

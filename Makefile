@@ -56,7 +56,7 @@ lint: setup ## Check formatting, types and lint rules, and that generated files 
 	promtool test rules deploy/monitoring/alerts_test.yaml
 
 # A package whose tests need root enters namespaces of its own in TestMain.
-needs_root = $(sort $(dir $(shell grep -rlE --include='*_test.go' 'lab\.Main\(' internal pkg userspace tools)))
+needs_root = $(sort $(dir $(shell grep -rlE --include='*_test.go' 'lab[.]Main' internal pkg userspace tools)))
 test-unit: ## Run the tests that need no root, no eBPF and no other program
 	go test $(filter-out $(needs_root:%/=./%) ./internal/released ./tools/release,$(sort $(patsubst %/,./%,$(dir \
 		$(shell find internal pkg userspace tools -name '*_test.go')))))

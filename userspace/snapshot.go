@@ -50,7 +50,8 @@ func (p *plane) Import(snapshot *contract.Snapshot) error {
 		return p.tcp.Import(s.TCP.OfFormat1(), &bundle)
 	}
 	if s.Version != snapshotVersion {
-		return fmt.Errorf("%w: it has version %d, and this release reads %d", contract.ErrSnapshotVersion, s.Version, snapshotVersion)
+		return fmt.Errorf("%w: it has version %d, and this release reads %d", contract.ErrSnapshotVersion, s.Version,
+			snapshotVersion)
 	}
 	if p.namespace != nil {
 		return errors.New("import the relay's namespace: this relay has one already")

@@ -78,7 +78,8 @@ func CleanSuffixes(suffixes []string) []string {
 		if CheckDomain(suffix) != nil {
 			continue
 		}
-		if suffix = strings.ToLower(strings.TrimSuffix(suffix, ".")); !slices.Contains(clean, suffix) {
+		suffix = strings.ToLower(strings.TrimSuffix(suffix, "."))
+		if !slices.Contains(clean, suffix) {
 			clean = append(clean, suffix)
 		}
 	}

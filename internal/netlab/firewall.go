@@ -91,7 +91,8 @@ func (ns *Namespace) SetSilent(silent bool) error {
 			return
 		}
 		conn.AddTable(table)
-		for name, hook := range map[string]*nftables.ChainHook{"input": nftables.ChainHookInput, "output": nftables.ChainHookOutput} {
+		for name, hook := range map[string]*nftables.ChainHook{"input": nftables.ChainHookInput,
+			"output": nftables.ChainHookOutput} {
 			chain := conn.AddChain(&nftables.Chain{
 				Table: table, Name: name, Type: nftables.ChainTypeFilter, Hooknum: hook,
 				Priority: nftables.ChainPriorityFilter, Policy: new(nftables.ChainPolicyDrop),
@@ -150,5 +151,7 @@ func matchAddress(field addressField, op expr.CmpOp, prefix netip.Prefix) []expr
 }
 
 func mask(bits []byte) *expr.Bitwise {
-	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits))}
+	return &expr.Bitwise{
+		SourceRegister: 1, DestRegister: 1, Len: uint32(len(bits)), Mask: bits, Xor: make([]byte, len(bits)),
+	}
 }

@@ -110,7 +110,8 @@ func raiseLoopback() error {
 // Isolate, where the mount and all that is pinned on it go with the process.
 func MountBPF(dir string) (unmount func(), err error) {
 	if !Isolated() {
-		return nil, fmt.Errorf("mount bpffs on %s: not in a private mount namespace (call netlab.Main or netlab.Isolate first)", dir)
+		return nil, fmt.Errorf("mount bpffs on %s: not in a private mount namespace (call netlab.Main or "+
+			"netlab.Isolate first)", dir)
 	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err

@@ -39,7 +39,9 @@ func prefixes(texts ...string) []netip.Prefix {
 	return all
 }
 
-func ask(t *testing.T, from *netlab.Namespace, network string, to netip.AddrPort, timeout time.Duration) (echo.Reply, error) {
+func ask(
+	t *testing.T, from *netlab.Namespace, network string, to netip.AddrPort, timeout time.Duration,
+) (echo.Reply, error) {
 	t.Helper()
 	conn, err := from.DialContext(t.Context(), network, to.String())
 	must(t, err)
@@ -49,10 +51,13 @@ func ask(t *testing.T, from *netlab.Namespace, network string, to netip.AddrPort
 
 func TestMasqueradeAndSilence(t *testing.T) {
 	pod, node, outside := namespace(t, "pod"), namespace(t, "node"), namespace(t, "outside")
-	gateways, uplink, far := prefixes("10.0.0.1/24", "fd00::1/64"), prefixes("192.0.2.1/24", "2001:db8::1/64"), prefixes("192.0.2.2/24", "2001:db8::2/64")
+	gateways, uplink, far := prefixes("10.0.0.1/24", "fd00::1/64"), prefixes("192.0.2.1/24", "2001:db8::1/64"),
+		prefixes("192.0.2.2/24", "2001:db8::2/64")
 	must(t, node.AddBridge("br0", 0, gateways...))
-	must(t, netlab.Connect(netlab.End{In: node, Name: "veth0", Bridge: "br0"}, netlab.End{In: pod, Name: "eth0", Addresses: prefixes("10.0.0.2/24", "fd00::2/64")}, 0))
-	must(t, netlab.Connect(netlab.End{In: node, Name: "eth0", Addresses: uplink}, netlab.End{In: outside, Name: "eth0", Addresses: far}, 0))
+	must(t, netlab.Connect(netlab.End{In: node, Name: "veth0", Bridge: "br0"},
+		netlab.End{In: pod, Name: "eth0", Addresses: prefixes("10.0.0.2/24", "fd00::2/64")}, 0))
+	must(t, netlab.Connect(netlab.End{In: node, Name: "eth0", Addresses: uplink},
+		netlab.End{In: outside, Name: "eth0", Addresses: far}, 0))
 	must(t, errors.Join(node.Forward(), node.Masquerade(gateways...), node.DropInvalid(), pod.SetOffloads("eth0", false)))
 
 	for i, gateway := range gateways {

@@ -26,7 +26,8 @@ func (ns *Namespace) SetOffloads(name string, on bool) error {
 			return err
 		}
 		defer unix.Close(fd)
-		for _, command := range []uint32{unix.ETHTOOL_STXCSUM, unix.ETHTOOL_SRXCSUM, unix.ETHTOOL_SSG, unix.ETHTOOL_STSO, unix.ETHTOOL_SGSO} {
+		for _, command := range []uint32{unix.ETHTOOL_STXCSUM, unix.ETHTOOL_SRXCSUM, unix.ETHTOOL_SSG,
+			unix.ETHTOOL_STSO, unix.ETHTOOL_SGSO} {
 			if err := setFeature(fd, name, command, on); err != nil {
 				return err
 			}

@@ -17,7 +17,8 @@ import (
 // Commit is the release.
 const Commit = "2f6bb322fe8cd96b1bfdf13f127ea00088162d75"
 
-// Binary returns the path of the build. The first call may need the network, for modules that the checkout no longer uses.
+// Binary returns the path of the build. The first call may need the network, for
+// modules that the checkout no longer uses.
 var Binary = sync.OnceValues(func() (string, error) {
 	module, err := output(command("", "go", "env", "GOMOD"))
 	if err != nil {

@@ -40,7 +40,8 @@ func TestSearches(t *testing.T) {
 
 func TestErrorsNameTheFile(t *testing.T) {
 	for _, path := range []string{
-		filepath.Join(t.TempDir(), "missing"), t.TempDir(), write(t, strings.Repeat("#", maxSize+1)), write(t, "\xff\xfes\x00e\x00"),
+		filepath.Join(t.TempDir(), "missing"), t.TempDir(), write(t, strings.Repeat("#", maxSize+1)),
+		write(t, "\xff\xfes\x00e\x00"),
 	} {
 		if _, err := Searches(path); err == nil || !strings.Contains(err.Error(), path) {
 			t.Errorf("%s: got %v", path, err)

@@ -19,7 +19,8 @@ func checkAgentCommand() *cobra.Command {
 		Use: "wait", Short: "Keep a pod running", Args: cobra.NoArgs,
 		Run: func(c *cobra.Command, _ []string) { <-c.Context().Done() },
 	}, &cobra.Command{
-		Use: "try PLAN", Short: "Make the probes of a plan in JSON, and print what went wrong with each", Args: cobra.ExactArgs(1),
+		Use: "try PLAN", Short: "Make the probes of a plan in JSON, and print what went wrong with each",
+		Args: cobra.ExactArgs(1),
 		RunE: func(c *cobra.Command, args []string) error {
 			var plan probing.Plan
 			if err := json.Unmarshal([]byte(args[0]), &plan); err != nil {

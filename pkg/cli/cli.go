@@ -24,8 +24,10 @@ func commandFor(name string) *cobra.Command {
 		Short: "sluice serves Kubernetes Services on a Linux node, in place of kube-proxy",
 	}
 	root.AddCommand(
-		runCommand("run"), demoCommand(), statusCommand(), servicesCommand(), flowsCommand(), explainCommand(), topCommand(),
-		doctorCommand(), cleanupCommand(), removalCommand(), checkAgentCommand(), probeCommand(), hollowCommand(), versionCommand(),
+		runCommand("run"), demoCommand(), statusCommand(), servicesCommand(), flowsCommand(), explainCommand(),
+		topCommand(),
+		doctorCommand(), cleanupCommand(), removalCommand(), checkAgentCommand(), probeCommand(), hollowCommand(),
+		versionCommand(),
 	)
 	return root
 }

@@ -45,7 +45,8 @@ func TestTheFlagReferenceIsTheHelpText(t *testing.T) {
 		t.Fatalf("the help text is %q, %v", help, err)
 	}
 	have := read(t, page)
-	want := regexp.MustCompile(`(?s)<!-- begin flags -->.*<!-- end flags -->`).ReplaceAllLiteralString(have, "<!-- begin flags -->\n```\n"+flags+"```\n<!-- end flags -->")
+	want := regexp.MustCompile(`(?s)<!-- begin flags -->.*<!-- end flags -->`).ReplaceAllLiteralString(have,
+		"<!-- begin flags -->\n```\n"+flags+"```\n<!-- end flags -->")
 	if *update {
 		if err := os.WriteFile(page, []byte(want), 0o644); err != nil {
 			t.Fatal(err)

@@ -14,8 +14,9 @@ func removalCommand() *cobra.Command {
 	removal := &cobra.Command{
 		Use:   "remove-kube-proxy-rules",
 		Short: "Have the daemon take this node from a kube-proxy that has stopped",
-		Long:  "Have the daemon take this node's new flows, and then remove the rules of a kube-proxy that has stopped. No connection is refused meanwhile.",
-		Args:  cobra.NoArgs,
+		Long: "Have the daemon take this node's new flows, and then remove the rules of a kube-proxy that has " +
+			"stopped. No connection is refused meanwhile.",
+		Args: cobra.NoArgs,
 	}
 	paths.AddFlags(removal.Flags())
 	removal.RunE = func(*cobra.Command, []string) error {

@@ -19,7 +19,8 @@ func runCommand(name string) *cobra.Command {
 	flags := config.AddFlags(cmd.Flags())
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return run(cmd, flags) }
 	cmd.SetHelpFunc(func(cmd *cobra.Command, _ []string) {
-		fmt.Fprintf(cmd.OutOrStdout(), "%s. It takes kube-proxy's flags and configuration file.\n\nUsage:\n  %s\n\n", cmd.Short, cmd.UseLine())
+		fmt.Fprintf(cmd.OutOrStdout(), "%s. It takes kube-proxy's flags and configuration file.\n\nUsage:\n  %s\n\n",
+			cmd.Short, cmd.UseLine())
 		_ = flags.WriteHelp(cmd.OutOrStdout())
 	})
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
@@ -72,11 +73,13 @@ func cleanupCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "cleanup",
 		Short: "Remove all that sluice has made on this node",
-		Long:  "Remove sluice's programs, maps, links, routes and state directory. It needs no API server, and refuses while a daemon runs. Flows that sluice carries end.",
-		Args:  cobra.NoArgs,
+		Long: "Remove sluice's programs, maps, links, routes and state directory. It needs no API server, and " +
+			"refuses while a daemon runs. Flows that sluice carries end.",
+		Args: cobra.NoArgs,
 	}
 	paths.AddFlags(cmd.Flags())
-	timeout := cmd.Flags().Duration("wait-for-kube-proxy", 0, "first wait this long for kube-proxy's rules to appear, and fail if they do not")
+	timeout := cmd.Flags().Duration("wait-for-kube-proxy", 0,
+		"first wait this long for kube-proxy's rules to appear, and fail if they do not")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		return daemon.Cleanup(cmd.Context(), paths, *timeout, plainLog(cmd))
 	}

@@ -62,13 +62,17 @@ func servicesCommand() *cobra.Command {
 	var flags command.Services
 	t := newTool(flags.Define())
 	t.RunE = func(_ *cobra.Command, args []string) error {
-		return t.show(func(node *inspect.Node) (report.Report, error) { return node.Services(t.Context(), flags.Query(args)) })
+		return t.show(func(node *inspect.Node) (report.Report, error) {
+			return node.Services(t.Context(), flags.Query(args))
+		})
 	}
 	t.ValidArgsFunction = t.completeServices
 	return t.Command
 }
 
-func (t *tool) completeServices(completing *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+func (t *tool) completeServices(
+	completing *cobra.Command, _ []string, _ string,
+) (names []string, _ cobra.ShellCompDirective) {
 	node, err := inspect.Open(completing.Context(), t.paths)
 	if err != nil {
 		return nil, cobra.ShellCompDirectiveNoFileComp
@@ -98,14 +102,17 @@ func flowsCommand() *cobra.Command {
 	t.stopWithInput()
 	t.RunE = func(*cobra.Command, []string) error {
 		if flags.Follow {
-			return t.withNode(func(node *inspect.Node) error { return node.Follow(t.Context(), &flags.Filter, t.OutOrStdout()) })
+			return t.withNode(func(node *inspect.Node) error {
+				return node.Follow(t.Context(), &flags.Filter, t.OutOrStdout())
+			})
 		}
 		return flags.Repeat(t.Context(), func() error { return t.show(find) })
 	}
 	return t.Command
 }
 
-// stopWithInput defines a flag for the plugin. A container runtime does not end a command when its client goes, but does close its input.
+// stopWithInput defines a flag for the plugin. A container runtime does not end a
+// command when its client goes, but does close its input.
 func (t *tool) stopWithInput() {
 	const name = "until-input-ends"
 	wanted := t.Flags().Bool(name, false, "stop when standard input is closed")
@@ -132,12 +139,13 @@ func topCommand() *cobra.Command {
 		var shown uint
 		var showErr error
 		err := t.withNode(func(node *inspect.Node) error {
-			return node.Top(t.Context(), report.Qualify(strings.Join(args, "")), flags.Interval, func(top *report.Top) bool {
-				top.Rows = int(flags.Rows)
-				showErr = t.output.Refresh(top)
-				shown++
-				return showErr == nil && shown != flags.Count
-			})
+			return node.Top(t.Context(), report.Qualify(strings.Join(args, "")), flags.Interval,
+				func(top *report.Top) bool {
+					top.Rows = int(flags.Rows)
+					showErr = t.output.Refresh(top)
+					shown++
+					return showErr == nil && shown != flags.Count
+				})
 		})
 		return errors.Join(err, showErr)
 	}

@@ -59,17 +59,22 @@ func TestPostgreSQLFailsOverToItsNextHost(t *testing.T) {
 	database, dead, data := l.Node2.AddPod(t, "database"), l.Node2.AddPod(t, "dead"), filepath.Join(t.TempDir(), "data")
 	// PostgreSQL refuses to run as root.
 	asUser := []string{"--user", "--map-user=1000", "--map-group=1000"}
-	database.Exec(t, "unshare", append(asUser, lab.Program(t, "initdb"), "--no-sync", "--no-locale", "--username=lab", data)...)
+	database.Exec(t, "unshare",
+		append(asUser, lab.Program(t, "initdb"), "--no-sync", "--no-locale", "--username=lab", data)...)
 	lab.Must(t, os.WriteFile(filepath.Join(data, "pg_hba.conf"), []byte("host all all all trust\n"), 0o600))
-	server := database.Spawn(t, "unshare", append(asUser, lab.Program(t, "postgres"), "-D", data, "-h", "*", "-k", "", "-F")...)
+	server := database.Spawn(t, "unshare",
+		append(asUser, lab.Program(t, "postgres"), "-D", data, "-h", "*", "-k", "", "-F")...)
 	t.Cleanup(func() { _ = server.Terminate(lab.Patience) })
 	server.AwaitLog(t, "ready to accept connections")
-	spare, refusing, empty := l.Service("spare", database.Endpoint(5432)), l.Service("refusing", dead.Endpoint(5432), dead.Endpoint(5433)), l.Service("empty")
+	spare, refusing, empty := l.Service("spare", database.Endpoint(5432)),
+		l.Service("refusing", dead.Endpoint(5432), dead.Endpoint(5433)), l.Service("empty")
 	l.Apply(t, spare, refusing, empty)
 	l.Settle(t)
 	for _, family := range lab.Families {
-		hosts := fmt.Sprint(refusing.ClusterIP(family).Addr(), ",", empty.ClusterIP(family).Addr(), ",", spare.ClusterIP(family).Addr())
-		got := client.Exec(t, "psql", "--no-psqlrc", "-At", "user=lab dbname=postgres port=80 host="+hosts, "-c", "select host(inet_client_addr())")
+		hosts := fmt.Sprint(refusing.ClusterIP(family).Addr(), ",", empty.ClusterIP(family).Addr(), ",",
+			spare.ClusterIP(family).Addr())
+		got := client.Exec(t, "psql", "--no-psqlrc", "-At", "user=lab dbname=postgres port=80 host="+hosts, "-c",
+			"select host(inet_client_addr())")
 		if strings.TrimSpace(got) != client.IP(family).String() {
 			t.Errorf("the database says that its client is %q, want %s", got, client.IP(family))
 		}
@@ -98,7 +103,8 @@ func TestHAProxysChecksTurnToTheBackup(t *testing.T) {
 	pod := l.Node2.AddPod(t, "primary")
 	primary, spare := l.Service("primary", serveName(t, pod)), l.Service("spare", serveName(t, l.Node2.AddPod(t, "spare")))
 	l.Apply(t, primary, spare)
-	client.Spawn(t, "haproxy", "-db", "-f", l.WriteFile(t, "haproxy.cfg", fmt.Sprintf(haproxyConfig, primary.ClusterIP(lab.IPv4), spare.ClusterIP(lab.IPv6))))
+	client.Spawn(t, "haproxy", "-db", "-f", l.WriteFile(t, "haproxy.cfg",
+		fmt.Sprintf(haproxyConfig, primary.ClusterIP(lab.IPv4), spare.ClusterIP(lab.IPv6))))
 	const site = "http://127.0.0.1:8000"
 	awaitBody(t, client.Host, site, "primary")
 	for _, fault := range []string{"reject with tcp reset", "drop"} {
@@ -127,13 +133,16 @@ http {
 func TestNginxResolvesShortNames(t *testing.T) {
 	t.Parallel()
 	l, client := start(t, lab.Options{APIServer: true})
-	dns, web := l.DNSService(l.Node2.AddPod(t, "coredns").StartCoreDNS(t)), l.Service("web", serveName(t, l.Node2.AddPod(t, "web-0")))
+	dns, web := l.DNSService(l.Node2.AddPod(t, "coredns").StartCoreDNS(t)),
+		l.Service("web", serveName(t, l.Node2.AddPod(t, "web-0")))
 	l.Apply(t, dns, web)
-	client.Spawn(t, "nginx", "-e", "stderr", "-c", l.WriteFile(t, "nginx.conf", fmt.Sprintf(nginxConfig, t.TempDir(), dns.ClusterIP(lab.IPv4))))
+	client.Spawn(t, "nginx", "-e", "stderr", "-c",
+		l.WriteFile(t, "nginx.conf", fmt.Sprintf(nginxConfig, t.TempDir(), dns.ClusterIP(lab.IPv4))))
 	for _, name := range []string{"web.default.svc.cluster.local", "web", "web.default"} {
 		awaitBody(t, client.Host, "http://127.0.0.1:8000/?to="+name, "web-0")
 	}
-	l.Apply(t, dns.SetEndpoints(l.Node1.AddPod(t, "next").StartCoreDNS(t)), l.Service("later", serveName(t, l.Node1.AddPod(t, "later-0"))))
+	l.Apply(t, dns.SetEndpoints(l.Node1.AddPod(t, "next").StartCoreDNS(t)),
+		l.Service("later", serveName(t, l.Node1.AddPod(t, "later-0"))))
 	awaitBody(t, client.Host, "http://127.0.0.1:8000/?to=later", "later-0")
 }
 
@@ -145,12 +154,14 @@ func TestGRPCStreamsOutliveTheDaemon(t *testing.T) {
 	service := l.Service("etcd", store.Endpoint(2379), store.Endpoint(2399))
 	l.Apply(t, service)
 	daemon := l.Node1.StartSluice(t, "--default-lane=relay")
-	store.Spawn(t, "etcd", "--data-dir="+t.TempDir(), "--listen-client-urls=http://[::]:2379", "--advertise-client-urls=http://localhost:2379")
+	store.Spawn(t, "etcd", "--data-dir="+t.TempDir(), "--listen-client-urls=http://[::]:2379",
+		"--advertise-client-urls=http://localhost:2379")
 	via := func(family lab.Family) string { return "--endpoints=" + service.ClusterIP(family).String() }
 	watch := client.Spawn(t, "etcdctl", via(lab.IPv4), "--dial-timeout=1m", "watch", "--rev=1", "key")
 	put := func(value string) {
 		lab.Eventually(t, "etcd to take a value", func() error {
-			if result := client.TryExec(t, strings.NewReader(value), "etcdctl", via(lab.IPv6), "put", "key"); result.Code != 0 {
+			if result := client.TryExec(t, strings.NewReader(value), "etcdctl", via(lab.IPv6), "put",
+				"key"); result.Code != 0 {
 				return errors.New(result.String())
 			}
 			return nil
@@ -167,7 +178,8 @@ func TestGRPCStreamsOutliveTheDaemon(t *testing.T) {
 	put(strings.Repeat("large", 100_000))
 	var before []string
 	lab.Eventually(t, "the watch to be handed off", func() error {
-		if before = streams(); len(before) != 1 {
+		before = streams()
+		if len(before) != 1 {
 			return fmt.Errorf("the kernel has %q", before)
 		}
 		return nil

@@ -125,7 +125,8 @@ func TestAHoldEndsInARefusal(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{NoOffloads: true})
 	const limit = 1500 * time.Millisecond
-	empty, closed := s.service("empty", 0, notes{hold: limit.String()}).WithNodePort(), s.service("closed", 1, notes{hold: limit.String()}).WithNodePort()
+	empty, closed := s.service("empty", 0, notes{hold: limit.String()}).WithNodePort(),
+		s.service("closed", 1, notes{hold: limit.String()}).WithNodePort()
 	s.servers[0].Close()
 	s.Apply(t, empty, closed)
 	daemon := s.Node1.StartSluice(t)
@@ -134,7 +135,8 @@ func TestAHoldEndsInARefusal(t *testing.T) {
 	for _, w := range ways {
 		waits.Go(func() error {
 			began := time.Now()
-			if probeAll(t, []way{w}, lab.Refused)(); time.Since(began) < limit-100*time.Millisecond {
+			probeAll(t, []way{w}, lab.Refused)()
+			if time.Since(began) < limit-100*time.Millisecond {
 				return fmt.Errorf("%s was refused after only %v", w, time.Since(began))
 			}
 			return nil
@@ -170,7 +172,8 @@ func TestAFirewallStillJudgesAHeldConnection(t *testing.T) {
 	s.Apply(t, web)
 	s.Node1.StartSluice(t)
 	to := web.ClusterIP(lab.IPv4)
-	s.Node1.Nft(t, fmt.Sprintf("table inet guard { chain in { type filter hook prerouting priority raw; ip daddr %s drop; }; }", to.Addr()))
+	s.Node1.Nft(t, fmt.Sprintf("table inet guard { chain in { type filter hook prerouting priority raw; ip daddr %s "+
+		"drop; }; }", to.Addr()))
 	if _, err := s.client.Probe(lab.TCP, to, 900*time.Millisecond); lab.OutcomeOf(err) != lab.Dropped {
 		t.Errorf("a connection that the firewall drops was %s at the end of its hold", lab.OutcomeOf(err))
 	}
@@ -196,7 +199,9 @@ func TestEvents(t *testing.T) {
 
 	for _, want := range []struct{ command, text string }{
 		{"describe service web", "NeedPods"},
-		{"get events", `sluice/lb-algorithm is "fastest\x1b[2J", not random, round-robin (rr), least-connection (lc) or source-hash`},
+		{
+			"get events", `sluice/lb-algorithm is "fastest\x1b[2J", not random, round-robin (rr), least-connection (lc) or source-hash`,
+		},
 		{"get events", `sluice/hold is "30", not a duration such as 30s, from 0s to 10m`},
 		{"get events", `sluice/slow-start is "2h", not a duration such as 30s, from 0s to 60m`},
 		{"get events", `sluice/proxy-protocol is "v3", not v1 or v2`},

@@ -77,7 +77,9 @@ type endpointReport struct {
 }
 
 // endpoints returns what `sluice services` says of one port's endpoints, by their port numbers.
-func endpoints(t *testing.T, node *lab.Node, service *lab.Service, protocol lab.Protocol, family lab.Family) map[int]endpointReport {
+func endpoints(
+	t *testing.T, node *lab.Node, service *lab.Service, protocol lab.Protocol, family lab.Family,
+) map[int]endpointReport {
 	report := lab.Inspect[struct {
 		Ports []struct {
 			Protocol, Family string

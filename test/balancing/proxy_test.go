@@ -172,7 +172,8 @@ func TestHeadersSurviveABadLink(t *testing.T) {
 	s := newSite(t, lab.Options{})
 	cable := &lab.Cable{Loss: 0.03, Duplication: 0.05, Reordering: 0.05, Seed: 7}
 	var accepted atomic.Int64
-	web := s.Service("web", serveBehindHeader(t, s.Node1.AddPodWith(t, "far", lab.PodOptions{Cable: cable}).Host, &accepted))
+	web := s.Service("web",
+		serveBehindHeader(t, s.Node1.AddPodWith(t, "far", lab.PodOptions{Cable: cable}).Host, &accepted))
 	web.Annotations[proxy] = "v1"
 	s.Apply(t, web)
 	s.Node1.StartSluice(t)

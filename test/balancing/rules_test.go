@@ -39,25 +39,36 @@ const deadPort = 9000
 var rules = []rule{
 	{name: "equal weights", flows: 200, shares: [4]int{50, 50, 50, 50}, slack: 32},
 	{name: "weights", weights: []string{"700", "", "200", "0"}, flows: 300, shares: [4]int{210, 30, 60, 0}, slack: 40},
-	{name: "a wrong weight is 100", weights: []string{"heavy", "0", "-1", "0"}, flows: 100, shares: [4]int{50, 0, 50, 0}, slack: 26},
+	{
+		name: "a wrong weight is 100", weights: []string{"heavy", "0", "-1", "0"}, flows: 100,
+		shares: [4]int{50, 0, 50, 0}, slack: 26,
+	},
 	{name: "round-robin", notes: notes{algorithm: "round-robin"}, flows: 20, shares: [4]int{5, 5, 5, 5}, needsState: true},
 	{
 		name: "weighted round-robin", notes: notes{algorithm: "rr"}, weights: []string{"50", "30", "20", "0"},
 		flows: 30, shares: [4]int{15, 9, 6, 0}, needsState: true,
 	},
-	{name: "least-connection", notes: notes{algorithm: "lc"}, flows: 120, shares: [4]int{30, 30, 30, 30}, slack: 5, needsState: true},
 	{
-		name: "weighted least-connection", notes: notes{algorithm: "least-connection"}, weights: []string{"300", "100", "0", "0"},
-		flows: 80, shares: [4]int{60, 20, 0, 0}, slack: 2, needsState: true,
+		name: "least-connection", notes: notes{algorithm: "lc"}, flows: 120, shares: [4]int{30, 30, 30, 30}, slack: 5,
+		needsState: true,
+	},
+	{
+		name: "weighted least-connection", notes: notes{algorithm: "least-connection"},
+		weights: []string{"300", "100", "0", "0"},
+		flows:   80, shares: [4]int{60, 20, 0, 0}, slack: 2, needsState: true,
 	},
 	{name: "source-hash", notes: notes{algorithm: "source-hash"}, flows: 20, oneServer: true},
-	{name: "source-hash by weight", notes: notes{algorithm: "mh"}, weights: []string{"0", "0", "1", "0"}, flows: 5, shares: [4]int{0, 0, 5, 0}},
+	{
+		name: "source-hash by weight", notes: notes{algorithm: "mh"}, weights: []string{"0", "0", "1", "0"}, flows: 5,
+		shares: [4]int{0, 0, 5, 0},
+	},
 	{
 		name: "affinity comes before the algorithm", notes: notes{algorithm: "rr"}, flows: 20, oneServer: true,
 		edit: func(s *lab.Service) { s.WithAffinity(600) },
 	},
 	{
-		name: "the policy comes before the algorithm", notes: notes{algorithm: "rr"}, flows: 10, shares: [4]int{5, 0, 5, 0}, needsState: true,
+		name: "the policy comes before the algorithm", notes: notes{algorithm: "rr"}, flows: 10,
+		shares: [4]int{5, 0, 5, 0}, needsState: true,
 		edit: func(s *lab.Service) { s.WithInternalLocal() },
 	},
 	{
@@ -65,17 +76,20 @@ var rules = []rule{
 		edit: func(s *lab.Service) { prefer(s, 0, 1); s.Endpoints[0].Port = deadPort },
 	},
 	{
-		name: "hints spill when all preferred endpoints fail", weights: []string{"", "", "", "0"}, flows: 12, shares: [4]int{0, 0, 12, 0},
+		name: "hints spill when all preferred endpoints fail", weights: []string{"", "", "", "0"}, flows: 12,
+		shares:  [4]int{0, 0, 12, 0},
 		tcpOnly: true, needsState: true,
 		edit: func(s *lab.Service) { prefer(s, 0, 1); s.Endpoints[0].Port, s.Endpoints[1].Port = deadPort, deadPort+1 },
 	},
 	{
-		name: "hints pass over endpoints with no weight", weights: []string{"0", "", "0", "0"}, flows: 5, shares: [4]int{0, 5, 0, 0},
-		edit: func(s *lab.Service) { prefer(s, 0) },
+		name: "hints pass over endpoints with no weight", weights: []string{"0", "", "0", "0"}, flows: 5,
+		shares: [4]int{0, 5, 0, 0},
+		edit:   func(s *lab.Service) { prefer(s, 0) },
 	},
 	{
-		name: "source-hash moves on from a failing endpoint", notes: notes{algorithm: "sh"}, weights: []string{"65535", "1", "1", "1"},
-		flows: 12, oneServer: true, tcpOnly: true, needsState: true,
+		name: "source-hash moves on from a failing endpoint", notes: notes{algorithm: "sh"},
+		weights: []string{"65535", "1", "1", "1"},
+		flows:   12, oneServer: true, tcpOnly: true, needsState: true,
 		edit: func(s *lab.Service) { s.Endpoints[0].Port = deadPort },
 	},
 }
@@ -83,7 +97,8 @@ var rules = []rule{
 // prefer hints the given endpoints for the first node's zone, and the rest for the other.
 func prefer(s *lab.Service, preferred ...int) {
 	for i := range s.Endpoints {
-		s.Endpoints[i] = forZone(s.Endpoints[i], map[bool]string{true: "zone-1", false: "zone-2"}[slices.Contains(preferred, i)])
+		s.Endpoints[i] = forZone(s.Endpoints[i],
+			map[bool]string{true: "zone-1", false: "zone-2"}[slices.Contains(preferred, i)])
 	}
 }
 
@@ -191,12 +206,14 @@ func TestNoWeightKeepsTheFlowsUnderWay(t *testing.T) {
 	}
 	lab.Expect(t, stream, onStream)
 	lab.Expect(t, datagrams, onDatagrams)
-	if got := endpoints(t, s.Node1, web, lab.TCP, lab.IPv6); got[0].Weight != 0 || got[0].OpenFlows != 1 || got[1].Weight != 1 || len(got[0].Sets) > 0 {
+	if got := endpoints(t, s.Node1, web, lab.TCP, lab.IPv6); got[0].Weight != 0 || got[0].OpenFlows != 1 ||
+		got[1].Weight != 1 || len(got[0].Sets) > 0 {
 		t.Errorf("sluice services says %+v", got)
 	}
 	// The node's one local endpoint takes no new flows, so a load balancer must send it none.
 	lab.Eventually(t, "the health check to fail", func() error {
-		if response, err := s.Outside.Get(fmt.Sprintf("http://%s/healthz", s.Node1.At(lab.IPv4, 32000))); response.Status != 503 {
+		if response, err := s.Outside.Get(fmt.Sprintf("http://%s/healthz",
+			s.Node1.At(lab.IPv4, 32000))); response.Status != 503 {
 			return fmt.Errorf("status %d: %w", response.Status, err)
 		}
 		return nil
@@ -319,7 +336,8 @@ func TestEveryNodeHashesAClientAlike(t *testing.T) {
 					t.Errorf("%s got %s on one node and %s on the other", client.IP(family), first.Server, other.Server)
 				}
 			}
-			explained := s.Node2.CLI(t, "explain", web.NodePort(s.Node2.IP(family)).String(), "--from", client.IP(family).String()).Stdout
+			explained := s.Node2.CLI(t, "explain", web.NodePort(s.Node2.IP(family)).String(), "--from",
+				client.IP(family).String()).Stdout
 			if want := first.Local.String() + " (by the hash"; !strings.Contains(explained, want) {
 				t.Errorf("explain lacks %q:\n%s", want, explained)
 			}

@@ -54,7 +54,8 @@ func TestValuesBecomeFlags(t *testing.T) {
 		},
 		`{lane: direct, bypass: false, removeKubeProxyRules: true, metrics: {address: "[::]:9000", perService: true}, extraArgs: [-v=4],
 		  dns: {search: shortcut, cache: false, allSuffixes: true, services: [a/b, "c/*"], defaultNamespace: shop}}`: {
-			"--bypass=false", config, "--default-lane=direct", "--dns-all-suffixes=true", "--dns-cache=false", "--dns-default-namespace=shop",
+			"--bypass=false", config, "--default-lane=direct", "--dns-all-suffixes=true", "--dns-cache=false",
+			"--dns-default-namespace=shop",
 			"--dns-search=shortcut", "--dns-services=a/b,c/*", "--metrics-address=[::]:9000", "--metrics-per-service=true",
 			"--remove-kube-proxy-rules=true", "-v=4",
 		},
@@ -92,7 +93,8 @@ affinity:
 			MatchFields:      []corev1.NodeSelectorRequirement{{Key: "metadata.name", Operator: "In", Values: []string{"one"}}},
 		},
 	}
-	if diff := cmp.Diff(want, pod.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms); diff != "" || pod.Affinity.PodAntiAffinity == nil {
+	terms := pod.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms
+	if diff := cmp.Diff(want, terms); diff != "" || pod.Affinity.PodAntiAffinity == nil {
 		t.Errorf("the affinity is %+v (-want +got):\n%s", pod.Affinity, diff)
 	}
 }
@@ -110,13 +112,17 @@ podMonitor: {enabled: true}
 prometheusRule: {enabled: true}
 dashboard: {enabled: true}`)
 	c := pod.Containers[0]
-	got := []string{c.Image, c.Env[len(c.Env)-1].Name, c.VolumeMounts[len(c.VolumeMounts)-1].MountPath, pod.Volumes[len(pod.Volumes)-1].Name}
+	got := []string{
+		c.Image, c.Env[len(c.Env)-1].Name, c.VolumeMounts[len(c.VolumeMounts)-1].MountPath,
+		pod.Volumes[len(pod.Volumes)-1].Name,
+	}
 	if diff := cmp.Diff([]string{"localhost/sluice:dev@" + digest, "GOGC", "/logs", "logs"}, got); diff != "" {
 		t.Error(diff)
 	}
 	for kind, want := range map[string]string{
 		"ServiceAccount": "", "ClusterRole": "", "ClusterRoleBinding": "", "DaemonSet": "",
-		"PodMonitor": "$1:9000", "PrometheusRule": "summary: sluice does not answer on {{ $labels.instance }}.", "ConfigMap": "sluice_service_flows_total",
+		"PodMonitor": "$1:9000", "PrometheusRule": "summary: sluice does not answer on {{ $labels.instance }}.",
+		"ConfigMap": "sluice_service_flows_total",
 	} {
 		if !strings.Contains(objects[kind], "team: network") || !strings.Contains(objects[kind], want) {
 			t.Errorf("the %s lacks the common label or %q:\n%s", kind, want, objects[kind])

@@ -41,7 +41,8 @@ var skipList string
 
 func skips() (patterns []string) {
 	for line := range strings.Lines(skipList) {
-		if line = strings.TrimSpace(line); line != "" && !strings.HasPrefix(line, "#") {
+		line = strings.TrimSpace(line)
+		if line != "" && !strings.HasPrefix(line, "#") {
 			patterns = append(patterns, line)
 		}
 	}
@@ -61,7 +62,8 @@ func TestConformance(t *testing.T) {
 			requireOneOf(t, "families", family, "IPv4", "IPv6")
 			t.Run(network+"-"+family, func(t *testing.T) {
 				c := cluster.Start(t, cluster.Options{
-					Nodes: 3, Bridged: network == "bridged", IPv6First: family == "IPv6", Images: []string{"./images.sh", tools},
+					Nodes: 3, Bridged: network == "bridged", IPv6First: family == "IPv6",
+					Images: []string{"./images.sh", tools},
 				})
 				name := *proxy
 				if *proxy == "sluice" {
@@ -101,7 +103,8 @@ func runSpecs(t *testing.T, c *cluster.Cluster, name string) {
 	}
 	reports := cluster.Repository("dist/conformance/" + name)
 	lab.Must(t, os.RemoveAll(reports))
-	cmd := c.Command(t.Context(), filepath.Join(tools, "ginkgo"), fmt.Sprint("--procs=", *procs), "--timeout=3h", "--no-color",
+	cmd := c.Command(t.Context(), filepath.Join(tools, "ginkgo"), fmt.Sprint("--procs=", *procs), "--timeout=3h",
+		"--no-color",
 		"--silence-skips", "--fail-on-empty", "--focus="+pattern, "--skip="+strings.Join(skips(), "|"),
 		filepath.Join(tools, "suite.test"), "--",
 		"--kubeconfig="+c.Kubeconfig, "--provider=skeleton", "--disable-log-dump", "--report-dir="+reports)

@@ -60,7 +60,8 @@ func (c coverage) String() string {
 func (c coverage) expectEnough(t *testing.T) {
 	for effect, least := range leastShares {
 		if c.share(effect) < least {
-			t.Errorf("the rule sets prove too little: %.1f%% of flows were %s, want at least %v%%", c.share(effect), effect, least)
+			t.Errorf("the rule sets prove too little: %.1f%% of flows were %s, want at least %v%%", c.share(effect),
+				effect, least)
 		}
 	}
 }

@@ -71,7 +71,9 @@ func (w *twins) startKubeProxy(t *testing.T, services []string, flags ...string)
 		for client := range w.reference.clients {
 			frontends := w.reference.frontends(w.reference.services[name], lab.Families[random.IntN(2)])
 			for _, frontend := range slices.Sorted(maps.Keys(frontends)) {
-				w.questions = append(w.questions, question{name, frontend, client, lab.Protocols[random.IntN(2)], frontends[frontend]})
+				w.questions = append(w.questions, question{
+					name, frontend, client, lab.Protocols[random.IntN(2)], frontends[frontend],
+				})
 			}
 		}
 	}
@@ -117,14 +119,16 @@ func (w *twins) compare(t *testing.T, lane string, flags ...string) {
 		})
 	}
 	lab.Must(t, group.Wait())
-	t.Logf("%d questions, with %d different answers", len(w.questions), len(slices.Compact(slices.Sorted(slices.Values(w.expected)))))
+	t.Logf("%d questions, with %d different answers", len(w.questions),
+		len(slices.Compact(slices.Sorted(slices.Values(w.expected)))))
 }
 
 func (w *twins) compareHealth(t *testing.T) {
 	w.startSubject(t, "")
 	var urls []string
 	for _, node := range w.subject.Nodes {
-		urls = append(urls, fmt.Sprintf("http://%s/healthz", node.At(lab.IPv4, 10256)), fmt.Sprintf("http://%s/livez", node.At(lab.IPv4, 10256)))
+		urls = append(urls, fmt.Sprintf("http://%s/healthz", node.At(lab.IPv4, 10256)),
+			fmt.Sprintf("http://%s/livez", node.At(lab.IPv4, 10256)))
 		for _, service := range w.subject.services {
 			for _, family := range lab.Families {
 				if port := int(service.Spec.HealthCheckNodePort); port != 0 {
@@ -146,8 +150,11 @@ func (w *twins) compareHealth(t *testing.T) {
 	expectSame()
 
 	for _, world := range []*world{w.reference, w.subject} {
-		world.Node2.Object.Spec.Taints = []corev1.Taint{{Key: "ToBeDeletedByClusterAutoscaler", Effect: corev1.TaintEffectNoSchedule}}
-		world.Apply(t, world.Node2.Object, world.services["external-local"].SetEndpoints(world.near.Terminating(), world.far, world.otherPort))
+		world.Node2.Object.Spec.Taints = []corev1.Taint{
+			{Key: "ToBeDeletedByClusterAutoscaler", Effect: corev1.TaintEffectNoSchedule},
+		}
+		world.Apply(t, world.Node2.Object,
+			world.services["external-local"].SetEndpoints(world.near.Terminating(), world.far, world.otherPort))
 		world.Settle(t)
 	}
 	expectSame()

@@ -110,7 +110,8 @@ func newFlow(client *lab.Host, t tuple) (*flow, error) {
 		return nil, fmt.Errorf("make a socket on %s: %w", client.Name(), err)
 	}
 	// Closing resets the connection, so that it leaves nothing to retransmit under the next rule set.
-	err = cmp.Or(unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Bind(fd, sockaddr(t.source)))
+	err = cmp.Or(unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}),
+		unix.Bind(fd, sockaddr(t.source)))
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("bind %s on %s: %w", t.source, client.Name(), err)

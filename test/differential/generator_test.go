@@ -102,7 +102,9 @@ func (g generator) markConnection() ruleSet {
 func (g generator) snat() ruleSet {
 	c := pick(g, earlySNAT, earlySNAT, lateSNAT, lateSNAT, natInput)
 	to := pick(g, sideNetwork.Nth(1), g.site.Node1.Addresses)
-	action := phrase{fmt.Sprint("meta nfproto ipv4 snat ip to ", to.IPv4), fmt.Sprint("meta nfproto ipv6 snat ip6 to ", to.IPv6)}
+	action := phrase{
+		fmt.Sprint("meta nfproto ipv4 snat ip to ", to.IPv4), fmt.Sprint("meta nfproto ipv6 snat ip6 to ", to.IPv6),
+	}
 	if c != natInput {
 		action = pick(g, action, action, either("masquerade"), either("masquerade fully-random"))
 	}
@@ -170,7 +172,8 @@ func (g generator) link(field string) phrase {
 // client returns an address or network of each family that holds some of the clients.
 func (g generator) client() []string {
 	s := g.site
-	return pick(g, lab.PodNetwork.Strings(), lab.OutsideNetwork.Strings(), s.Node1.Strings(), pick(g, s.clientPods...).Strings())
+	return pick(g, lab.PodNetwork.Strings(), lab.OutsideNetwork.Strings(), s.Node1.Strings(),
+		pick(g, s.clientPods...).Strings())
 }
 
 // address takes a field with a place for "ip" or "ip6", and a value of each family.
@@ -198,12 +201,14 @@ func (g generator) destination(addressField, portField string, translated bool) 
 	addresses := pick(g, lab.ServiceNetwork.Strings(), lab.ExternalNetwork.Strings(), s.Node1.Strings())
 	if translated {
 		ports = endpointPorts
-		addresses = pick(g, s.Node1.Pods.Strings(), s.Node2.Pods.Strings(), s.Node1.Strings(), pick(g, s.serverPods...).Strings())
+		addresses = pick(g, s.Node1.Pods.Strings(), s.Node2.Pods.Strings(), s.Node1.Strings(),
+			pick(g, s.serverPods...).Strings())
 	}
 	if g.IntN(2) == 0 {
 		return g.address(addressField, addresses)
 	}
-	return either(fmt.Sprintf("meta l4proto %s %s%s{ %s }", g.protocols, portField, g.operator(), strings.Join(ports, ", ")))
+	return either(fmt.Sprintf("meta l4proto %s %s%s{ %s }", g.protocols, portField, g.operator(),
+		strings.Join(ports, ", ")))
 }
 
 // state leaves out the status "assured", which for UDP depends on the time.

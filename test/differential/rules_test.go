@@ -100,7 +100,8 @@ func (s ruleSet) format(exemptions []string) string {
 				lines = append(lines, slices.Compact([]string{r.ipv4, r.ipv6})...)
 			}
 		}
-		fmt.Fprintf(&text, "  chain %s {\n    %s\n  }\n", c.name, strings.Join(append([]string{header}, lines...), "\n    "))
+		fmt.Fprintf(&text, "  chain %s {\n    %s\n  }\n", c.name,
+			strings.Join(append([]string{header}, lines...), "\n    "))
 	}
 	text.WriteString("}\n")
 	return text.String()

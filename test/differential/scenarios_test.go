@@ -43,8 +43,12 @@ var written = map[string]scenario{
 	"external-local": func(w *world, s *lab.Service) {
 		s.SetEndpoints(w.near, w.far).WithLoadBalancer().WithExternalIPs().WithExternalLocal()
 	},
-	"external-local-elsewhere": func(w *world, s *lab.Service) { s.SetEndpoints(w.far).WithLoadBalancer().WithExternalLocal() },
-	"internal-local":           func(w *world, s *lab.Service) { s.SetEndpoints(w.near, w.onNode2).WithNodePort().WithInternalLocal() },
+	"external-local-elsewhere": func(w *world, s *lab.Service) {
+		s.SetEndpoints(w.far).WithLoadBalancer().WithExternalLocal()
+	},
+	"internal-local": func(w *world, s *lab.Service) {
+		s.SetEndpoints(w.near, w.onNode2).WithNodePort().WithInternalLocal()
+	},
 	"internal-local-elsewhere": func(w *world, s *lab.Service) { s.SetEndpoints(w.far).WithNodePort().WithInternalLocal() },
 	"source-ranges": func(w *world, s *lab.Service) {
 		s.SetEndpoints(w.far).WithLoadBalancer().Spec.LoadBalancerSourceRanges = lab.OutsideNetwork.Strings()
@@ -82,16 +86,20 @@ func randomScenario(seed uint64) (string, scenario) {
 		hinted := chance(3)
 		for _, i := range random.Perm(len(candidates))[:random.IntN(4)] {
 			endpoint := candidates[i]
-			for _, condition := range []**bool{&endpoint.Conditions.Ready, &endpoint.Conditions.Serving, &endpoint.Conditions.Terminating} {
+			for _, condition := range []**bool{&endpoint.Conditions.Ready, &endpoint.Conditions.Serving,
+				&endpoint.Conditions.Terminating} {
 				*condition = []*bool{nil, new(true), new(false)}[random.IntN(3)]
 			}
 			if hinted && !chance(6) {
-				endpoint = []func(lab.Endpoint, string) lab.Endpoint{zoned, zoned, forNode}[seed%3](endpoint, fmt.Sprint([]string{"zone-", "zone-", "node"}[seed%3], 1+random.IntN(2)))
+				endpoint = []func(lab.Endpoint, string) lab.Endpoint{zoned, zoned, forNode}[seed%3](endpoint,
+					fmt.Sprint([]string{"zone-", "zone-", "node"}[seed%3], 1+random.IntN(2)))
 			}
 			s.Endpoints = append(s.Endpoints, endpoint)
 		}
-		if s.WithLoadBalancer(); chance(3) {
-			s.Spec.LoadBalancerSourceRanges = []lab.Network{lab.OutsideNetwork, lab.PodNetwork, lab.NodeNetwork}[random.IntN(3)].Strings()
+		s.WithLoadBalancer()
+		if chance(3) {
+			s.Spec.LoadBalancerSourceRanges = []lab.Network{lab.OutsideNetwork, lab.PodNetwork,
+				lab.NodeNetwork}[random.IntN(3)].Strings()
 		}
 		for _, option := range []func() *lab.Service{s.WithExternalIPs, s.WithExternalLocal, s.WithInternalLocal} {
 			if chance(2) {

@@ -85,7 +85,8 @@ func (s *site) addMarkedRoutes(t *testing.T) {
 	end := func(node *lab.Node, nth int) netlab.End {
 		addresses := sideNetwork.Nth(nth)
 		return netlab.End{In: node.Namespace, Name: sideLink, Addresses: []netip.Prefix{
-			netip.PrefixFrom(addresses.IPv4, sideNetwork.IPv4.Bits()), netip.PrefixFrom(addresses.IPv6, sideNetwork.IPv6.Bits()),
+			netip.PrefixFrom(addresses.IPv4, sideNetwork.IPv4.Bits()),
+			netip.PrefixFrom(addresses.IPv6, sideNetwork.IPv6.Bits()),
 		}}
 	}
 	lab.Must(t, netlab.Connect(end(s.Node1, 1), end(s.Node2, 2), sideMTU))

@@ -41,10 +41,15 @@ type world struct {
 func newWorld(t *testing.T, scenarios map[string]scenario) *world {
 	w := &world{Lab: lab.New(t, lab.Options{APIServer: true}), services: map[string]*lab.Service{}}
 	routed, far := w.Node1.AddPod(t, "routed"), w.Node2.AddPod(t, "far")
-	w.clients = []*lab.Host{routed.Host, w.Node1.AddBridgedPod(t, "bridged").Host, w.Node2.AddPod(t, "abroad").Host, w.Node1.Host, w.Outside}
+	w.clients = []*lab.Host{
+		routed.Host, w.Node1.AddBridgedPod(t, "bridged").Host, w.Node2.AddPod(t, "abroad").Host, w.Node1.Host,
+		w.Outside,
+	}
 	serve := func(host *lab.Host, port int) lab.Endpoint { return host.Serve(t, port).Endpoint() }
-	w.self, w.near, w.far, w.otherPort = serve(routed.Host, 8080), serve(w.Node1.AddBridgedPod(t, "near").Host, 8080), serve(far.Host, 8080), serve(far.Host, 9090)
-	w.onNode1, w.onNode2, w.external = serve(w.Node1.Host, 8080), serve(w.Node2.Host, 8080), serve(w.AddNeighbour(t, "external", 50), 8080)
+	w.self, w.near, w.far, w.otherPort = serve(routed.Host, 8080), serve(w.Node1.AddBridgedPod(t, "near").Host, 8080),
+		serve(far.Host, 8080), serve(far.Host, 9090)
+	w.onNode1, w.onNode2, w.external = serve(w.Node1.Host, 8080), serve(w.Node2.Host, 8080),
+		serve(w.AddNeighbour(t, "external", 50), 8080)
 	for _, node := range w.Nodes {
 		// kube-proxy's refusals are ICMP errors, and a limit on those would look like a drop.
 		lab.Must(t, node.SetSysctls("net.ipv4.icmp_ratemask=0", "net.ipv6.icmp.ratemask=0"))
@@ -53,7 +58,8 @@ func newWorld(t *testing.T, scenarios map[string]scenario) *world {
 		s := w.Service(name)
 		scenarios[name](w, s)
 		// The API servers would each pick another.
-		if s.Spec.Type == corev1.ServiceTypeLoadBalancer && s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
+		if s.Spec.Type == corev1.ServiceTypeLoadBalancer &&
+			s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
 			s.Spec.HealthCheckNodePort = int32(32767 - i)
 		}
 		w.services[name] = s
@@ -106,7 +112,8 @@ func (w *world) observe(q question, flows int, timeout time.Duration) string {
 	seen := make([]string, flows)
 	var answered bool
 	for i := range seen {
-		if seen[i], answered = w.try(q, timeout); answered {
+		seen[i], answered = w.try(q, timeout)
+		if answered {
 			continue
 		}
 		// One endpoint may be out of reach and the next answer. A drop takes the

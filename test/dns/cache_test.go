@@ -23,7 +23,8 @@ func TestTheKernelAnswersRepeatedQueries(t *testing.T) {
 			s := newSite(t, lab.Options{NoOffloads: noOffloads})
 			bridged, shaped := s.Node1.AddBridgedPod(t, "bridged"), s.Node1.AddPod(t, "shaped")
 			// The reply must pass this qdisc, after which the node finishes the checksum and the pod checks it.
-			s.Node1.Exec(t, "tc", "qdisc", "add", "dev", shaped.NodeLink, "root", "tbf", "rate", "1gbit", "burst", "1mb", "limit", "1mb")
+			s.Node1.Exec(t, "tc", "qdisc", "add", "dev", shaped.NodeLink, "root", "tbf", "rate", "1gbit", "burst",
+				"1mb", "limit", "1mb")
 			lab.Must(t, s.Node1.SetOffloads(shaped.NodeLink, false))
 			s.start(t)
 			for _, pod := range []*lab.Pod{s.pod, bridged, shaped} {
@@ -48,7 +49,8 @@ func (s *site) checkHits(t *testing.T, pod *lab.Pod, family lab.Family) {
 			}
 			s.open(t, pod.Host, family).ask(t, first)
 			reply, client := s.awaitHit(t, pod.Host, family, by, second)
-			if summary(reply) != "NOERROR "+strings.Repeat(strings.Repeat("x", 250)+" ", strings.Count(name, "large"))+pod.IP(family).String() ||
+			if summary(reply) != "NOERROR "+strings.Repeat(strings.Repeat("x", 250)+" ",
+				strings.Count(name, "large"))+pod.IP(family).String() ||
 				reply.Answer[0].Header().Name != strings.ToUpper(name) || (reply.IsEdns0() != nil) != edns {
 				t.Errorf("%s over %s got from the %s:\n%v", pod.Name(), family, by, reply)
 			}
@@ -73,7 +75,8 @@ func TestANewPodOnAReusedAddressStartsEmpty(t *testing.T) {
 	heir := s.Node1.AddPodWith(t, "heir", lab.PodOptions{Addresses: s.pod.Addresses, Unlisted: true})
 	s.awaitHit(t, heir.Host, lab.IPv4, "kernel", question("other.example.com.", dns.TypeA))
 	before := s.timesAsked(www)
-	if s.expect(t, heir.Host, www, dns.TypeA, "NOERROR 203.0.113.1"); s.timesAsked(www) == before {
+	s.expect(t, heir.Host, www, dns.TypeA, "NOERROR 203.0.113.1")
+	if s.timesAsked(www) == before {
 		t.Error("the new pod was given its predecessor's answer")
 	}
 }
@@ -112,9 +115,11 @@ func TestAForgedSourceFillsNoCache(t *testing.T) {
 	forger.Exec(t, "ip", "address", "add", s.pod.IPv4.String(), "dev", "lo")
 	s.start(t)
 	for port := range uint16(3) {
-		conn, err := forger.DialFrom(lab.UDP, netip.AddrPortFrom(s.pod.IPv4, 4000+port), s.service.ClusterIP(lab.IPv4), lab.Patience)
+		conn, err := forger.DialFrom(lab.UDP, netip.AddrPortFrom(s.pod.IPv4, 4000+port), s.service.ClusterIP(lab.IPv4),
+			lab.Patience)
 		lab.Must(t, err)
-		if reply, err := (socket{&dns.Conn{Conn: conn.Conn}}).try(question(www, dns.TypeTXT), 200*time.Millisecond); err == nil {
+		if reply, err := (socket{&dns.Conn{Conn: conn.Conn}}).try(question(www, dns.TypeTXT),
+			200*time.Millisecond); err == nil {
 			t.Fatalf("the forger got\n%v", reply)
 		}
 		lab.Must(t, conn.Close())
@@ -143,7 +148,8 @@ func TestTheCacheSurvivesATakeoverAndExpiresWithoutADaemon(t *testing.T) {
 
 	daemon.Kill()
 	lab.Eventually(t, "a query to reach the server", func() error {
-		if s.expect(t, s.pod.Host, www, dns.TypeA, "NOERROR 203.0.113.1"); s.timesAsked(www) == 1 {
+		s.expect(t, s.pod.Host, www, dns.TypeA, "NOERROR 203.0.113.1")
+		if s.timesAsked(www) == 1 {
 			return errors.New("the cache answered")
 		}
 		return nil

@@ -48,12 +48,15 @@ type cluster struct {
 
 func newCluster(t *testing.T) *cluster {
 	c := &cluster{Lab: lab.New(t, lab.Options{APIServer: true})}
-	c.shop, c.bank = c.Node1.AddPodWith(t, "shop", lab.PodOptions{Namespace: "shop"}), c.Node1.AddPodWith(t, "bank", lab.PodOptions{Namespace: "bank", Wiring: lab.Bridged})
+	c.shop, c.bank = c.Node1.AddPodWith(t, "shop", lab.PodOptions{Namespace: "shop"}),
+		c.Node1.AddPodWith(t, "bank", lab.PodOptions{Namespace: "bank", Wiring: lab.Bridged})
 	c.shopDB, c.bankDB = c.addService(t, "shop", "db", nil), c.addService(t, "bank", "db", nil)
 	for name, family := range map[string]lab.Family{"four": lab.IPv4, "six": lab.IPv6} {
 		c.addService(t, "shop", name, func(spec *corev1.ServiceSpec) { lab.KeepFamily(spec, family) })
 	}
-	c.addService(t, "shop", "headless", func(spec *corev1.ServiceSpec) { spec.ClusterIP, spec.ClusterIPs = "None", []string{"None"} })
+	c.addService(t, "shop", "headless", func(spec *corev1.ServiceSpec) {
+		spec.ClusterIP, spec.ClusterIPs = "None", []string{"None"}
+	})
 	c.addService(t, "shop", "alias", func(spec *corev1.ServiceSpec) {
 		*spec = corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "www.example.com"}
 	})
@@ -130,7 +133,8 @@ func (c *cluster) restart(t *testing.T, flags ...string) {
 	if c.daemon != nil {
 		c.daemon.Stop(t)
 	}
-	c.daemon = c.Node1.StartSluice(t, append(flags, "--resolv-conf="+c.WriteFile(t, "node.conf", "search corp.example\n"))...)
+	c.daemon = c.Node1.StartSluice(t,
+		append(flags, "--resolv-conf="+c.WriteFile(t, "node.conf", "search corp.example\n"))...)
 }
 
 // What follows the name server in a resolv.conf.
@@ -142,8 +146,10 @@ const (
 // resolve returns the sorted addresses, or the error, that a resolver in the pod comes to.
 func (c *cluster) resolve(t *testing.T, pod *lab.Pod, resolver, settings, name string) string {
 	t.Helper()
-	file := c.WriteFile(t, "resolv.conf", fmt.Sprintf("nameserver %s\n%s\n", c.service.ClusterIP(lab.IPv4).Addr(), settings))
-	script := fmt.Sprintf("mount --bind %s /etc/resolv.conf && %s=1 exec %s %s", file, resolveVariable, c.resolvers[resolver], name)
+	file := c.WriteFile(t, "resolv.conf",
+		fmt.Sprintf("nameserver %s\n%s\n", c.service.ClusterIP(lab.IPv4).Addr(), settings))
+	script := fmt.Sprintf("mount --bind %s /etc/resolv.conf && %s=1 exec %s %s", file, resolveVariable,
+		c.resolvers[resolver], name)
 	lines := strings.Split(strings.TrimSpace(pod.Exec(t, "unshare", "--mount", "sh", "-c", script)), "\n")
 	slices.Sort(lines)
 	return strings.Join(lines, " ")
@@ -180,7 +186,8 @@ func (c *cluster) expect(t *testing.T, from *lab.Host, name string, kind uint16,
 		if err != nil {
 			t.Errorf("%s asking for %s over %s: %v", from.Name(), name, network, err)
 		} else if got := summary(reply); got != want || reply.Question[0].Name != name {
-			t.Errorf("%s asking for %s over %s got %q for %s, want %q", from.Name(), name, network, got, reply.Question[0].Name, want)
+			t.Errorf("%s asking for %s over %s got %q for %s, want %q", from.Name(), name, network, got,
+				reply.Question[0].Name, want)
 		}
 	}
 }

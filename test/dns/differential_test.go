@@ -37,7 +37,8 @@ func (c *cluster) answersAgree(t *testing.T) {
 		}
 	}
 	others := []string{
-		"www.example.com", "WWW.Example.COM", "pool.example.com", "alias.example.com", "six.example.com", "absent.example.com",
+		"www.example.com", "WWW.Example.COM", "pool.example.com", "alias.example.com", "six.example.com",
+		"absent.example.com",
 		"db", "db.bank", "alias", "headless", "four", "wiki", "typo.example.",
 	}
 	present := map[string]*lab.Service{}
@@ -99,7 +100,8 @@ func (c *cluster) look(t *testing.T, pod *lab.Pod, resolver, name string) string
 	output := pod.Exec(t, "dig", "+noall", "+comments", "+question", "+answer", "+nottlid", server, name)
 	var lines []string
 	for line := range strings.Lines(output) {
-		if line, _, _ = strings.Cut(line, ", id: "); !strings.HasPrefix(line, "; COOKIE") {
+		line, _, _ = strings.Cut(line, ", id: ")
+		if !strings.HasPrefix(line, "; COOKIE") {
 			lines = append(lines, line)
 		}
 	}

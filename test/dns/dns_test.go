@@ -52,7 +52,8 @@ func (c *cluster) shortNames(t *testing.T) {
 	c.expect(t, shop, "db.bank.", dns.TypeA, found("db.bank", c.bankDB))
 	c.expect(t, shop, "wiki.", dns.TypeA, "NOERROR wiki.corp.example. 203.0.113.9")
 	c.expect(t, shop, "four.", dns.TypeAAAA, "NOERROR four.shop.svc.cluster.local.")
-	c.expect(t, shop, "_tcp._tcp.db.", dns.TypeSRV, "NOERROR _tcp._tcp.db.shop.svc.cluster.local. db.shop.svc.cluster.local.")
+	c.expect(t, shop, "_tcp._tcp.db.", dns.TypeSRV,
+		"NOERROR _tcp._tcp.db.shop.svc.cluster.local. db.shop.svc.cluster.local.")
 	c.expect(t, shop, "absent.", dns.TypeA, "NXDOMAIN")
 	c.expect(t, shop, "www.example.com.", dns.TypeA, "NOERROR 203.0.113.1")
 
@@ -62,10 +63,12 @@ func (c *cluster) shortNames(t *testing.T) {
 			t.Errorf("%s without a search list got %q, want %s first", resolver, got, want)
 		}
 	}
-	if got := shop.Exec(t, "dig", "+short", "@"+c.service.ClusterIP(lab.IPv6).Addr().String(), "db"); !strings.Contains(got, want) {
+	if got := shop.Exec(t, "dig", "+short", "@"+c.service.ClusterIP(lab.IPv6).Addr().String(),
+		"db"); !strings.Contains(got, want) {
 		t.Errorf("dig got %q", got)
 	}
-	if status := c.Node1.CLI(t, "status").Stdout; !strings.Contains(status, "kube-system/kube-dns:dns-tcp") || !strings.Contains(status, "cluster.local corp.example") {
+	if status := c.Node1.CLI(t, "status").Stdout; !strings.Contains(status, "kube-system/kube-dns:dns-tcp") ||
+		!strings.Contains(status, "cluster.local corp.example") {
 		t.Errorf("status lacks the port or the suffixes:\n%s", status)
 	}
 	c.restart(t, "--dns-search=off")
@@ -91,7 +94,8 @@ func (c *cluster) namespaces(t *testing.T) {
 func (c *cluster) resolversAgree(t *testing.T) {
 	names := []string{
 		"db", "db.bank", "four", "six", "alias", "headless", "absent", "wiki", "db.shop.svc.cluster.local",
-		"www.example.com", "four.example.com", "six.example.com", "alias.example.com", "absent.example.com", "www.example.com.",
+		"www.example.com", "four.example.com", "six.example.com", "alias.example.com", "absent.example.com",
+		"www.example.com.",
 	}
 	unassisted := map[string]string{}
 	for _, mode := range []string{"off", "retry", "shortcut"} {
@@ -132,14 +136,16 @@ func (c *cluster) messagesKeepTheirForm(t *testing.T) {
 	query.IsEdns0().Option = []dns.EDNS0{&dns.EDNS0_COOKIE{Code: dns.EDNS0COOKIE, Cookie: "0123456789abcdef"}}
 	reply, err := c.exchange(c.shop.Host, "udp", lab.IPv4, query)
 	lab.Must(t, err)
-	if len(reply.Answer) != 2 || reply.Answer[0].Header().Name != "dB." || reply.IsEdns0() == nil || !strings.Contains(reply.IsEdns0().String(), "0123456789abcdef") {
+	if len(reply.Answer) != 2 || reply.Answer[0].Header().Name != "dB." || reply.IsEdns0() == nil ||
+		!strings.Contains(reply.IsEdns0().String(), "0123456789abcdef") {
 		t.Errorf("the reply lost the case, EDNS or the cookie:\n%s", reply)
 	}
 
 	twice := new(dns.Msg).SetQuestion("db.", dns.TypeA)
 	twice.Question = append(twice.Question, twice.Question[0])
 	reply, err = c.exchange(c.shop.Host, "udp", lab.IPv4, twice)
-	if lab.Must(t, err); reply.Rcode != dns.RcodeFormatError || c.metric(t, "sluice_dns_queries_total", "handling=opaque") != 1 {
+	lab.Must(t, err)
+	if reply.Rcode != dns.RcodeFormatError || c.metric(t, "sluice_dns_queries_total", "handling=opaque") != 1 {
 		t.Errorf("two questions did not pass through to CoreDNS's own refusal:\n%s", reply)
 	}
 }
@@ -177,7 +183,8 @@ func (c *cluster) askPair(pod *lab.Pod, service *lab.Service, over lab.Family) e
 		if err != nil {
 			return err
 		}
-		if want := service.ClusterIP(lab.Families[reply.Id%2]).Addr().String(); !strings.HasSuffix(summary(reply), " "+want) {
+		if want := service.ClusterIP(lab.Families[reply.Id%2]).Addr().String(); !strings.HasSuffix(summary(reply),
+			" "+want) {
 			return fmt.Errorf("%s got %q, want %s", pod.Name(), summary(reply), want)
 		}
 	}
@@ -204,8 +211,16 @@ func (c *cluster) explain(t *testing.T) {
 		ok   bool
 		want []string
 	}{
-		{[]string{"www.example.com", from}, true, []string{"for pod shop/shop", "203.0.113.1", "www.example.com.corp.example.", "the cache in the kernel"}},
-		{[]string{"db.", from, "--type=AAAA"}, true, []string{"resolves as db.shop.svc.cluster.local.", "sluice's retry", "the server 10.244."}},
+		{
+			[]string{"www.example.com", from}, true, []string{
+				"for pod shop/shop", "203.0.113.1", "www.example.com.corp.example.", "the cache in the kernel",
+			},
+		},
+		{
+			[]string{"db.", from, "--type=AAAA"}, true, []string{
+				"resolves as db.shop.svc.cluster.local.", "sluice's retry", "the server 10.244.",
+			},
+		},
 		{[]string{"db"}, false, []string{"no known pod", "NXDOMAIN"}},
 		{[]string{"a..b"}, false, []string{`"a..b" is not a DNS name`}},
 	} {
@@ -236,13 +251,15 @@ func (c *cluster) anotherDomain(t *testing.T) {
 	}
 	c.restart(t)
 	awaitStatus("k8s.test (learned)")
-	c.expect(t, c.shop.Host, "db.", dns.TypeA, "NOERROR db.shop.svc.k8s.test. "+c.shopDB.ClusterIP(lab.IPv4).Addr().String())
+	c.expect(t, c.shop.Host, "db.", dns.TypeA,
+		"NOERROR db.shop.svc.k8s.test. "+c.shopDB.ClusterIP(lab.IPv4).Addr().String())
 
 	c.restart(t, "--cluster-domain=cluster.local")
 	awaitStatus("DNS retries are off")
 	c.expect(t, c.shop.Host, "wiki.", dns.TypeA, "NXDOMAIN")
 	lab.Eventually(t, "an Event", func() error {
-		if events := c.API.Kubectl(t, "get", "events", "--all-namespaces"); !strings.Contains(events, "ClusterDomainAbsent") {
+		if events := c.API.Kubectl(t, "get", "events", "--all-namespaces"); !strings.Contains(events,
+			"ClusterDomainAbsent") {
 			return errors.New(events)
 		}
 		return nil

@@ -20,7 +20,8 @@ func TestRetriesInventNoAnswers(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{})
 	custom := s.Node1.AddPodWith(t, "custom", lab.PodOptions{Unlisted: true})
-	custom.Object.Spec.DNSPolicy, custom.Object.Spec.DNSConfig = corev1.DNSNone, &corev1.PodDNSConfig{Searches: []string{"own.test"}}
+	custom.Object.Spec.DNSPolicy, custom.Object.Spec.DNSConfig = corev1.DNSNone,
+		&corev1.PodDNSConfig{Searches: []string{"own.test"}}
 	s.Apply(t, custom.Object)
 	s.start(t)
 
@@ -53,7 +54,8 @@ func TestSlowServersGetFewHedges(t *testing.T) {
 		})
 		time.Sleep(20 * time.Millisecond)
 	}
-	if lab.Must(t, asking.Wait()); s.timesAsked(www) > queries+queries/10 {
+	lab.Must(t, asking.Wait())
+	if s.timesAsked(www) > queries+queries/10 {
 		t.Errorf("%d queries became %d", queries, s.timesAsked(www))
 	}
 }

@@ -66,7 +66,8 @@ func (s *site) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	reply.Extra = query.Extra
 	header := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET, Ttl: 300}
 	switch {
-	case !strings.HasSuffix(name, ".example.com.") && !strings.HasSuffix(name, ".corp.test.") && name != "kubernetes.default.svc.cluster.local.":
+	case !strings.HasSuffix(name, ".example.com.") && !strings.HasSuffix(name, ".corp.test.") &&
+		name != "kubernetes.default.svc.cluster.local.":
 		header.Name, header.Rrtype = ".", dns.TypeSOA
 		reply.Rcode, reply.Ns = dns.RcodeNameError, []dns.RR{&dns.SOA{Hdr: header, Ns: "ns.", Mbox: "admin.", Minttl: 300}}
 	case question.Qtype == dns.TypeTXT:
@@ -125,12 +126,15 @@ func (s *site) hits(t *testing.T, by string) float64 {
 }
 
 // awaitHit asks from new sockets until that part of the cache answers. A slow machine may let a lease run out first.
-func (s *site) awaitHit(t *testing.T, from *lab.Host, family lab.Family, by string, query *dns.Msg) (reply *dns.Msg, client socket) {
+func (s *site) awaitHit(
+	t *testing.T, from *lab.Host, family lab.Family, by string, query *dns.Msg,
+) (reply *dns.Msg, client socket) {
 	t.Helper()
 	lab.Eventually(t, "a hit in the "+by, func() error {
 		before := s.hits(t, by)
 		client = s.open(t, from, family)
-		if reply = client.ask(t, query); s.hits(t, by) == before {
+		reply = client.ask(t, query)
+		if s.hits(t, by) == before {
 			return errors.New("another part answered")
 		}
 		return nil

@@ -55,7 +55,9 @@ func TestAffinity(t *testing.T) {
 		expect("after a retry", to)
 
 		web.Endpoints = slices.DeleteFunc(web.Endpoints, func(e lab.Endpoint) bool {
-			return slices.ContainsFunc(servers, func(s *lab.Server) bool { return s.Host.Name() == pinned && s.Host.Addresses == e.Addresses })
+			return slices.ContainsFunc(servers, func(s *lab.Server) bool {
+				return s.Host.Name() == pinned && s.Host.Addresses == e.Addresses
+			})
 		})
 		l.Apply(t, web)
 		l.Settle(t)

@@ -9,7 +9,9 @@ import (
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
-func openFrom(t *testing.T, client *lab.Host, protocol lab.Protocol, port uint16, to netip.AddrPort) (*lab.Conn, lab.Reply) {
+func openFrom(
+	t *testing.T, client *lab.Host, protocol lab.Protocol, port uint16, to netip.AddrPort,
+) (*lab.Conn, lab.Reply) {
 	t.Helper()
 	conn, err := client.DialFrom(protocol, netip.AddrPortFrom(client.IP(lab.FamilyOf(to.Addr())), port), to, lab.Patience)
 	lab.Must(t, err)
@@ -123,7 +125,9 @@ func TestHostListenersNeitherStealNorBlockPorts(t *testing.T) {
 }
 
 // openPatiently is Open for a flow that may lose its first datagrams.
-func openPatiently(t *testing.T, client *lab.Host, protocol lab.Protocol, to netip.AddrPort) (conn *lab.Conn, reply lab.Reply) {
+func openPatiently(
+	t *testing.T, client *lab.Host, protocol lab.Protocol, to netip.AddrPort,
+) (conn *lab.Conn, reply lab.Reply) {
 	t.Helper()
 	if protocol == lab.TCP {
 		return client.Open(t, protocol, to)
@@ -149,7 +153,9 @@ func TestNetfilterMasqueradesOntoAPortInUse(t *testing.T) {
 	l.Node1.StartSluice(t)
 	tables := 0
 	eachKind(func(protocol lab.Protocol, family lab.Family) {
-		holders := map[*lab.Host]netip.AddrPort{l.Outside: relayed.NodePort(l.Node1.IP(family)), l.Node1.Host: direct.ClusterIP(family)}
+		holders := map[*lab.Host]netip.AddrPort{
+			l.Outside: relayed.NodePort(l.Node1.IP(family)), l.Node1.Host: direct.ClusterIP(family),
+		}
 		for from, to := range holders {
 			for _, stays := range []bool{true, false} {
 				holder, reply := from.Open(t, protocol, to)
@@ -183,7 +189,8 @@ func TestAPodMayHaveThePortOfTheNodesOwnFlow(t *testing.T) {
 	l.Node1.StartSluice(t, "--default-lane=direct")
 	eachKind(func(protocol lab.Protocol, family lab.Family) {
 		holder, reply := l.Node1.Open(t, protocol, service.ClusterIP(family))
-		conn, err := pod.DialFrom(protocol, pod.At(family, int(holder.Source().Port())), service.ClusterIP(family), lab.Patience)
+		conn, err := pod.DialFrom(protocol, pod.At(family, int(holder.Source().Port())), service.ClusterIP(family),
+			lab.Patience)
 		lab.Must(t, err)
 		defer conn.Close()
 		_, err = conn.Ask()

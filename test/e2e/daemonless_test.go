@@ -73,7 +73,8 @@ func TestLocalhostFlowsWaitForALateRelay(t *testing.T) {
 	var dialling errgroup.Group
 	for i := range waiting {
 		dial := func() (err error) {
-			if waiting[i], err = l.Node1.Dial(lab.Protocols[i/2], web.NodePort(lab.Loopback.IP(lab.Families[i%2])), lab.Patience); err != nil {
+			if waiting[i], err = l.Node1.Dial(lab.Protocols[i/2], web.NodePort(lab.Loopback.IP(lab.Families[i%2])),
+				lab.Patience); err != nil {
 				return err
 			}
 			t.Cleanup(func() { _ = waiting[i].Close() })

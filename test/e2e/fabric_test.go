@@ -43,7 +43,8 @@ func variables(prefix string, node *lab.Node) string {
 		return fmt.Sprintf("%s4=%s %[1]s6=%[3]s ", prefix+name, ipv4, ipv6)
 	}
 	end := node.Pods.Nth(0)
-	return pair("self", node.IPv4, node.IPv6) + pair("pods", node.Pods.IPv4, node.Pods.IPv6) + pair("end", end.IPv4, end.IPv6) +
+	return pair("self", node.IPv4, node.IPv6) + pair("pods", node.Pods.IPv4, node.Pods.IPv6) +
+		pair("end", end.IPv4, end.IPv6) +
 		prefix + "name=" + node.Name() + "\n"
 }
 

@@ -43,7 +43,8 @@ func TestAHealthCheckAnswersInTheOtherFamily(t *testing.T) {
 	for port := 32000; port < 32002; port++ {
 		for _, family := range lab.Families {
 			url := "http://" + l.Node1.At(family, port).String()
-			if response, err := l.Outside.Get(url); response.Status != http.StatusOK || !strings.Contains(response.Body, `"localEndpoints": 1`) {
+			if response, err := l.Outside.Get(url); response.Status != http.StatusOK ||
+				!strings.Contains(response.Body, `"localEndpoints": 1`) {
 				t.Errorf("%s gave %+v: %v", url, response, err)
 			}
 		}
@@ -72,11 +73,15 @@ func TestKubeProxysPagesAndMetrics(t *testing.T) {
 		{"/healthz", "*/*", "ok"},
 		{"/metrics/slis", "*/*", `kubernetes_healthchecks_total{name="ping",status="success",type="healthz"} 1`},
 		{"/statusz", "*/*", "Paths: /configz /flagz"},
-		{"/statusz", "application/json;v=v1beta1;g=config.k8s.io;as=Statusz", `{"kind":"Statusz","apiVersion":"config.k8s.io/v1beta1"`},
+		{
+			"/statusz", "application/json;v=v1beta1;g=config.k8s.io;as=Statusz",
+			`{"kind":"Statusz","apiVersion":"config.k8s.io/v1beta1"`,
+		},
 		{"/flagz", "*/*", "\nudp-idle-timeout=1m17s\n"},
 		{"/flagz", "application/json;v=v1alpha1;g=config.k8s.io;as=Flagz", `"udp-idle-timeout":"1m17s"`},
 	} {
-		if got := l.Node1.Exec(t, "curl", "-fsS", "-H", "Accept: "+page.accept, lab.MetricsURL+page.path); !strings.Contains(got, page.want) {
+		if got := l.Node1.Exec(t, "curl", "-fsS", "-H", "Accept: "+page.accept,
+			lab.MetricsURL+page.path); !strings.Contains(got, page.want) {
 			t.Errorf("%s as %s lacks %q:\n%s", page.path, page.accept, page.want, got)
 		}
 	}

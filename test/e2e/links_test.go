@@ -116,7 +116,8 @@ func TestAFirewallThatChecksTheReversePath(t *testing.T) {
 		icmpv6 type nd-neighbor-solicit accept
 		fib saddr . mark . iif oif missing drop
 	}; }`)
-	f.Node1.Exec(t, "iptables", "-t", "mangle", "-A", "PREROUTING", "-m", "rpfilter", "--validmark", "--invert", "-j", "DROP")
+	f.Node1.Exec(t, "iptables", "-t", "mangle", "-A", "PREROUTING", "-m", "rpfilter", "--validmark", "--invert", "-j",
+		"DROP")
 	f.expectEveryPathWorks(t)
 }
 

@@ -51,11 +51,15 @@ func newMatrix(t *testing.T, options lab.Options) *matrix {
 	m := &matrix{Lab: lab.New(t, options)}
 	node := m.Node1
 	pods := []*lab.Pod{
-		node.AddPod(t, "routed"), node.AddBridgedPod(t, "bridged"), node.AddPodWith(t, "unnumbered", lab.PodOptions{Wiring: lab.Unnumbered}),
+		node.AddPod(t, "routed"), node.AddBridgedPod(t, "bridged"),
+		node.AddPodWith(t, "unnumbered", lab.PodOptions{Wiring: lab.Unnumbered}),
 	}
 	m.clients = []*lab.Host{node.Host, m.Outside}
 	// Each pod serves too, so it is its own endpoint in some cells.
-	servers := []*lab.Host{node.AddBridgedPod(t, "next-door").Host, m.Node2.AddPod(t, "remote").Host, node.Host, m.Node2.Host, m.AddNeighbour(t, "external", 50)}
+	servers := []*lab.Host{
+		node.AddBridgedPod(t, "next-door").Host, m.Node2.AddPod(t, "remote").Host, node.Host, m.Node2.Host,
+		m.AddNeighbour(t, "external", 50),
+	}
 	for _, pod := range pods {
 		m.clients, servers = append(m.clients, pod.Host), append(servers, pod.Host)
 	}
@@ -91,7 +95,8 @@ func (m *matrix) run(t *testing.T) {
 	for _, c := range m.cells {
 		group.Go(func() error {
 			if err := m.try(c); err != nil {
-				t.Errorf("%s %s from %s by %s to %s: %v", lab.FamilyOf(c.to.Addr()), c.protocol, c.client.Name(), c.frontend, c.server.Host.Name(), err)
+				t.Errorf("%s %s from %s by %s to %s: %v", lab.FamilyOf(c.to.Addr()), c.protocol, c.client.Name(),
+					c.frontend, c.server.Host.Name(), err)
 			}
 			return nil
 		})

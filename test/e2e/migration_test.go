@@ -61,8 +61,9 @@ func TestMigrationFromKubeProxyAndBack(t *testing.T) {
 func TestUnderTheNameOfKubeProxy(t *testing.T) {
 	t.Parallel()
 	l, web := nodePortLab(t)
-	file := l.WriteFile(t, "config.conf", "\ufeffapiVersion: kubeproxy.config.k8s.io/v1alpha1\r\nkind: KubeProxyConfiguration\r\n"+
-		"iptables: {masqueradeAll: true}\r\nconntrack: {maxPerCore: 0}\r\nmetricsBindAddress: 127.0.0.1:9999\r\n")
+	file := l.WriteFile(t, "config.conf",
+		"\ufeffapiVersion: kubeproxy.config.k8s.io/v1alpha1\r\nkind: KubeProxyConfiguration\r\n"+
+			"iptables: {masqueradeAll: true}\r\nconntrack: {maxPerCore: 0}\r\nmetricsBindAddress: 127.0.0.1:9999\r\n")
 	command := exec.Command(lab.Binary(t), l.Node1.SluiceArgs("--config=" + file)[1:]...)
 	command.Args[0] = "/usr/local/bin/kube-proxy"
 	client := l.Node1.AddPod(t, "client")

@@ -27,7 +27,8 @@ func newNeighbourhood(t *testing.T) *neighbourhood {
 	l := lab.New(t, lab.Options{})
 	n := &neighbourhood{Lab: l, pod: l.Node1.AddPod(t, "routed")}
 	n.clients = []*lab.Host{n.pod.Host, l.Node1.AddBridgedPod(t, "bridged").Host, l.Node1.Host, l.Outside}
-	for _, host := range []*lab.Host{l.Node1.AddBridgedPod(t, "local").Host, l.Node2.AddPod(t, "remote").Host, l.Node1.Host, l.AddNeighbour(t, "external", 50)} {
+	for _, host := range []*lab.Host{l.Node1.AddBridgedPod(t, "local").Host, l.Node2.AddPod(t, "remote").Host,
+		l.Node1.Host, l.AddNeighbour(t, "external", 50)} {
 		n.services = append(n.services, l.Service(host.Name(), host.Serve(t, 8080)).WithNodePort())
 		l.Apply(t, n.services[len(n.services)-1])
 	}
@@ -59,7 +60,8 @@ func (n *neighbourhood) expectAllRelayed(t *testing.T) {
 	t.Helper()
 	const toItself = 4
 	metrics := n.Node1.Metrics(t)
-	if byLink := metrics.Sum("sluice_diverted_flows_total", "reason=link"); byLink > toItself || metrics.Sum("sluice_diverted_flows_total") > byLink {
+	if byLink := metrics.Sum("sluice_diverted_flows_total", "reason=link"); byLink > toItself ||
+		metrics.Sum("sluice_diverted_flows_total") > byLink {
 		t.Errorf("%v flows were diverted, %v of them for their link", metrics.Sum("sluice_diverted_flows_total"), byLink)
 	}
 }
@@ -109,7 +111,8 @@ func TestHostPortsAndRandomMasquerading(t *testing.T) {
 		}`, n.pod.IPv4, lab.PodNetwork.IPv4))
 		n.Node1.StartSluice(t, flag)
 		n.expectEverythingWorks(t)
-		if reply := n.Outside.Ask(t, lab.TCP, n.Node1.At(lab.IPv4, 7777)); reply.Server != "routed" || reply.Source.Addr() != n.Outside.IPv4 {
+		if reply := n.Outside.Ask(t, lab.TCP, n.Node1.At(lab.IPv4, 7777)); reply.Server != "routed" ||
+			reply.Source.Addr() != n.Outside.IPv4 {
 			t.Errorf("the host port gave %+v", reply)
 		}
 	})
@@ -192,7 +195,8 @@ func TestALoadBalancerIPThatTheNodeHolds(t *testing.T) {
 func TestAShaperSeesHandedOffFlows(t *testing.T) {
 	t.Parallel()
 	n := newNeighbourhood(t)
-	n.Node1.Exec(t, "tc", "qdisc", "add", "dev", n.pod.NodeLink, "root", "tbf", "rate", "10gbit", "burst", "1mb", "latency", "50ms")
+	n.Node1.Exec(t, "tc", "qdisc", "add", "dev", n.pod.NodeLink, "root", "tbf", "rate", "10gbit", "burst", "1mb",
+		"latency", "50ms")
 	n.Node1.StartSluice(t)
 	conn, _ := n.Node1.OpenInKernel(t, n.pod.Host, lab.TCP, n.services[1].ClusterIP(lab.IPv4))
 	expectShaped(t, n.Node1, n.pod.NodeLink, conn)

@@ -40,8 +40,10 @@ func TestToolsWorkWithAndWithoutTheDaemon(t *testing.T) {
 	expectOutput(t, node.CLI(t, "status"), 2, "no daemon is running", "closed")
 	expectOutput(t, node.CLI(t, "services"), 0, "default/web", reply.Local.String())
 	expectOutput(t, node.CLI(t, "services", "other/web"), 1, "serves no Service")
-	expectOutput(t, node.CLI(t, "flows", "--service=web", "--carrier=handoff"), 0, conn.Source().String(), reply.Source.String())
-	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String(), "--from="+client.IPv4.String()), 0, "direct: the relay is stopped")
+	expectOutput(t, node.CLI(t, "flows", "--service=web", "--carrier=handoff"), 0, conn.Source().String(),
+		reply.Source.String())
+	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String(), "--from="+client.IPv4.String()), 0,
+		"direct: the relay is stopped")
 	expectOutput(t, node.CLI(t, "explain", "192.0.2.99:80"), 0, "untouched")
 	expectOutput(t, node.CLI(t, "explain", "192.0.2.99"), 1, "not an address and port")
 	expectOutput(t, node.CLI(t, "explain", "web"), 1, "only the daemon can explain a name")
@@ -84,7 +86,8 @@ func TestDoctorNamesEachDifferenceFromKubeProxy(t *testing.T) {
 	}`)
 	node.Exec(t, "ip6tables-legacy", "-A", "OUTPUT", "-m", "owner", "--uid-owner", "7")
 	node.Exec(t, "ip", "xfrm", "policy", "add", "dst", "192.0.2.0/24", "dir", "out", "tmpl", "proto", "esp")
-	expectFinding(t, node, "firewall", "warning", "ip6tables-legacy filter OUTPUT", "sending socket", "goes direct", "localhost NodePort")
+	expectFinding(t, node, "firewall", "warning", "ip6tables-legacy filter OUTPUT", "sending socket", "goes direct",
+		"localhost NodePort")
 	expectFinding(t, node, "firewall", "warning", "inet wall zones", "zone 0")
 	expectFinding(t, node, "firewall", "warning", "inet wall classes", "packet priority")
 	expectFinding(t, node, "firewall", "warning", "inet wall through", "as under kube-proxy")
@@ -145,7 +148,8 @@ func TestCleanupLeavesTheNodeAsItWas(t *testing.T) {
 	node, client := l.Node1, l.Node1.AddBridgedPod(t, "client")
 	node.Exec(t, "ip", "rule", "add", "priority", "7", "fwmark", "1", "table", "77")
 	describe := func() string {
-		return node.Exec(t, "sh", "-c", "ip -brief link; ip rule; ip -6 rule; ip route show table all | grep -v 'fe80\\|ff00'; tc qdisc; find "+node.BPFFS)
+		return node.Exec(t, "sh", "-c", "ip -brief link; ip rule; ip -6 rule; ip route show table all | grep -v "+
+			"'fe80\\|ff00'; tc qdisc; find "+node.BPFFS)
 	}
 	before := describe()
 	node.StartSluice(t, "--fwmark=0x100000", "--route-table=500").Kill()
@@ -174,7 +178,8 @@ func TestAMissingPrerequisiteGivesOneLine(t *testing.T) {
 		"--manifests":   append(run[:len(run):len(run)], "--manifests="+filepath.Join(l.Dir, "absent")),
 	} {
 		result := l.Node1.TryExec(t, nil, args[0], args[1:]...)
-		if expectOutput(t, result, 1, want); strings.Count(result.Stderr, "\n") != 1 {
+		expectOutput(t, result, 1, want)
+		if strings.Count(result.Stderr, "\n") != 1 {
 			t.Errorf("want one line, got %s", result)
 		}
 	}
@@ -242,7 +247,8 @@ func TestMetricsAreCleanAndDocumented(t *testing.T) {
 			t.Errorf("docs/metrics.md lacks %s", match[1])
 		}
 	}
-	for _, name := range names.FindAllString(manual+read("../../deploy/monitoring/alerts.yaml")+read("../../deploy/monitoring/dashboard.json"), -1) {
+	monitoring := read("../../deploy/monitoring/alerts.yaml") + read("../../deploy/monitoring/dashboard.json")
+	for _, name := range names.FindAllString(manual+monitoring, -1) {
 		if !strings.Contains(page.Body, name) {
 			t.Errorf("the manual, an alert or the dashboard uses %s, which the daemon does not export", name)
 		}
@@ -253,7 +259,8 @@ func TestHollowNodes(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{APIServer: true})
 	l.Apply(t, l.Service("web", l.Outside.Endpoint(8080)))
-	command := exec.Command(lab.Binary(t), "hollow", "--nodes=20", "--hostname-override=hollow", "--kubeconfig="+l.API.Kubeconfig(lab.SluiceUser))
+	command := exec.Command(lab.Binary(t), "hollow", "--nodes=20", "--hostname-override=hollow",
+		"--kubeconfig="+l.API.Kubeconfig(lab.SluiceUser))
 	// In a user namespace that maps no one, it has no privilege at all.
 	command.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWUSER}
 	l.Node1.SpawnCommand(t, command)
@@ -278,7 +285,8 @@ func TestDemo(t *testing.T) {
 	_, shown, _ := strings.Cut(string(readme), "$ sudo make demo\n")
 	shown, _, _ = strings.Cut(shown, "```")
 	byChance := regexp.MustCompile(`(web-\d) \d+|(by |  )web-\d( sees|\n)|rule, web-\d`)
-	if got, want := byChance.ReplaceAllString(string(output), "$1…"), byChance.ReplaceAllString(shown, "$1…"); err != nil || got != want {
+	if got, want := byChance.ReplaceAllString(string(output), "$1…"),
+		byChance.ReplaceAllString(shown, "$1…"); err != nil || got != want {
 		t.Errorf("sluice demo: %v\n%s\nwant\n%s", err, got, want)
 	}
 }

@@ -29,7 +29,8 @@ func enforce(t *testing.T, pod *lab.Pod, direction networkingv1.PolicyType, peer
 func awaitVerdict(t *testing.T, from *lab.Pod, to *lab.Service, verdict string) {
 	t.Helper()
 	lab.Eventually(t, "the verdict to be "+verdict, func() error {
-		explained := lab.Inspect[struct{ Verdict, Summary string }](t, from.Node, "explain", to.ClusterIP(lab.IPv4).String(), "--from="+from.IPv4.String())
+		explained := lab.Inspect[struct{ Verdict, Summary string }](t, from.Node, "explain",
+			to.ClusterIP(lab.IPv4).String(), "--from="+from.IPv4.String())
 		if explained.Verdict != verdict {
 			return fmt.Errorf("it is %+v", explained)
 		}

@@ -31,7 +31,8 @@ func TestRefusalsComeBeforeAnyHandshake(t *testing.T) {
 	eachKind(func(protocol lab.Protocol, family lab.Family) {
 		wrongPort := netip.AddrPortFrom(empty.ClusterIP(family).Addr(), 81)
 		for _, client := range append(clients, finisher.Host) {
-			for _, to := range []netip.AddrPort{empty.ClusterIP(family), empty.NodePort(l.Node1.IP(family)), empty.LoadBalancerIP(family), wrongPort} {
+			for _, to := range []netip.AddrPort{empty.ClusterIP(family), empty.NodePort(l.Node1.IP(family)),
+				empty.LoadBalancerIP(family), wrongPort} {
 				expectOutcome(t, client, protocol, to, lab.Refused)
 			}
 		}
@@ -50,7 +51,8 @@ func TestDropsAreCountedAndExplained(t *testing.T) {
 	guarded := l.Service("guarded", remote).WithLoadBalancer()
 	guarded.Spec.LoadBalancerSourceRanges = lab.PodNetwork.Strings()
 	l.Apply(t, local, guarded, &networkingv1.ServiceCIDR{
-		ObjectMeta: metav1.ObjectMeta{Name: "kubernetes"}, Spec: networkingv1.ServiceCIDRSpec{CIDRs: lab.ServiceNetwork.Strings()},
+		ObjectMeta: metav1.ObjectMeta{Name: "kubernetes"},
+		Spec:       networkingv1.ServiceCIDRSpec{CIDRs: lab.ServiceNetwork.Strings()},
 	})
 	// Only in this mode does kube-proxy drop what is for an unallocated address.
 	l.Node1.StartSluice(t, "--proxy-mode=nftables")
@@ -61,9 +63,15 @@ func TestDropsAreCountedAndExplained(t *testing.T) {
 		summary string
 	}{
 		{client.Host, local.ClusterIP(lab.IPv4), "dropped: internalTrafficPolicy is Local and this node has no endpoint"},
-		{l.Outside, local.LoadBalancerIP(lab.IPv6), "dropped: externalTrafficPolicy is Local and this node has no endpoint"},
+		{
+			l.Outside, local.LoadBalancerIP(lab.IPv6),
+			"dropped: externalTrafficPolicy is Local and this node has no endpoint",
+		},
 		{l.Outside, guarded.LoadBalancerIP(lab.IPv4), "dropped: the client is outside loadBalancerSourceRanges"},
-		{client.Host, lab.ServiceNetwork.Nth(99).At(lab.IPv6, 80), "dropped: the address is in a Service range, but no Service has it"},
+		{
+			client.Host, lab.ServiceNetwork.Nth(99).At(lab.IPv6, 80),
+			"dropped: the address is in a Service range, but no Service has it",
+		},
 	} {
 		expectOutcome(t, c.from, lab.UDP, c.to, lab.Dropped)
 		result := l.Node1.CLI(t, "explain", c.to.String(), "--from="+c.from.IP(lab.FamilyOf(c.to.Addr())).String())

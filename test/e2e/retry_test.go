@@ -79,7 +79,8 @@ func TestTheLastRefusalReachesADirectClient(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{})
 	client := l.Node1.AddPod(t, "client")
-	web := l.Service("web", l.Node1.AddPod(t, "web-0").Endpoint(8080), l.Node2.AddPod(t, "web-1").Endpoint(8080)).WithLane("direct")
+	web := l.Service("web", l.Node1.AddPod(t, "web-0").Endpoint(8080),
+		l.Node2.AddPod(t, "web-1").Endpoint(8080)).WithLane("direct")
 	l.Apply(t, web)
 	l.Node1.StartSluice(t)
 

@@ -18,7 +18,8 @@ import (
 
 func sctpSocket(t *testing.T, host *lab.Host, addr netip.AddrPort) (fd int, to unix.Sockaddr) {
 	domain := unix.AF_INET6
-	if to = (&unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())}); addr.Addr().Is4() {
+	to = (&unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())})
+	if addr.Addr().Is4() {
 		domain, to = unix.AF_INET, &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}
 	}
 	lab.Must(t, host.Do(func() (err error) {
@@ -38,7 +39,8 @@ func TestSCTPSockets(t *testing.T) {
 			listener, at := sctpSocket(t, server.Host, server.At(family, 9000))
 			lab.Must(t, unix.Bind(listener, at))
 			lab.Must(t, unix.Listen(listener, 1))
-			for from, to := range map[*lab.Host]netip.AddrPort{client.Host: service.ClusterIP(family), l.Outside: service.NodePort(l.Node1.IP(family))} {
+			for from, to := range map[*lab.Host]netip.AddrPort{client.Host: service.ClusterIP(family),
+				l.Outside: service.NodePort(l.Node1.IP(family))} {
 				exchangeOverSCTP(t, listener, from, to)
 			}
 			lab.Must(t, unix.Close(listener))

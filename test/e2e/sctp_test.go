@@ -25,7 +25,8 @@ type rawSCTP struct{ *net.IPConn }
 
 func listenSCTP(t *testing.T, host *lab.Host, family lab.Family) (raw rawSCTP) {
 	lab.Must(t, host.Do(func() (err error) {
-		raw.IPConn, err = net.ListenIP(map[lab.Family]string{lab.IPv4: "ip4:132", lab.IPv6: "ip6:132"}[family], &net.IPAddr{IP: host.IP(family).AsSlice()})
+		raw.IPConn, err = net.ListenIP(map[lab.Family]string{lab.IPv4: "ip4:132", lab.IPv6: "ip6:132"}[family],
+			&net.IPAddr{IP: host.IP(family).AsSlice()})
 		return err
 	}))
 	t.Cleanup(func() { _ = raw.Close() })
@@ -51,7 +52,8 @@ func (r rawSCTP) receive(t *testing.T) (from netip.AddrPort, toPort uint16) {
 	n, sender, err := r.ReadFromIP(packet)
 	lab.Must(t, err)
 	crc := binary.LittleEndian.Uint32(packet[8:])
-	if clear(packet[8:12]); crc != crc32.Checksum(packet[:n], castagnoli) {
+	clear(packet[8:12])
+	if crc != crc32.Checksum(packet[:n], castagnoli) {
 		t.Errorf("the CRC of % x is wrong", packet[:n])
 	}
 	addr, _ := netip.AddrFromSlice(sender.IP)
@@ -67,7 +69,8 @@ func TestSCTPPackets(t *testing.T) {
 	l.Node1.StartSluice(t)
 	for _, family := range lab.Families {
 		serving := listenSCTP(t, server.Host, family)
-		for from, to := range map[*lab.Host]netip.AddrPort{client.Host: service.ClusterIP(family), l.Outside: service.NodePort(l.Node1.IP(family))} {
+		for from, to := range map[*lab.Host]netip.AddrPort{client.Host: service.ClusterIP(family),
+			l.Outside: service.NodePort(l.Node1.IP(family))} {
 			asking := listenSCTP(t, from, family)
 			asking.send(t, 40000, to, 0, initChunk)
 			source, port := serving.receive(t)

@@ -21,7 +21,8 @@ import (
 func eachCarrier(t *testing.T, test func(t *testing.T, flag string)) {
 	t.Helper()
 	t.Parallel()
-	for name, flag := range map[string]string{"go": "--handoff=false", "handoff": "--handoff-after=1ms", "direct": "--default-lane=direct"} {
+	for name, flag := range map[string]string{"go": "--handoff=false", "handoff": "--handoff-after=1ms",
+		"direct": "--default-lane=direct"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			test(t, flag)
@@ -125,14 +126,17 @@ func TestEverydayToolsWork(t *testing.T) {
 	lab.Must(t, err)
 	defer listener.Close()
 	go func() {
-		_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.WriteString(w, r.RemoteAddr) }))
+		_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			_, _ = io.WriteString(w, r.RemoteAddr)
+		}))
 	}()
 	server.Spawn(t, "iperf3", "--server", "--forceflush").AwaitLog(t, "listening")
 	web, iperf := l.Service("web", server.Endpoint(8080)), l.Service("iperf", server.Endpoint(5201))
 	l.Apply(t, web, iperf)
 	daemon := l.Node1.StartSluice(t, "--v=4")
 
-	if page := client.Exec(t, "curl", "-sS", "http://"+web.ClusterIP(lab.IPv6).String()); !strings.Contains(page, client.IPv6.String()) {
+	if page := client.Exec(t, "curl", "-sS", "http://"+web.ClusterIP(lab.IPv6).String()); !strings.Contains(page,
+		client.IPv6.String()) {
 		t.Errorf("curl got %q, want the client's address", page)
 	}
 	daemon.AwaitLog(t, "connection left the relay", "default/web", client.IPv6.String(), server.IPv6.String(), "bytesIn")
@@ -148,8 +152,10 @@ func TestPathMTUDiscovery(t *testing.T) {
 		// Both peers believe in 1500, and only routers know better.
 		for _, family := range lab.Families {
 			route := strings.Fields(l.Router.Exec(t, "ip", "route", "get", l.Outside.IP(family).String()))
-			l.Router.Exec(t, "ip", "route", "add", l.Outside.IP(family).String(), "dev", route[slices.Index(route, "dev")+1], "mtu", "lock", "1300")
-			l.Node2.Exec(t, "ip", "route", "replace", server.IP(family).String(), "dev", server.NodeLink, "mtu", "lock", "1350")
+			l.Router.Exec(t, "ip", "route", "add", l.Outside.IP(family).String(), "dev",
+				route[slices.Index(route, "dev")+1], "mtu", "lock", "1300")
+			l.Node2.Exec(t, "ip", "route", "replace", server.IP(family).String(), "dev", server.NodeLink, "mtu", "lock",
+				"1350")
 		}
 		l.Node1.StartSluice(t, flag)
 		for _, family := range lab.Families {

@@ -40,7 +40,9 @@ func TestOneSocketFollowsItsService(t *testing.T) {
 		client := l.Node1.AddPod(t, "client")
 		web, servers := threeServers(t, l)
 		daemon := l.Node1.StartSluice(t, flag)
-		conns := []*lab.Conn{dialUDP(t, client.Host, web.ClusterIP(lab.IPv4)), dialUDP(t, l.Node1.Host, web.ClusterIP(lab.IPv6))}
+		conns := []*lab.Conn{
+			dialUDP(t, client.Host, web.ClusterIP(lab.IPv4)), dialUDP(t, l.Node1.Host, web.ClusterIP(lab.IPv6)),
+		}
 		step := func(server *lab.Server) {
 			for _, conn := range conns {
 				awaitServer(t, conn, server.Host.Name())
@@ -138,7 +140,8 @@ func TestLargeDatagrams(t *testing.T) {
 		l := lab.New(t, lab.Options{NoOffloads: true})
 		routed, bridged := l.Node1.AddPod(t, "routed"), l.Node1.AddBridgedPod(t, "bridged")
 		var services []*lab.Service
-		for _, host := range []*lab.Host{l.Node2.AddPod(t, "remote").Host, bridged.Host, l.Node1.Host, l.AddNeighbour(t, "external", 50)} {
+		for _, host := range []*lab.Host{l.Node2.AddPod(t, "remote").Host, bridged.Host, l.Node1.Host,
+			l.AddNeighbour(t, "external", 50)} {
 			services = append(services, l.Service(host.Name(), host.Serve(t, 8080)).WithNodePort())
 			l.Apply(t, services[len(services)-1])
 		}
@@ -173,7 +176,8 @@ func TestRelayedIPv6FragmentsFitThePodsLinks(t *testing.T) {
 	l.Node1.StartSluice(t, "--handoff=false")
 	conn, _ := client.Open(t, lab.UDP, web.ClusterIP(lab.IPv6))
 	lab.Must(t, conn.Echo(echo.Payload(1, 1340)))
-	if counters := server.Exec(t, "cat", "/proc/net/snmp6"); !regexp.MustCompile(`Ip6ReasmReqds\s+0\n`).MatchString(counters) {
+	if counters := server.Exec(t, "cat",
+		"/proc/net/snmp6"); !regexp.MustCompile(`Ip6ReasmReqds\s+0\n`).MatchString(counters) {
 		t.Error("a datagram that fits every link arrived in fragments")
 	}
 	lab.Must(t, conn.Echo(echo.Payload(2, 4097)))
@@ -211,7 +215,8 @@ func sendSegmented(conn *net.UDPConn, size, count int) error {
 	}
 	for buffer := make([]byte, 2*size); err == nil && count > 0; count-- {
 		var n int
-		if n, err = conn.Read(buffer); err == nil && !bytes.Equal(buffer[:n], datagram) {
+		n, err = conn.Read(buffer)
+		if err == nil && !bytes.Equal(buffer[:n], datagram) {
 			err = fmt.Errorf("%d other bytes came back", n)
 		}
 	}
@@ -227,7 +232,8 @@ func TestAnIdleUDPFlowIsForgotten(t *testing.T) {
 		l.Node1.StartSluice(t, flag, "--udp-idle-timeout=1s")
 		conn, _ := client.Open(t, lab.UDP, web.ClusterIP(lab.IPv4))
 		lab.Eventually(t, "the flow to expire", func() error {
-			if flows, cached := l.Node1.Flows(t), l.Node1.Metrics(t).Sum("sluice_relay_active_flows"); len(flows) > 0 || cached > 0 {
+			if flows, cached := l.Node1.Flows(t), l.Node1.Metrics(t).Sum("sluice_relay_active_flows"); len(flows) > 0 ||
+				cached > 0 {
 				return fmt.Errorf("the table has %+v, and the cache %v", flows, cached)
 			}
 			return nil
@@ -243,14 +249,16 @@ func TestADatagramWaitsForItsNeighbourToBeResolved(t *testing.T) {
 		l := lab.New(t, lab.Options{})
 		clients := []*lab.Host{l.Node1.Host, l.Node1.AddPod(t, "client").Host, l.Outside}
 		var services []*lab.Service
-		for _, host := range []*lab.Host{l.Node1.AddPod(t, "routed").Host, l.Node1.AddBridgedPod(t, "bridged").Host, l.Node2.AddPod(t, "remote").Host} {
+		for _, host := range []*lab.Host{l.Node1.AddPod(t, "routed").Host, l.Node1.AddBridgedPod(t, "bridged").Host,
+			l.Node2.AddPod(t, "remote").Host} {
 			services = append(services, l.Service(host.Name(), host.Serve(t, 8080)).WithNodePort())
 			l.Apply(t, services[len(services)-1])
 		}
 		l.Node1.StartSluice(t, flag)
 		for _, service := range services {
 			for _, client := range clients {
-				for _, to := range []netip.AddrPort{service.ClusterIP(lab.IPv4), service.ClusterIP(lab.IPv6), service.NodePort(l.Node1.IPv4)} {
+				for _, to := range []netip.AddrPort{service.ClusterIP(lab.IPv4), service.ClusterIP(lab.IPv6),
+					service.NodePort(l.Node1.IPv4)} {
 					lab.Must(t, l.Node1.ForgetNeighbours())
 					conn, reply := client.Open(t, lab.UDP, to)
 					lab.Must(t, keepTalking(conn, reply))

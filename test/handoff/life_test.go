@@ -126,11 +126,13 @@ func TestAnEndpointThatLeavesKeepsItsConnectionsWhileItAnswers(t *testing.T) {
 	var doomed []*lab.Conn
 	spared := map[*lab.Conn]lab.Reply{}
 	for _, lane := range []string{"relay", "direct"} {
-		first, second := l.Service("dead-"+lane, dead).WithLane(lane).WithNodePort(), l.Service("alive-"+lane, alive).WithLane(lane).WithNodePort()
+		first, second := l.Service("dead-"+lane, dead).WithLane(lane).WithNodePort(),
+			l.Service("alive-"+lane, alive).WithLane(lane).WithNodePort()
 		l.Apply(t, first, second)
 		l.Settle(t)
 		for i, from := range []*lab.Host{client.Host, l.Outside, l.Node1.Host, l.Node1.Host} {
-			on := []lab.Addresses{l.Node1.Addresses, l.Node1.Addresses, l.Node1.Addresses, lab.Loopback}[i].IP(lab.Families[i%2])
+			on := []lab.Addresses{l.Node1.Addresses, l.Node1.Addresses, l.Node1.Addresses,
+				lab.Loopback}[i].IP(lab.Families[i%2])
 			conn, _ := from.Open(t, lab.TCP, first.NodePort(on))
 			doomed = append(doomed, conn)
 			conn, reply := from.Open(t, lab.TCP, second.NodePort(on))
@@ -169,7 +171,8 @@ func TestAForgedResetEndsNothing(t *testing.T) {
 		defer unix.Close(fd)
 		return unix.Sendto(fd, reset, 0, &unix.SockaddrInet4{Addr: to.Addr().As4()})
 	}))
-	if flows := p.Node1.Flows(t); len(flows) != 1 || flows[0].State != "established" || flows[0].BytesOut < before.BytesOut+40 {
+	if flows := p.Node1.Flows(t); len(flows) != 1 || flows[0].State != "established" ||
+		flows[0].BytesOut < before.BytesOut+40 {
 		t.Errorf("the table has %+v, want the flow open, and the reset counted on top of %+v", flows, before)
 	}
 	lab.Expect(t, conn, reply)

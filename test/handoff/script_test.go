@@ -44,7 +44,10 @@ func randomSize(random *rand.Rand) int64 {
 
 func newScript(seed uint64) script {
 	random := rand.New(rand.NewPCG(seed, 0))
-	s := script{seed: seed, ender: side(random.IntN(2)), reset: random.IntN(5) == 0, tail: random.Int64N(2) * randomSize(random)}
+	s := script{
+		seed: seed, ender: side(random.IntN(2)), reset: random.IntN(5) == 0,
+		tail: random.Int64N(2) * randomSize(random),
+	}
 	for range 1 + random.IntN(10) {
 		next := step{pause: time.Duration(random.Int64N(2) * random.Int64N(int64(20*time.Millisecond)))}
 		for directions := 1 + random.IntN(3); directions > 0; directions &= directions - 1 {

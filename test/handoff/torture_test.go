@@ -86,7 +86,8 @@ func stallLimit() time.Duration { return 2 * lab.Patience }
 
 func (c *chamber) connect(t *testing.T, seed uint64) error {
 	random := rand.New(rand.NewPCG(seed, 1))
-	from, service, family := c.clients[random.IntN(len(c.clients))], c.services[random.IntN(len(c.services))], lab.Families[random.IntN(2)]
+	from, service, family := c.clients[random.IntN(len(c.clients))], c.services[random.IntN(len(c.services))],
+		lab.Families[random.IntN(2)]
 	to := service.ClusterIP(family)
 	if random.IntN(3) == 0 {
 		to = service.LoadBalancerIP(family)
@@ -123,7 +124,8 @@ func TestTorture(t *testing.T) {
 	for _, cable := range c.cables {
 		faults += float64(cable.Faults.Load())
 	}
-	t.Logf("%d connections, %.0f handed off, %.0f drains, %.0f frames lost, repeated or delayed", *connections, handoffs, drains, faults)
+	t.Logf("%d connections, %.0f handed off, %.0f drains, %.0f frames lost, repeated or delayed", *connections,
+		handoffs, drains, faults)
 	if handoffs < float64(*connections)/5 || faults == 0 {
 		t.Error("the run proves too little")
 	}

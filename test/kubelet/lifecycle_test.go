@@ -49,12 +49,14 @@ func TestLifecycle(t *testing.T) {
 }
 
 func (c *site) benchmark(t *testing.T) {
-	t.Log(c.Run(t, "sh", "-c", `../../bin/bench -kubeconfig "$KUBECONFIG" -image localhost/bench:lab -rounds 1 -seconds 1 -output `+t.TempDir()))
+	t.Log(c.Run(t, "sh", "-c",
+		`../../bin/bench -kubeconfig "$KUBECONFIG" -image localhost/bench:lab -rounds 1 -seconds 1 -output `+t.TempDir()))
 }
 
 func (c *site) install(t *testing.T) {
 	c.Run(t, "helm", "install", "sluice", deploy+"chart", system, "--set=minReadySeconds=2")
-	if _, err := c.Try(deploy+"switch.sh", "sluice", "node1"); err == nil || !strings.Contains(err.Error(), "kube-proxy-affinity.yaml") {
+	if _, err := c.Try(deploy+"switch.sh", "sluice", "node1"); err == nil ||
+		!strings.Contains(err.Error(), "kube-proxy-affinity.yaml") {
 		t.Fatalf("a move with kube-proxy unpatched gave %v, want a refusal that names the patch", err)
 	}
 	c.Kubectl(t, system, "patch", "daemonset", "kube-proxy", "--patch-file="+deploy+"kube-proxy-affinity.yaml")
@@ -85,7 +87,8 @@ func (c *site) reachServices(t *testing.T) {
 		}
 	}
 	// nslookup adds no suffix to a name that ends in a dot.
-	if answer := c.Kubectl(t, "exec", "load", "--", "nslookup", "-type=a", "echo."); !strings.Contains(answer, "10.96.0.20") {
+	if answer := c.Kubectl(t, "exec", "load", "--", "nslookup", "-type=a", "echo."); !strings.Contains(answer,
+		"10.96.0.20") {
 		t.Errorf("the short name gave %q, want the Service's address", answer)
 	}
 
@@ -110,7 +113,8 @@ func (c *site) useTools(t *testing.T) {
 		"explain 10.96.0.20:7":  "default/echo",
 		"doctor":                "bpf",
 	} {
-		output := c.Kubectl(t, append([]string{system, "exec", "daemonset/sluice", "--", "sluice"}, strings.Fields(command)...)...)
+		output := c.Kubectl(t,
+			append([]string{system, "exec", "daemonset/sluice", "--", "sluice"}, strings.Fields(command)...)...)
 		t.Logf("sluice %s\n%s", command, output)
 		if !strings.Contains(output, want) {
 			t.Errorf("sluice %s does not mention %q", command, want)
@@ -145,7 +149,8 @@ func (c *site) solePod(t *testing.T) string {
 	t.Helper()
 	var pods []string
 	lab.Within(t, cluster.Patience, "sluice to have one pod", func() error {
-		if pods = strings.Fields(c.Kubectl(t, system, "get", "pods", ours, "--output=name")); len(pods) != 1 {
+		pods = strings.Fields(c.Kubectl(t, system, "get", "pods", ours, "--output=name"))
+		if len(pods) != 1 {
 			return fmt.Errorf("it has %q", pods)
 		}
 		return nil
@@ -162,7 +167,8 @@ func (c *site) stall(t *testing.T) {
 	old := c.solePod(t)
 	c.Run(t, "helm", "upgrade", "sluice", deploy+"chart", system, "--reuse-values", "--set=image.tag=broken")
 	lab.Within(t, cluster.Patience, "the broken pod to restart", func() error {
-		if restarts := c.Kubectl(t, system, "get", "pods", ours, "--output=jsonpath={..restartCount}"); strings.Trim(restarts, "0 ") == "" {
+		if restarts := c.Kubectl(t, system, "get", "pods", ours,
+			"--output=jsonpath={..restartCount}"); strings.Trim(restarts, "0 ") == "" {
 			return fmt.Errorf("the pods have restarted %s times", restarts)
 		}
 		return nil
@@ -188,7 +194,8 @@ func (c *site) moveToKubeProxy(t *testing.T) {
 
 func (c *site) uninstall(t *testing.T, namespace string, before []string) {
 	c.Run(t, "helm", "uninstall", "sluice", "--namespace="+namespace, "--wait")
-	objects := c.Kubectl(t, "get", "pods,daemonsets,serviceaccounts,clusterroles,clusterrolebindings,secrets", "--all-namespaces", "--output=name")
+	objects := c.Kubectl(t, "get", "pods,daemonsets,serviceaccounts,clusterroles,clusterrolebindings,secrets",
+		"--all-namespaces", "--output=name")
 	for object := range strings.Lines(objects) {
 		if strings.Contains(object, "sluice") || strings.Contains(object, "cleanup") {
 			t.Errorf("the cluster still has %s", object)

@@ -24,7 +24,8 @@ func (c *site) inventory(t *testing.T) []string {
 	for _, dir := range []string{"sys/fs/bpf", "run/sluice"} {
 		_ = filepath.WalkDir(filepath.Join(c.node.Root, dir), func(path string, _ fs.DirEntry, err error) error {
 			// The kubelet makes the state directory, and a pod cannot remove its own mount point.
-			if path = strings.TrimPrefix(path, c.node.Root); err == nil && path != "/"+dir {
+			path = strings.TrimPrefix(path, c.node.Root)
+			if err == nil && path != "/"+dir {
 				lines = append(lines, path)
 			}
 			return nil

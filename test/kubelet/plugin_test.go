@@ -33,12 +33,17 @@ func (c fleet) expect(t *testing.T, commandLine string, code int, patterns ...st
 func TestPlugin(t *testing.T) {
 	t.Setenv("PATH", cluster.Repository("bin")+":"+os.Getenv("PATH"))
 	c := fleet{cluster.Start(t, cluster.Options{Nodes: 3, ProxyMode: *proxyMode})}
-	c.Run(t, "helm", "install", "sluice", deploy+"chart", system, "--set=minReadySeconds=0,removeKubeProxyRules=true,metrics.perService=true")
+	c.Run(t, "helm", "install", "sluice", deploy+"chart", system,
+		"--set=minReadySeconds=0,removeKubeProxyRules=true,metrics.perService=true")
 	for _, step := range []struct {
 		name string
 		run  func(*testing.T)
 	}{
-		{"check under kube-proxy", func(t *testing.T) { c.expect(t, "check", 0, `node3 +host +IPv6( +ok){4} +off( +ok){6}`) }},
+		{
+			"check under kube-proxy", func(t *testing.T) {
+				c.expect(t, "check", 0, `node3 +host +IPv6( +ok){4} +off( +ok){6}`)
+			},
+		},
 		{"move with labels alone", c.move},
 		{"check under sluice", func(t *testing.T) { c.expect(t, "check", 0, `node3 +host +IPv6( +ok){11}`) }},
 		{"find a culprit", c.findCulprit},
@@ -69,14 +74,17 @@ func (c fleet) move(t *testing.T) {
 
 func (c fleet) findCulprit(t *testing.T) {
 	c.Kubectl(t, "apply", "--filename=testdata/culprit.yaml")
-	c.Kubectl(t, "wait", "pod/good", "pod/bad", "pod/shopper", "--for=condition=Ready", "--timeout="+cluster.Patience.String())
+	c.Kubectl(t, "wait", "pod/good", "pod/bad", "pod/shopper", "--for=condition=Ready",
+		"--timeout="+cluster.Patience.String())
 	lab.Within(t, cluster.Patience, "a failed dial", func() error {
-		if output, err := c.Try("kubectl", "sluice", "flows", "--failed", "--pod=bad"); !strings.Contains(output, "refused") {
+		if output, err := c.Try("kubectl", "sluice", "flows", "--failed", "--pod=bad"); !strings.Contains(output,
+			"refused") {
 			return errors.Join(err, errors.New(output))
 		}
 		return nil
 	})
-	c.expect(t, "flows --failed --pod bad", 0, `node1 .* default/shop .*\(default/shopper\) .*\(default/bad on node3\) +refused +dial-failed`)
+	c.expect(t, "flows --failed --pod bad", 0,
+		`node1 .* default/shop .*\(default/shopper\) .*\(default/bad on node3\) +refused +dial-failed`)
 	c.expect(t, "flows --service shop", 0, `node1 +default/shop .*\(default/good on node2\)`)
 	c.expect(t, "services shop", 0, `(?s)== node2, node3.*== node1.*default/bad on node3.*refused`)
 	c.expect(t, "services kube-system/", 0, `== node1, node2, node3\n.*\nkube-system/kube-dns`)
@@ -102,9 +110,11 @@ func (c fleet) useRights(t *testing.T) {
 
 func (c fleet) loseFragments(t *testing.T) {
 	_, err := c.TryIn(c.Nodes[1].Namespace, "nft",
-		"table ip lossy { chain in { type filter hook prerouting priority -500; iifname eth0 ip frag-off & 0x3fff != 0 drop; }; }")
+		"table ip lossy { chain in { type filter hook prerouting priority -500; iifname eth0 ip frag-off & 0x3fff != "+
+			"0 drop; }; }")
 	lab.Must(t, err)
-	c.expect(t, "check --timeout 12s", 2, `node1 +pod +IPv4( +ok){4} +-( +ok){5} +FAILED`, "node1 pod IPv4 LARGE-UDP: no echo of 12000 bytes")
+	c.expect(t, "check --timeout 12s", 2, `node1 +pod +IPv4( +ok){4} +-( +ok){5} +FAILED`,
+		"node1 pod IPv4 LARGE-UDP: no echo of 12000 bytes")
 }
 
 func (c fleet) leaveNothing(t *testing.T) {

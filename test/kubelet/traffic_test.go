@@ -71,9 +71,10 @@ func (c *site) holdFlows(t *testing.T, protocol lab.Protocol) {
 		for i := range conns {
 			conns[i], _ = c.client.Open(t, protocol, frontend)
 		}
-		repeat(t, flowsHeld, fmt.Sprintf("echoes on held %s flows to %s", protocol, frontend), func(worker int, seed uint64) error {
-			return conns[worker].Echo(echo.Payload(seed, 1000))
-		})
+		repeat(t, flowsHeld, fmt.Sprintf("echoes on held %s flows to %s", protocol, frontend),
+			func(worker int, seed uint64) error {
+				return conns[worker].Echo(echo.Payload(seed, 1000))
+			})
 	}
 }
 

@@ -50,7 +50,8 @@ func (l *Lab) startAPIServer(t TB) *APIServer {
 	t.Cleanup(a.client.CloseIdleConnections)
 
 	a.Etcd = host.Spawn(t, "etcd", "--data-dir="+a.file("etcd"), "--unsafe-no-fsync", "--logger=zap", "--log-level=error",
-		"--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL, "--heartbeat-interval=20", "--election-timeout=100")
+		"--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL, "--heartbeat-interval=20",
+		"--election-timeout=100")
 	a.Etcd.await(t, "to be healthy", func() error {
 		_, err := succeeded(host.Get(etcdURL + "/health"))
 		return err
@@ -92,7 +93,10 @@ func (a *APIServer) grantSluice(t TB) {
 		ObjectMeta: metav1.ObjectMeta{Name: string(SluiceUser)},
 		Rules: []rbacv1.PolicyRule{
 			{APIGroups: []string{""}, Resources: []string{"pods"}, Verbs: []string{"list", "watch"}},
-			{APIGroups: []string{"networking.k8s.io"}, Resources: []string{"networkpolicies"}, Verbs: []string{"list", "watch"}},
+			{
+				APIGroups: []string{"networking.k8s.io"}, Resources: []string{"networkpolicies"},
+				Verbs: []string{"list", "watch"},
+			},
 		},
 	}
 	Must(t, a.applyObject(role))
@@ -116,7 +120,8 @@ func (a *APIServer) StartControllers(t TB, controllers ...string) *Process {
 // Kubectl runs kubectl as the administrator, and returns its output.
 func (a *APIServer) Kubectl(t TB, args ...string) string {
 	t.Helper()
-	return a.Host.Exec(t, "kubectl", append([]string{"--kubeconfig=" + a.Kubeconfig(AdminUser), "--cache-dir=" + a.file("cache")}, args...)...)
+	return a.Host.Exec(t, "kubectl",
+		append([]string{"--kubeconfig=" + a.Kubeconfig(AdminUser), "--cache-dir=" + a.file("cache")}, args...)...)
 }
 
 // Request makes one request as the administrator.

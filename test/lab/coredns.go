@@ -29,11 +29,13 @@ func (p *Pod) StartCoreDNS(t TB) Endpoint {
 	Must(t, err)
 	zone, corefile := filepath.Join(dir, "zone"), filepath.Join(dir, "Corefile")
 	Must(t, os.WriteFile(zone, []byte(outsideZone), 0o600))
-	Must(t, os.WriteFile(corefile, fmt.Appendf(nil, "cluster.local {\nkubernetes {\nkubeconfig %s %s\n}\n}\n. {\nfile %s\n}\n",
-		p.lab.API.Kubeconfig(AdminUser), KubeContext, zone), 0o600))
+	Must(t, os.WriteFile(corefile,
+		fmt.Appendf(nil, "cluster.local {\nkubernetes {\nkubeconfig %s %s\n}\n}\n. {\nfile %s\n}\n",
+			p.lab.API.Kubeconfig(AdminUser), KubeContext, zone), 0o600))
 	p.Spawn(t, "coredns", "-conf", corefile)
 	Eventually(t, "CoreDNS to know the cluster", func() error {
-		answer := p.TryExec(t, nil, "dig", "+short", "+tries=1", "+time=1", "@127.0.0.1", "kubernetes.default.svc.cluster.local")
+		answer := p.TryExec(t, nil, "dig", "+short", "+tries=1", "+time=1", "@127.0.0.1",
+			"kubernetes.default.svc.cluster.local")
 		if !strings.HasPrefix(answer.Stdout, ServiceNetwork.Nth(1).IPv4.String()) {
 			return fmt.Errorf("dig: %s", answer)
 		}

@@ -22,7 +22,8 @@ func TestNetwork(t *testing.T) {
 			l := lab.New(t, options)
 			var pods []*lab.Pod
 			for _, node := range l.Nodes {
-				for name, wiring := range map[string]lab.Wiring{"routed": lab.Routed, "bridged": lab.Bridged, "unnumbered": lab.Unnumbered} {
+				for name, wiring := range map[string]lab.Wiring{"routed": lab.Routed, "bridged": lab.Bridged,
+					"unnumbered": lab.Unnumbered} {
 					pod := node.AddPodWith(t, name+"-"+node.Name(), lab.PodOptions{Wiring: wiring})
 					pod.Serve(t, 80)
 					pods = append(pods, pod)
@@ -62,7 +63,8 @@ func TestKubeProxyModes(t *testing.T) {
 			l.Settle(t)
 			for _, family := range lab.Families {
 				for _, protocol := range lab.Protocols {
-					if reply := client.Ask(t, protocol, web.ClusterIP(family)); reply.Server != "far" || reply.Source.Addr() != client.IP(family) {
+					if reply := client.Ask(t, protocol, web.ClusterIP(family)); reply.Server != "far" ||
+						reply.Source.Addr() != client.IP(family) {
 						t.Errorf("%s %s to the cluster IP: got %+v", family, protocol, reply)
 					}
 					if reply := l.Outside.Ask(t, protocol, web.LoadBalancerIP(family)); !l.Node1.Owns(reply.Source.Addr()) {

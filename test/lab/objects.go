@@ -120,5 +120,6 @@ func encode(object Object) (document, error) {
 
 var scheme = sync.OnceValues(func() (*runtime.Scheme, error) {
 	s := runtime.NewScheme()
-	return s, errors.Join(corev1.AddToScheme(s), discoveryv1.AddToScheme(s), networkingv1.AddToScheme(s), rbacv1.AddToScheme(s))
+	return s, errors.Join(corev1.AddToScheme(s), discoveryv1.AddToScheme(s), networkingv1.AddToScheme(s),
+		rbacv1.AddToScheme(s))
 })

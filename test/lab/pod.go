@@ -110,7 +110,8 @@ func (n *Node) allocate(t TB, wiring Wiring) int {
 			n.lab.applyOffloads(t, n.Namespace, PodBridge)
 		}
 	}
-	if *count++; *count > podsPerWiring {
+	*count++
+	if *count > podsPerWiring {
 		t.Fatalf("%s has room for %d pods of each wiring", n.Name(), podsPerWiring)
 	}
 	return gateway + *count
@@ -162,8 +163,10 @@ func (p *Pod) object(options PodOptions) *corev1.Pod {
 		status.PodIPs = append(status.PodIPs, corev1.PodIP{IP: address})
 	}
 	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: p.Name(), Namespace: cmp.Or(options.Namespace, metav1.NamespaceDefault), Labels: labels},
-		Spec:       corev1.PodSpec{NodeName: p.nodeName, Containers: []corev1.Container{{Name: "main", Image: "none"}}},
-		Status:     status,
+		ObjectMeta: metav1.ObjectMeta{
+			Name: p.Name(), Namespace: cmp.Or(options.Namespace, metav1.NamespaceDefault), Labels: labels,
+		},
+		Spec:   corev1.PodSpec{NodeName: p.nodeName, Containers: []corev1.Container{{Name: "main", Image: "none"}}},
+		Status: status,
 	}
 }

@@ -111,7 +111,8 @@ func build(root string) (string, error) {
 func noteSources(root string) error {
 	var err error
 	for _, dir := range []string{"cmd", "internal", "pkg", "userspace"} {
-		err = errors.Join(err, filepath.WalkDir(filepath.Join(root, dir), func(string, fs.DirEntry, error) error { return nil }))
+		err = errors.Join(err,
+			filepath.WalkDir(filepath.Join(root, dir), func(string, fs.DirEntry, error) error { return nil }))
 	}
 	return err
 }

@@ -89,7 +89,8 @@ func (l *Lab) Service(name string, backends ...Backend) *Service {
 	}
 	for _, protocol := range Protocols {
 		s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{
-			Name: strings.ToLower(string(protocol)), Protocol: protocol, Port: ServicePort, TargetPort: intstr.FromInt32(ServicePort),
+			Name: strings.ToLower(string(protocol)), Protocol: protocol, Port: ServicePort,
+			TargetPort: intstr.FromInt32(ServicePort),
 		})
 	}
 	return s.SetEndpoints(backends...)
@@ -161,7 +162,8 @@ func (s *Service) WithLane(lane string) *Service {
 // KeepFamily makes a dual-stack Service single-stack.
 func KeepFamily(spec *corev1.ServiceSpec, family Family) {
 	i := slices.Index(spec.IPFamilies, family)
-	spec.ClusterIP, spec.ClusterIPs, spec.IPFamilies, spec.IPFamilyPolicy = spec.ClusterIPs[i], spec.ClusterIPs[i:i+1], spec.IPFamilies[i:i+1], nil
+	spec.ClusterIP, spec.ClusterIPs, spec.IPFamilies, spec.IPFamilyPolicy = spec.ClusterIPs[i], spec.ClusterIPs[i:i+1],
+		spec.IPFamilies[i:i+1], nil
 }
 
 // ClusterIP returns the first port on the cluster IP. It is invalid for a family
@@ -206,7 +208,10 @@ func (s *Service) Slices() []*discoveryv1.EndpointSlice {
 				byPort[e.Port] = s.emptySlice(family, e.Port)
 				all = append(all, byPort[e.Port])
 			}
-			entry := discoveryv1.Endpoint{Addresses: []string{e.IP(family).String()}, Conditions: e.Conditions, Hints: e.Hints, TargetRef: e.TargetRef}
+			entry := discoveryv1.Endpoint{
+				Addresses: []string{e.IP(family).String()}, Conditions: e.Conditions, Hints: e.Hints,
+				TargetRef: e.TargetRef,
+			}
 			if e.NodeName != "" {
 				entry.NodeName = &e.NodeName
 			}
@@ -226,7 +231,9 @@ func (s *Service) emptySlice(family Family, port int) *discoveryv1.EndpointSlice
 		AddressType: discoveryv1.AddressType(family),
 	}
 	for _, p := range s.Spec.Ports {
-		slice.Ports = append(slice.Ports, discoveryv1.EndpointPort{Name: &p.Name, Protocol: &p.Protocol, Port: new(int32(port))})
+		slice.Ports = append(slice.Ports, discoveryv1.EndpointPort{
+			Name: &p.Name, Protocol: &p.Protocol, Port: new(int32(port)),
+		})
 	}
 	return slice
 }
@@ -236,7 +243,9 @@ func (s *Service) emptySlice(family Family, port int) *discoveryv1.EndpointSlice
 // engine would.
 func (p *Pod) Policy(direction networkingv1.PolicyType) *networkingv1.NetworkPolicy {
 	return &networkingv1.NetworkPolicy{
-		ObjectMeta: metav1.ObjectMeta{Name: p.Name() + "-" + strings.ToLower(string(direction)), Namespace: p.Object.Namespace},
+		ObjectMeta: metav1.ObjectMeta{
+			Name: p.Name() + "-" + strings.ToLower(string(direction)), Namespace: p.Object.Namespace,
+		},
 		Spec: networkingv1.NetworkPolicySpec{
 			PodSelector: metav1.LabelSelector{MatchLabels: map[string]string{"app": p.Object.Labels["app"]}},
 			PolicyTypes: []networkingv1.PolicyType{direction},

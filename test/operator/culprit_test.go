@@ -77,8 +77,10 @@ func TestEachFailureNamesItsPodsAndItsCause(t *testing.T) {
 		for _, trial := range trials {
 			for _, family := range lab.Families {
 				want := event{
-					Service: "default/" + trial.service.Name + ":tcp", Protocol: "TCP", ClientPod: "default/client", ClientNode: "node1",
-					Endpoint: s.bad.At(family, badPorts[trial.cause]).String(), EndpointPod: "default/bad", EndpointNode: "node2", Cause: trial.cause,
+					Service: "default/" + trial.service.Name + ":tcp", Protocol: "TCP", ClientPod: "default/client",
+					ClientNode: "node1",
+					Endpoint:   s.bad.At(family, badPorts[trial.cause]).String(), EndpointPod: "default/bad",
+					EndpointNode: "node2", Cause: trial.cause,
 				}
 				if !slices.ContainsFunc(all, func(e event) bool {
 					wasHidden := e.Reason == "dial-failed"
@@ -122,7 +124,8 @@ func TestTheNodesOwnClientsAndUDPAreReportedToo(t *testing.T) {
 	} {
 		try.from.AwaitOutcome(t, try.protocol, try.to, lab.Refused)
 		got := failures(t, s.Node1, "--address="+try.to.Addr().String(), "--protocol="+string(try.protocol))
-		if len(got) == 0 || got[0].Cause != "refused" || got[0].EndpointPod != "default/bad" || got[0].ClientNode != "node1" {
+		if len(got) == 0 || got[0].Cause != "refused" || got[0].EndpointPod != "default/bad" ||
+			got[0].ClientNode != "node1" {
 			t.Errorf("%s: got %+v, want a refusal by default/bad", name, got)
 		}
 	}
@@ -191,7 +194,8 @@ func TestToolsTakeNames(t *testing.T) {
 		"explain shop/other:tcp --from=good": {"(default/good on node1) by " + s.good.NodeLink, "UDP"},
 	} {
 		result := s.Node1.CLI(t, strings.Fields(command)...)
-		if expectOutput(t, result, 0, want[0]); strings.Contains(result.Stdout, want[1]) {
+		expectOutput(t, result, 0, want[0])
+		if strings.Contains(result.Stdout, want[1]) {
 			t.Errorf("%s mentions %q: %s", command, want[1], result)
 		}
 	}

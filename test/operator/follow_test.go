@@ -19,7 +19,8 @@ import (
 func (s *site) follow(t *testing.T, empty *lab.Service, flags ...string) *lab.Process {
 	tool := spawnTool(t, s.Node1, append([]string{"flows", "--follow"}, flags...)...)
 	lab.Eventually(t, "the first line", func() error {
-		if _, _ = s.client.Probe(lab.TCP, empty.ClusterIP(lab.IPv4), lab.Brief); tool.Log() == "" {
+		_, _ = s.client.Probe(lab.TCP, empty.ClusterIP(lab.IPv4), lab.Brief)
+		if tool.Log() == "" {
 			return errors.New("nothing is printed")
 		}
 		return nil
@@ -31,7 +32,9 @@ func (s *site) follow(t *testing.T, empty *lab.Service, flags ...string) *lab.Pr
 func awaitEvents(t *testing.T, read func() string, service string, count int) (events []event) {
 	t.Helper()
 	lab.Eventually(t, fmt.Sprint(count, " lines for ", service), func() error {
-		events = slices.DeleteFunc(parseEvents(t, read()), func(e event) bool { return !strings.HasPrefix(e.Service, "default/"+service+":") })
+		events = slices.DeleteFunc(parseEvents(t, read()), func(e event) bool {
+			return !strings.HasPrefix(e.Service, "default/"+service+":")
+		})
 		if len(events) < count {
 			return fmt.Errorf("there are %d", len(events))
 		}
@@ -50,13 +53,16 @@ func TestFollowHasALineForEachEnd(t *testing.T) {
 	for _, name := range []string{"relay", "direct", "localhost", "datagrams", "aborted"} {
 		services[name] = s.Service(name, s.server).WithNodePort()
 	}
-	s.Apply(t, empty, services["relay"], services["direct"].WithLane("direct"), services["localhost"], services["datagrams"], services["aborted"])
+	s.Apply(t, empty, services["relay"], services["direct"].WithLane("direct"), services["localhost"],
+		services["datagrams"], services["aborted"])
 	s.Node1.StartSluice(t, "--udp-idle-timeout=500ms")
-	all, sampled, failed := s.follow(t, empty), s.follow(t, empty, "--sample=4", "--pod=client"), s.follow(t, empty, "--failed")
+	all, sampled, failed := s.follow(t, empty), s.follow(t, empty, "--sample=4", "--pod=client"),
+		s.follow(t, empty, "--failed")
 	for _, lane := range lanes {
 		s.client.Tally(t, lab.TCP, services[lane].ClusterIP(lab.IPv6), 8)
 		for _, e := range awaitEvents(t, all.Log, lane, 8) {
-			if e.Event != "end" || e.End != "closed" || e.ClientPod != "default/client" || e.EndpointPod != "default/good" ||
+			if e.Event != "end" || e.End != "closed" || e.ClientPod != "default/client" ||
+				e.EndpointPod != "default/good" ||
 				e.HandshakeSeconds <= 0 || e.BytesIn == 0 || (e.Carrier == "direct") != (lane == "direct") {
 				t.Errorf("%s: got %+v", lane, e)
 			}
@@ -101,7 +107,8 @@ func TestASlowReaderLosesCountedEventsAndHoldsUpNothing(t *testing.T) {
 	lab.Eventually(t, "every refusal to be printed or counted", func() error {
 		printed, lost := 0, 0
 		for _, e := range parseEvents(t, tool.Log()) {
-			if lost += e.Lost; e.Service == "default/flooded:tcp" {
+			lost += e.Lost
+			if e.Service == "default/flooded:tcp" {
 				printed++
 			}
 		}
@@ -127,7 +134,8 @@ func TestTheFlowLogHasEachFlowOnceAcrossATakeover(t *testing.T) {
 	flags := []string{"--flow-log=" + path, "--flow-log-filter=service=web,protocol=tcp"}
 	first := s.Node1.StartSluice(t, flags...)
 	lab.Eventually(t, "the log to begin", func() error {
-		if s.client.Ask(t, lab.TCP, web.ClusterIP(lab.IPv4)); read() == "" {
+		s.client.Ask(t, lab.TCP, web.ClusterIP(lab.IPv4))
+		if read() == "" {
 			return errors.New("it is empty")
 		}
 		return nil

@@ -45,7 +45,8 @@ func TestAMoveNeedsNoKubeProxyBinaryAndRefusesNothing(t *testing.T) {
 			t.Parallel()
 			l := lab.New(t, lab.Options{APIServer: true})
 			node, client := l.Node1, l.Node1.AddPod(t, "client")
-			web := l.Service("web", node.AddPod(t, "web-0").Serve(t, 8080), l.Node2.AddPod(t, "web-1").Serve(t, 8080)).WithLoadBalancer()
+			web := l.Service("web", node.AddPod(t, "web-0").Serve(t, 8080),
+				l.Node2.AddPod(t, "web-1").Serve(t, 8080)).WithLoadBalancer()
 			l.Apply(t, web, l.Service("empty"))
 			backend := map[bool]string{true: "legacy", false: "nft"}[mode == lab.IPTablesLegacy]
 			for _, program := range []string{"iptables-", "ip6tables-"} {
@@ -66,7 +67,8 @@ func TestAMoveNeedsNoKubeProxyBinaryAndRefusesNothing(t *testing.T) {
 			stopInside := keepConnecting(t, client.Host, web.ClusterIP(lab.IPv4))
 			kubeProxy.Kill()
 			if flags == nil {
-				expectOutput(t, node.CLI(t, "remove-kube-proxy-rules"), 0, "removed iptables-legacy IPv6 chain KUBE-SERVICES")
+				expectOutput(t, node.CLI(t, "remove-kube-proxy-rules"), 0,
+					"removed iptables-legacy IPv6 chain KUBE-SERVICES")
 			}
 			daemon.AwaitReady(t)
 			node.AwaitMetric(t, 10, "sluice_flows_total")
@@ -114,7 +116,8 @@ func TestTheRemainsOfTheIPVSModeAreRemoved(t *testing.T) {
 		iptables-nft -t nat -A PREROUTING -j KUBE-SERVICES; iptables-nft -t nat -A CNI-HOSTPORT -j KUBE-MARK-MASQ
 		iptables-nft -t nat -A KUBE-SERVICES -m set --match-set KUBE-CLUSTER-IP dst,dst -j KUBE-MARK-MASQ`)
 	node.StartSluice(t, "--remove-kube-proxy-rules")
-	got := node.Exec(t, "sh", "-c", "ip -brief link | grep -o kube-ipvs0; ipset list -name; iptables-nft -t nat -S | grep KUBE")
+	got := node.Exec(t, "sh", "-c",
+		"ip -brief link | grep -o kube-ipvs0; ipset list -name; iptables-nft -t nat -S | grep KUBE")
 	if want := "KUBE-SRC-POLICY\n-N KUBE-MARK-MASQ\n-A CNI-HOSTPORT -j KUBE-MARK-MASQ"; strings.TrimSpace(got) != want {
 		t.Errorf("the node has\n%s\nwant\n%s", got, want)
 	}

@@ -30,7 +30,8 @@ func TestDeniedClientsCondemnNoEndpointForOthers(t *testing.T) {
 			}
 			s.Apply(t, six)
 			denied := []*lab.Pod{s.Node1.AddPod(t, "denied-0"), s.Node1.AddPod(t, "denied-1")}
-			s.Node2.Nft(t, fmt.Sprintf("table ip engine { chain forward { type filter hook forward priority 0; ip saddr { %s, %s } meta l4proto tcp %s; }; }",
+			s.Node2.Nft(t, fmt.Sprintf("table ip engine { chain forward { type filter hook forward priority 0; ip "+
+				"saddr { %s, %s } meta l4proto tcp %s; }; }",
 				denied[0].IPv4, denied[1].IPv4, c.verdict))
 			if daemon := s.Node1.StartSluice(t, "--default-lane="+c.lane); !c.daemon {
 				daemon.Kill()

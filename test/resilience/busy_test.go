@@ -26,7 +26,8 @@ func (s *site) awaitLane(t *testing.T, service *lab.Service, lane, verdict strin
 	t.Helper()
 	lab.Eventually(t, "the lane "+lane, func() error {
 		to := service.ClusterIP(lab.IPv4).String()
-		explained := lab.Inspect[struct{ Verdict, Reason string }](t, s.Node1, "explain", to, "--from="+s.client.IPv4.String())
+		explained := lab.Inspect[struct{ Verdict, Reason string }](t, s.Node1, "explain", to,
+			"--from="+s.client.IPv4.String())
 		if got := s.laneOf(t, service); got != lane || explained.Verdict+" "+explained.Reason != verdict {
 			return fmt.Errorf("services says %q, and explain %+v", got, explained)
 		}
@@ -58,7 +59,9 @@ func TestABusyServiceGoesDirectAndComesBack(t *testing.T) {
 	s.awaitLane(t, quiet, "relay default", "relay ")
 	s.Node1.AwaitMetric(t, 500, "sluice_diverted_flows_total", "reason=busy")
 	// No connection fails when an endpoint stops accepting them.
-	s.servers[1].Host.Nft(t, "table ip closed { chain input { type filter hook input priority 0; tcp flags == syn reject with tcp reset; }; }")
+	s.servers[1].Host.Nft(t,
+		"table ip closed { chain input { type filter hook input priority 0; tcp flags == syn reject with tcp "+
+			"reset; }; }")
 	s.Node1.AwaitMetric(t, 1, "sluice_dial_retries_total", "lane=direct")
 	traffic.stop()
 	s.awaitLane(t, s.web, "relay default", "relay ")

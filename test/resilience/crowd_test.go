@@ -80,7 +80,8 @@ func TestManyClientsOfANodePort(t *testing.T) {
 	s.Node1.StartSluice(t)
 	for _, protocol := range lab.Protocols {
 		inParallel(t, sized(33_000, 60_000), func(i int) error {
-			conn, err := s.Outside.DialFrom(protocol, s.Outside.At(lab.IPv4, 2000+i), service.NodePort(s.Node1.IPv4), lab.Patience)
+			conn, err := s.Outside.DialFrom(protocol, s.Outside.At(lab.IPv4, 2000+i), service.NodePort(s.Node1.IPv4),
+				lab.Patience)
 			if err != nil {
 				return err
 			}
@@ -182,7 +183,8 @@ func TestStalledDownloadsHoldLittleInTheRelay(t *testing.T) {
 	}
 	lab.Eventually(t, "the downloads to stall", func() error {
 		before := sent.Load()
-		if time.Sleep(300 * time.Millisecond); sent.Load() > before {
+		time.Sleep(300 * time.Millisecond)
+		if sent.Load() > before {
 			return errors.New("the server still writes")
 		}
 		return nil

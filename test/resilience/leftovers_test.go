@@ -26,10 +26,12 @@ func holdings(t *testing.T, p *lab.Process) map[string]int {
 	held := map[string]int{}
 	for _, descriptor := range descriptors {
 		target, _ := os.Readlink(descriptor) // it may have just been closed
-		if inherited, _ := os.Readlink("/proc/self/fd/" + filepath.Base(descriptor)); inherited == target && strings.Contains(target, ":[") {
+		if inherited, _ := os.Readlink("/proc/self/fd/" + filepath.Base(descriptor)); inherited == target &&
+			strings.Contains(target, ":[") {
 			continue
 		}
-		if kind, _, _ := strings.Cut(target, ":["); kind == "socket" || kind == "pipe" || strings.HasPrefix(kind, "anon_inode:bpf") {
+		if kind, _, _ := strings.Cut(target, ":["); kind == "socket" || kind == "pipe" ||
+			strings.HasPrefix(kind, "anon_inode:bpf") {
 			held[kind]++
 		}
 	}

@@ -26,15 +26,18 @@ func TestADaemonThatCannotReclaimItsNodeIsUnhealthyUntilItHas(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{})
 	// The daemon has mounts of its own, so that the test can take its sysctls away.
-	daemon := s.Node1.Spawn(t, "unshare", append([]string{"--mount", "--propagation=slave", lab.Binary(t)}, s.Node1.SluiceArgs()...)...)
+	daemon := s.Node1.Spawn(t, "unshare",
+		append([]string{"--mount", "--propagation=slave", lab.Binary(t)}, s.Node1.SluiceArgs()...)...)
 	daemon.AwaitLog(t, "msg=serving")
 	inDaemon := func(command string) {
-		s.Node1.Exec(t, "nsenter", append([]string{"--mount", fmt.Sprint("--target=", daemon.PID())}, strings.Fields(command)...)...)
+		s.Node1.Exec(t, "nsenter",
+			append([]string{"--mount", fmt.Sprint("--target=", daemon.PID())}, strings.Fields(command)...)...)
 	}
 	inDaemon("mount -t tmpfs none /proc/sys/net/ipv4")
 	failToTakeOver(t, s.Node1)
 	awaitHealth(t, s.Node1, http.StatusServiceUnavailable)
-	if status := s.Node1.CLI(t, "status"); status.Code == 0 || !strings.Contains(status.Stdout, "cannot undo all that a failed successor did") {
+	if status := s.Node1.CLI(t, "status"); status.Code == 0 ||
+		!strings.Contains(status.Stdout, "cannot undo all that a failed successor did") {
 		t.Errorf("status gives %s", status)
 	}
 

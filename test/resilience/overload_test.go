@@ -23,7 +23,8 @@ func spray(t *testing.T, host *lab.Host, protocol int, from netip.Addr, to netip
 			return err
 		}
 		defer unix.Close(fd)
-		header := append(append([]byte{0x45, 0, 0, 0, 0, 0, 0, 0, 64, byte(protocol), 0, 0}, from.AsSlice()...), to.Addr().AsSlice()...)
+		header := append(append([]byte{0x45, 0, 0, 0, 0, 0, 0, 0, 64, byte(protocol), 0, 0}, from.AsSlice()...),
+			to.Addr().AsSlice()...)
 		for i := range flows {
 			body, sumAt := []byte{0, 0, 0, 0, 0, 8, 0, 0}, 6
 			if protocol == unix.IPPROTO_TCP {
@@ -49,7 +50,8 @@ func expectQuietLog(t *testing.T, daemon *lab.Process) {
 func TestAtTheDescriptorLimitNewFlowsGoDirect(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{})
-	daemon := s.Node1.Spawn(t, "prlimit", append([]string{"--nofile=1024", lab.Binary(t)}, s.Node1.SluiceArgs("--handoff=false")...)...)
+	daemon := s.Node1.Spawn(t, "prlimit",
+		append([]string{"--nofile=1024", lab.Binary(t)}, s.Node1.SluiceArgs("--handoff=false")...)...)
 	daemon.AwaitLog(t, "msg=serving")
 	flows := map[*lab.Conn]lab.Reply{}
 	for range 1000 {
@@ -124,7 +126,8 @@ func TestTheRelayConnectsOnlyToEndpoints(t *testing.T) {
 	inward := s.Service("inward")
 	s.Apply(t, loop, inward)
 	daemon := s.Node1.StartSluice(t)
-	s.Apply(t, inward.SetEndpoints(lab.Endpoint{Addresses: lab.Addresses{IPv4: lab.Loopback.IPv4}, Port: 10249}, lab.Endpoint{Addresses: lab.Addresses{IPv4: linkLocal}, Port: 10256}))
+	s.Apply(t, inward.SetEndpoints(lab.Endpoint{Addresses: lab.Addresses{IPv4: lab.Loopback.IPv4}, Port: 10249},
+		lab.Endpoint{Addresses: lab.Addresses{IPv4: linkLocal}, Port: 10256}))
 	daemon.AwaitLog(t, "neither loopback nor link-local")
 	for service, want := range map[*lab.Service]lab.Outcome{loop: lab.Dropped, inward: lab.Refused} {
 		if _, err := s.client.Probe(lab.TCP, service.ClusterIP(lab.IPv4), 2*time.Second); lab.OutcomeOf(err) != want {

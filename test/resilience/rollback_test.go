@@ -50,7 +50,8 @@ func TestARollbackRebuildsAndReportsWhatItLost(t *testing.T) {
 	}
 	for _, want := range opened {
 		host, _, _ := net.SplitHostPort(want.Client)
-		if lost := lab.Inspect[struct{ Flows []flow }](t, s.Node1, "flows", "--lost", "--address="+host).Flows; !slices.Equal(lost, []flow{want}) {
+		if lost := lab.Inspect[struct{ Flows []flow }](t, s.Node1, "flows", "--lost",
+			"--address="+host).Flows; !slices.Equal(lost, []flow{want}) {
 			t.Errorf("the lost flows of %s are %v, want %v", host, lost, want)
 		}
 	}

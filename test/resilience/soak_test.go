@@ -73,11 +73,13 @@ func TestSoak(t *testing.T) {
 	lab.Within(t, time.Minute+lab.Patience, "the daemon to be back where it began", func() error {
 		if after = s.usage(t); after.descriptors > before.descriptors+2 || after.goroutines > before.goroutines+4 ||
 			after.heapMiB > before.heapMiB+24 || after.entries != before.entries {
-			return fmt.Errorf("it began with %+v and has %+v, with flows %.1000s", before, after, fmt.Sprint(s.Node1.Flows(t)))
+			return fmt.Errorf("it began with %+v and has %+v, with flows %.1000s", before, after,
+				fmt.Sprint(s.Node1.Flows(t)))
 		}
 		return nil
 	})
-	t.Logf("%s with %d connections held: %d exchanges checked, %d cut by a kill; %v", *soakTime, *soakHeld, traffic.rounds.Load(), s.excused.Load(), s.counts)
+	t.Logf("%s with %d connections held: %d exchanges checked, %d cut by a kill; %v", *soakTime, *soakHeld,
+		traffic.rounds.Load(), s.excused.Load(), s.counts)
 	t.Logf("before %+v, after %+v", before, after)
 }
 
@@ -101,13 +103,16 @@ func (s *soak) disturb(t *testing.T, mayReplace bool) {
 	case roll <= 6 && s.counts["links"] < mostVisitors:
 		s.counts["links"]++
 		lab.Must(t, lab.Run(os.Stderr, func(t lab.TB) {
-			pod := s.Node1.AddPodWith(t, "visitor", lab.PodOptions{Wiring: lab.Wiring(s.counts["links"] % 3), Unlisted: true})
+			pod := s.Node1.AddPodWith(t, "visitor", lab.PodOptions{
+				Wiring: lab.Wiring(s.counts["links"] % 3), Unlisted: true,
+			})
 			pod.Await(t, lab.UDP, s.web.ClusterIP(lab.IPv4))
 		}))
 	default:
 		s.counts["endpoint changes"]++
 		leaving := s.random.IntN(2)
-		s.Apply(t, s.web.SetEndpoints(s.servers[1-leaving], s.servers[leaving].Endpoint().Terminating()).WithLane([]string{"relay", "relay", "direct"}[roll%3]))
+		s.Apply(t, s.web.SetEndpoints(s.servers[1-leaving],
+			s.servers[leaving].Endpoint().Terminating()).WithLane([]string{"relay", "relay", "direct"}[roll%3]))
 	}
 }
 
@@ -116,16 +121,18 @@ func (s *soak) startTraffic(t *testing.T) *load {
 	for i, client := range []*lab.Host{s.client.Host, s.Outside, s.Node1.Host, s.client.Host} {
 		for _, protocol := range lab.Protocols {
 			random := rand.New(rand.NewPCG(*soakSeed, uint64(i)))
-			traffic.repeat(fmt.Sprintf("%s from %s", protocol, client.Name()), 10*time.Millisecond, func(round uint64) error {
-				kills := s.kills.Load()
-				err := s.exchange(client, protocol, random, round)
-				outcome := lab.OutcomeOf(err)
-				if (kills%2 == 1 || s.kills.Load() != kills) && (outcome == lab.Reset || outcome == lab.Refused || protocol == lab.UDP && outcome == lab.Dropped) {
-					s.excused.Add(1)
-					return nil
-				}
-				return err
-			})
+			traffic.repeat(fmt.Sprintf("%s from %s", protocol, client.Name()), 10*time.Millisecond,
+				func(round uint64) error {
+					kills := s.kills.Load()
+					err := s.exchange(client, protocol, random, round)
+					outcome := lab.OutcomeOf(err)
+					if (kills%2 == 1 || s.kills.Load() != kills) &&
+						(outcome == lab.Reset || outcome == lab.Refused || protocol == lab.UDP && outcome == lab.Dropped) {
+						s.excused.Add(1)
+						return nil
+					}
+					return err
+				})
 		}
 	}
 	return traffic
@@ -180,10 +187,12 @@ func (s *soak) hold(t *testing.T, connections int) (holders []func()) {
 			_, err := client.Probe(lab.TCP, service.ClusterIP(lab.IPv4), lab.Brief)
 			return err
 		})
-		holder, release := spawn(client.Host, service.ClusterIP(lab.Families[i%2]).String()+" "+strconv.Itoa(min(connections, share)))
+		holder, release := spawn(client.Host,
+			service.ClusterIP(lab.Families[i%2]).String()+" "+strconv.Itoa(min(connections, share)))
 		holder.AwaitLog(t, "ready")
 		holders = append(holders, func() {
-			if release(); holder.AwaitExit(t) != 0 {
+			release()
+			if holder.AwaitExit(t) != 0 {
 				t.Errorf("held connections failed: %s", holder.Log())
 			}
 			s.Delete(t, service)

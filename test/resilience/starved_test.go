@@ -125,7 +125,9 @@ func TestARelayShortOfCPUShedsItsLoadAndBlamesNoOne(t *testing.T) {
 		})
 	})
 	all.Go(func() {
-		atRate(t, "lookups", sized(300, 1000), duration, func(int) error { return lookUp(s.client.Host, nameServer, timeout) })
+		atRate(t, "lookups", sized(300, 1000), duration, func(int) error {
+			return lookUp(s.client.Host, nameServer, timeout)
+		})
 	})
 	all.Wait()
 
@@ -149,7 +151,9 @@ func TestLookupsFromNewSocketsCrowdOutNoConnection(t *testing.T) {
 
 	var all sync.WaitGroup
 	all.Go(func() {
-		atRate(t, "lookups", sized(600, 3600), duration, func(i int) error { return lookUp(askers[i%16].Host, nameServer, lab.Patience) })
+		atRate(t, "lookups", sized(600, 3600), duration, func(i int) error {
+			return lookUp(askers[i%16].Host, nameServer, lab.Patience)
+		})
 	})
 	all.Go(func() {
 		atRate(t, "connections", 20, duration, func(int) error {
@@ -158,7 +162,8 @@ func TestLookupsFromNewSocketsCrowdOutNoConnection(t *testing.T) {
 		})
 	})
 	all.Wait()
-	t.Logf("the daemon has %d MiB, and the table %v flows", daemon.Memory(t)>>20, s.Node1.Metrics(t).Sum("sluice_map_entries", "map=flows"))
+	t.Logf("the daemon has %d MiB, and the table %v flows", daemon.Memory(t)>>20,
+		s.Node1.Metrics(t).Sum("sluice_map_entries", "map=flows"))
 
 	// Neither Go nor the kernel keeps a lookup for the minute that it keeps another UDP flow.
 	awaitMetricAtMost(t, s.Node1, 0, "sluice_relay_active_flows", "protocol=UDP")

@@ -33,7 +33,9 @@ func TestTheToolsWorkThroughTakeovers(t *testing.T) {
 		return conn.Close()
 	})
 	operators.repeat("status", time.Millisecond, func(uint64) error { return runTool(t, s.Node1, "status") })
-	others := [][]string{{"services"}, {"flows"}, {"flows", "--lost"}, {"doctor"}, {"explain", s.web.ClusterIP(lab.IPv4).String()}}
+	others := [][]string{
+		{"services"}, {"flows"}, {"flows", "--lost"}, {"doctor"}, {"explain", s.web.ClusterIP(lab.IPv4).String()},
+	}
 	operators.repeat("the other tools", time.Millisecond, func(round uint64) error {
 		return runTool(t, s.Node1, others[round%uint64(len(others))]...)
 	})

@@ -98,7 +98,8 @@ func TestATakeoverResizesTheFlowTable(t *testing.T) {
 	}
 	// The sweep must find flows whose slots lie beyond the smaller table.
 	lab.Within(t, 15*time.Second+lab.Patience, "the connections to leave the table", func() error {
-		if entries := lab.Inspect[struct{ Maps []struct{ Entries int } }](t, s.Node1, "status").Maps[0].Entries; entries != 10 {
+		if entries := lab.Inspect[struct{ Maps []struct{ Entries int } }](t, s.Node1,
+			"status").Maps[0].Entries; entries != 10 {
 			return fmt.Errorf("it has %d flows, want only the 10 of UDP", entries)
 		}
 		return nil

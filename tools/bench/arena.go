@@ -24,7 +24,10 @@ type arena struct {
 }
 
 func newArena(t lab.TB, way path, apiServer bool) *arena {
-	a := &arena{Lab: lab.New(t, lab.Options{APIServer: apiServer, VXLAN: way.acrossNodes}), path: way, services: map[int]*lab.Service{}}
+	a := &arena{
+		Lab: lab.New(t, lab.Options{APIServer: apiServer, VXLAN: way.acrossNodes}), path: way,
+		services: map[int]*lab.Service{},
+	}
 	client, serverNode := a.Node1.AddPod(t, "client"), a.Node1
 	if way.acrossNodes {
 		serverNode = a.Node2
@@ -34,9 +37,10 @@ func newArena(t lab.TB, way path, apiServer bool) *arena {
 		a.Node1.Nft(t, policyRules(client, a.server))
 	}
 	a.servers = map[int]*lab.Process{
-		httpPort:     a.server.Spawn(t, "haproxy", "-f", a.WriteFile(t, "web.cfg", webServer)),
-		iperfPort:    a.server.Spawn(t, "iperf3", "--server"),
-		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-i", a.server.IP(way.family).String(), "-p", fmt.Sprint(sockperfPort)),
+		httpPort:  a.server.Spawn(t, "haproxy", "-f", a.WriteFile(t, "web.cfg", webServer)),
+		iperfPort: a.server.Spawn(t, "iperf3", "--server"),
+		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-i", a.server.IP(way.family).String(), "-p",
+			fmt.Sprint(sockperfPort)),
 	}
 	a.server.Serve(t, echoPort)
 	lab.Eventually(t, "the web server", func() error {

@@ -30,7 +30,9 @@ func measureBalancing(t lab.TB, r *results.Results) {
 		"restart": r.AddTable("restart", "A single replica restarts, under hold", "",
 			lower("failed requests of 300", "ms from the new slice to the last held answer")...),
 	}
-	r.Targets = append(r.Targets, results.Target{Title: slowTitle + ": p99", Table: "slow-endpoint", Contender: sluice, Against: nftables, AtLeast: 3})
+	r.Targets = append(r.Targets, results.Target{
+		Title: slowTitle + ": p99", Table: "slow-endpoint", Contender: sluice, Against: nftables, AtLeast: 3,
+	})
 	order := choose(slices.DeleteFunc(slices.Clone(contenders), func(c contender) bool {
 		return c.name != nftables && c.name != sluice && c.name != sluiceDirect
 	}))

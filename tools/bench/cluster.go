@@ -19,7 +19,8 @@ var clusterManifest string
 const clusterNamespace = "sluice-bench"
 
 func kubectl(t lab.TB, input string, args ...string) string {
-	command := exec.Command(lab.Program(t, "kubectl"), append([]string{"--kubeconfig=" + *kubeconfig, "--namespace=" + clusterNamespace}, args...)...)
+	command := exec.Command(lab.Program(t, "kubectl"),
+		append([]string{"--kubeconfig=" + *kubeconfig, "--namespace=" + clusterNamespace}, args...)...)
 	command.Stdin, command.Stderr = strings.NewReader(input), os.Stderr
 	printed, err := command.Output()
 	if err != nil {
@@ -43,7 +44,8 @@ func measureCluster(t lab.TB, r *results.Results) {
 	inClient := func(command ...string) string {
 		return kubectl(t, "", append([]string{"exec", "client", "--"}, command...)...)
 	}
-	r.Machine.Describe(func(path string) string { return inClient("cat", path) }, int(number(t, inClient("nproc"), `(\d+)`)))
+	r.Machine.Describe(func(path string) string { return inClient("cat", path) },
+		int(number(t, inClient("nproc"), `(\d+)`)))
 	ways := [][2]string{
 		{noProxy, kubectl(t, "", "get", "pod/server", "--output=jsonpath={.status.podIP}")},
 		{"the Service", kubectl(t, "", "get", "service/server", "--output=jsonpath={.spec.clusterIP}")},

@@ -52,7 +52,8 @@ func choose(all []contender) (chosen []contender) {
 			continue
 		}
 		chosen = append(chosen, c)
-		if c.rival = true; rivalPath != "" && (c.name == sluice || c.name == sluiceDirect) {
+		c.rival = true
+		if rivalPath != "" && (c.name == sluice || c.name == sluiceDirect) {
 			chosen = append(chosen, c)
 		}
 	}
@@ -97,7 +98,8 @@ func (c contender) start(t lab.TB, a *arena, node *lab.Node) *lab.Process {
 	case c.name != haproxy:
 		return nil
 	}
-	config := "global\nmaxconn 5000\ndefaults\nmode tcp\noption splice-auto\ntimeout client 1m\ntimeout server 1m\ntimeout connect 5s\n"
+	config := "global\nmaxconn 5000\ndefaults\nmode tcp\noption splice-auto\ntimeout client 1m\ntimeout server " +
+		"1m\ntimeout connect 5s\n"
 	for _, port := range []int{httpPort, iperfPort, echoPort} {
 		config += fmt.Sprintf("listen to%[1]d\nbind :%[1]d\nserver only %s\n", port, a.server.At(lab.IPv4, port))
 	}

@@ -58,14 +58,18 @@ var dnsWorkloads = []dnsWorkload{
 }
 
 func glibc(name, title, host string) dnsWorkload {
-	w := dnsWorkload{workload: workload{name: name, title: title, target: 5, measures: []results.Measure{{Name: "lookups/s"}}}, repeats: true}
+	w := dnsWorkload{
+		workload: workload{name: name, title: title, target: 5, measures: []results.Measure{{Name: "lookups/s"}}},
+		repeats:  true,
+	}
 	w.read = func(t lab.TB, output string) sample {
 		count := number(t, output, `(\d+) lookups`)
 		return sample{[]float64{count / number(t, output, `in ([\d.]+) s`)}, count}
 	}
 	w.start = func(t lab.TB, e *entrant, seconds int) []string {
 		const search = "search default.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5\n"
-		program, settings := filepath.Join(e.Dir, "lookups"), e.WriteFile(t, "resolv.conf", fmt.Sprintln("nameserver", e.nameServer)+search)
+		program, settings := filepath.Join(e.Dir, "lookups"),
+			e.WriteFile(t, "resolv.conf", fmt.Sprintln("nameserver", e.nameServer)+search)
 		e.client.Exec(t, "gcc", "-O2", "-o", program, e.WriteFile(t, "lookups.c", lookups))
 		script := fmt.Sprintf("mount --bind %s /etc/resolv.conf && exec %s %s %d", settings, program, host, seconds)
 		return []string{"unshare", "--mount", "sh", "-c", script}
@@ -74,7 +78,10 @@ func glibc(name, title, host string) dnsWorkload {
 }
 
 func dnsperf(name, title string, names int, target float64) dnsWorkload {
-	w := dnsWorkload{workload: workload{name: name, title: title, target: target, measures: []results.Measure{{Name: "queries/s"}}}, repeats: target > 1}
+	w := dnsWorkload{
+		workload: workload{name: name, title: title, target: target, measures: []results.Measure{{Name: "queries/s"}}},
+		repeats:  target > 1,
+	}
 	w.read = func(t lab.TB, output string) sample {
 		return sample{[]float64{number(t, output, `Queries per second:\s+(\S+)`)}, number(t, output, `NOERROR (\d+) \(100`)}
 	}
@@ -84,7 +91,9 @@ func dnsperf(name, title string, names int, target float64) dnsWorkload {
 			queries = fmt.Appendf(queries, "%s-%d.example.com A\n", name, i)
 		}
 		file := e.WriteFile(t, "queries", string(queries))
-		return []string{"dnsperf", "-s", e.nameServer.String(), "-d", file, "-l", fmt.Sprint(seconds), "-c", "8", "-q", "32"}
+		return []string{
+			"dnsperf", "-s", e.nameServer.String(), "-d", file, "-l", fmt.Sprint(seconds), "-c", "8", "-q", "32",
+		}
 	}
 	return w
 }
@@ -98,7 +107,8 @@ func measureDNS(t lab.TB, r *results.Results) {
 		}
 		all[w.name] = r.AddTable(w.name, w.title, nftables, append(w.measures, cpuMeasure)...)
 		target := results.Target{Title: w.title, Table: w.name, Contender: sluice, Against: nftables, AtLeast: w.target}
-		if r.Targets = append(r.Targets, target); w.repeats {
+		r.Targets = append(r.Targets, target)
+		if w.repeats {
 			target.Against, target.AtLeast = nodeLocal, 1
 			r.Targets = append(r.Targets, target)
 		}
@@ -162,7 +172,8 @@ example.com.   TXT   "a wildcard needs its parent"
 func (c contender) enterWithDNS(t lab.TB) *entrant {
 	e := &entrant{contender: c, arena: newArena(t, withinNode, true)}
 	pod := e.Node1.AddPod(t, "coredns")
-	corefile := fmt.Sprintf(clusterCorefile, e.API.Kubeconfig(lab.AdminUser), lab.KubeContext, e.WriteFile(t, "zone", outsideZone))
+	corefile := fmt.Sprintf(clusterCorefile, e.API.Kubeconfig(lab.AdminUser), lab.KubeContext,
+		e.WriteFile(t, "zone", outsideZone))
 	pod.Spawn(t, "coredns", "-conf", e.WriteFile(t, "Corefile", corefile))
 	service := e.DNSService(pod.Endpoint(53))
 	e.Apply(t, service)
@@ -182,7 +193,8 @@ func (c contender) enterWithDNS(t lab.TB) *entrant {
 
 func (e *entrant) awaitNameServer(t lab.TB) {
 	lab.Eventually(t, "the name server", func() error {
-		answer := e.client.TryExec(t, nil, "dig", "+short", "+tries=1", "+time=1", "@"+e.nameServer.String(), "kubernetes.default.svc.cluster.local")
+		answer := e.client.TryExec(t, nil, "dig", "+short", "+tries=1", "+time=1", "@"+e.nameServer.String(),
+			"kubernetes.default.svc.cluster.local")
 		if !strings.HasPrefix(answer.Stdout, lab.ServiceNetwork.Nth(1).IPv4.String()) {
 			return fmt.Errorf("dig: %s", answer)
 		}

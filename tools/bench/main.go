@@ -26,12 +26,17 @@ var (
 	rounds     = flag.Int("rounds", 3, "how many times to measure everything")
 	seconds    = flag.Int("seconds", 2, "how long each contender gets of each workload")
 	ratesOnly  = flag.Bool("rates-only", false, "leave out the runs that measure latency")
-	rival      = flag.String("rival", firstRelease, "the `path` of another build of sluice to run beside this one, or empty for none")
-	quick      = flag.Bool("quick", false, "compare sluice with kube-proxy on round trips, bulk and new connections, in about a minute")
+	rival      = flag.String("rival", firstRelease,
+		"the `path` of another build of sluice to run beside this one, or empty for none")
+	quick = flag.Bool("quick", false,
+		"compare sluice with kube-proxy on round trips, bulk and new connections, in about a minute")
 	output     = flag.String("output", "bench-results", "the `directory` for JSON, tables and charts")
 	publish    = flag.String("publish", "", "also put the figures into this Markdown `page`")
-	kubeconfig = flag.String("kubeconfig", "", "measure whatever proxy this cluster has, between pods that the benchmark starts")
-	image      = flag.String("image", "", "with -kubeconfig: an image with haproxy, wrk, iperf3 and sockperf; by default they are installed into Debian's")
+	kubeconfig = flag.String("kubeconfig", "",
+		"measure whatever proxy this cluster has, between pods that the benchmark starts")
+	image = flag.String("image", "",
+		"with -kubeconfig: an image with haproxy, wrk, iperf3 and sockperf; by default they are installed "+
+			"into Debian's")
 )
 
 func pattern(name, usage string) *regexp.Regexp {
@@ -56,7 +61,8 @@ func main() {
 func run() error {
 	if *quick {
 		*suiteNames, *rounds, *ratesOnly, *rival = "traffic", 2, true, ""
-		tables, only = regexp.MustCompile("^(round-trips-1|bulk|connections)$"), regexp.MustCompile("^(kube-proxy nftables|sluice|sluice direct)$")
+		tables, only = regexp.MustCompile("^(round-trips-1|bulk|connections)$"),
+			regexp.MustCompile("^(kube-proxy nftables|sluice|sluice direct)$")
 	}
 	if *kubeconfig != "" {
 		*suiteNames = "cluster"
@@ -78,7 +84,8 @@ var rivalName, rivalPath = "rival", ""
 
 // isolate builds the rival first, because that may need the network.
 func isolate() (err error) {
-	if rivalPath = *rival; *rival == firstRelease {
+	rivalPath = *rival
+	if *rival == firstRelease {
 		rivalName = "first release"
 		if rivalPath, err = released.Binary(); err != nil {
 			return err

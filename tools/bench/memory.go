@@ -26,8 +26,11 @@ func addMemoryTable(r *results.Results) *results.Table {
 	for _, name := range []string{"all MiB", "daemon MiB", "maps MiB", "conntrack MiB"} {
 		measures = append(measures, results.Measure{Name: name, LowerIsBetter: true})
 	}
-	table := r.AddTable("memory", "Memory at 10,000 Services and 100,000 flows, with the flow table of a 64-CPU node", legacy, measures...)
-	r.Targets = append(r.Targets, results.Target{Title: "Memory with 100,000 flows", Table: table.Name, Contender: sluice, Against: legacy, AtLeast: 1.25})
+	table := r.AddTable("memory", "Memory at 10,000 Services and 100,000 flows, with the flow table of a 64-CPU node",
+		legacy, measures...)
+	r.Targets = append(r.Targets, results.Target{
+		Title: "Memory with 100,000 flows", Table: table.Name, Contender: sluice, Against: legacy, AtLeast: 1.25,
+	})
 	return table
 }
 
@@ -49,7 +52,8 @@ func (a *arena) measureMemory(t lab.TB, daemon *lab.Process) sample {
 	entries := number(t, a.Node1.Exec(t, "cat", "/proc/sys/net/netfilter/nf_conntrack_count"), `(\d+)`)
 	// This leaves out an entry's extensions, which are the same under both proxies.
 	entrySize := number(t, strings.Join(readFields(t, "/proc/slabinfo"), " "), ` nf_conntrack \d+ \d+ (\d+)`)
-	process, maps, conntrack := float64(daemon.Memory(t))/mebibyte, mapMemory(t, daemon)/mebibyte, entries*entrySize/mebibyte
+	process, maps, conntrack := float64(daemon.Memory(t))/mebibyte, mapMemory(t, daemon)/mebibyte,
+		entries*entrySize/mebibyte
 	return sample{values: []float64{process + maps + conntrack, process, maps, conntrack}}
 }
 

@@ -55,7 +55,9 @@ func addPathTables(r *results.Results, way path) map[string]*results.Table {
 		}
 		all[w.name] = r.AddTable(name, title, nftables, w.measures[0], cpuMeasure)
 		for _, contender := range []string{sluice, sluiceDirect} {
-			r.Targets = append(r.Targets, results.Target{Title: title, Table: name, Contender: contender, Against: nftables, AtLeast: min(w.target, 1)})
+			r.Targets = append(r.Targets, results.Target{
+				Title: title, Table: name, Contender: contender, Against: nftables, AtLeast: min(w.target, 1),
+			})
 		}
 	}
 	return all
@@ -75,7 +77,8 @@ func policyRules(client, server *lab.Pod) string {
 		fmt.Fprintf(&to, "oifname %q goto pod\n", pod.NodeLink)
 	}
 	for i := range otherRules {
-		fmt.Fprintf(&policy, "ip saddr 10.250.%d.0/24 tcp dport %d counter meta mark set mark | 0x10000 return\n", i, 9000+i)
+		fmt.Fprintf(&policy, "ip saddr 10.250.%d.0/24 tcp dport %d counter meta mark set mark | 0x10000 return\n", i,
+			9000+i)
 	}
 	return fmt.Sprintf(`table inet engine {
 		set allowed { type ipv4_addr; elements = { %s, %s }; }

@@ -24,16 +24,22 @@ var scaleMeasures = []results.Measure{
 }
 
 func syntheticSet(services, endpoints int) synthetic.Set {
-	return synthetic.Set{Namespace: "default", Services: services, Endpoints: endpoints, FirstIP: lab.ServiceNetwork.Nth(4096).IPv4}
+	return synthetic.Set{
+		Namespace: "default", Services: services, Endpoints: endpoints, FirstIP: lab.ServiceNetwork.Nth(4096).IPv4,
+	}
 }
 
 func measureScale(t lab.TB, r *results.Results) {
 	noteVersions(t, r)
 	if tables.MatchString("api-scale") {
-		table := r.AddTable("api-scale", "10,000 Services with 2 endpoints each, from the API server", legacy, scaleMeasures...)
+		table := r.AddTable("api-scale", "10,000 Services with 2 endpoints each, from the API server", legacy,
+			scaleMeasures...)
 		for i, atLeast := range []float64{1.5, 10, 1.25} {
 			measure := scaleMeasures[i].Name
-			r.Targets = append(r.Targets, results.Target{Title: "At 10,000 Services: " + measure, Table: table.Name, Measure: measure, Contender: sluice, Against: legacy, AtLeast: atLeast})
+			r.Targets = append(r.Targets, results.Target{
+				Title: "At 10,000 Services: " + measure, Table: table.Name, Measure: measure, Contender: sluice,
+				Against: legacy, AtLeast: atLeast,
+			})
 		}
 		memory := addMemoryTable(r)
 		scoped(t, func(t lab.TB) { compareAtScale(t, table, memory) })
@@ -50,8 +56,12 @@ func measureScale(t lab.TB, r *results.Results) {
 	}
 	if tables.MatchString("first-packets") {
 		few, many := syntheticSet(10, 2), syntheticSet(50_000, 2)
-		table := r.AddTable("first-packets", "New TCP connections in the direct lane, by Services × endpoints", sizeOf(few), results.Measure{Name: "connections/s"})
-		r.Targets = append(r.Targets, results.Target{Title: "First packets at 50,000 Services", Table: table.Name, Contender: sizeOf(many), Against: sizeOf(few), AtLeast: 0.95})
+		table := r.AddTable("first-packets", "New TCP connections in the direct lane, by Services × endpoints",
+			sizeOf(few), results.Measure{Name: "connections/s"})
+		r.Targets = append(r.Targets, results.Target{
+			Title: "First packets at 50,000 Services", Table: table.Name, Contender: sizeOf(many), Against: sizeOf(few),
+			AtLeast: 0.95,
+		})
 		for round := range *rounds {
 			scoped(t, func(t lab.TB) { measureFirstPackets(t, table, round, few, many) })
 			few, many = many, few
@@ -64,7 +74,8 @@ func compareAtScale(t lab.TB, table, memory *results.Table) {
 	a := newArena(t, withinNode, true)
 	changing := a.newToggle(t)
 	progress("scale: creating 10,000 Services")
-	cluster, err := syntheticSet(10_000, 2).In(a.API.Kubeconfig(lab.AdminUser), func(config *rest.Config) { config.Dial = a.Node1.DialContext })
+	cluster, err := syntheticSet(10_000, 2).In(a.API.Kubeconfig(lab.AdminUser),
+		func(config *rest.Config) { config.Dial = a.Node1.DialContext })
 	lab.Must(t, err)
 	lab.Must(t, cluster.Create(context.Background()))
 	time.Sleep(5 * time.Second)
@@ -82,7 +93,9 @@ func compareAtScale(t lab.TB, table, memory *results.Table) {
 			scoped(t, func(t lab.TB) {
 				daemon := launch(t, largestDefaultTable)
 				changing.await(t, 20*time.Millisecond)
-				memory.Add(results.Run{Contender: build.name, Round: round, Values: a.measureMemory(t, daemon).named(memory)})
+				memory.Add(results.Run{
+					Contender: build.name, Round: round, Values: a.measureMemory(t, daemon).named(memory),
+				})
 			})
 			a.removeSluice(t)
 		}
@@ -144,12 +157,16 @@ func measureFirstPackets(t lab.TB, table *results.Table, round int, sets ...synt
 	for _, set := range sets {
 		a := newArenaWith(t, set)
 		a.Node1.StartSluice(t, "--default-lane=direct")
-		loads = append(loads, &load{arena: a, command: newConnections.command(a.services[httpPort].ClusterIP(lab.IPv4), 2**seconds*len(sets))})
+		loads = append(loads, &load{
+			arena: a, command: newConnections.command(a.services[httpPort].ClusterIP(lab.IPv4), 2**seconds*len(sets)),
+		})
 	}
 	takeTurns(t, loads)
 	for i, l := range loads {
 		rate := newConnections.read(t, l.result(t)).values[0] / l.share
-		table.Add(results.Run{Contender: sizeOf(sets[i]), Round: round, Values: sample{values: []float64{rate}}.named(table)})
+		table.Add(results.Run{
+			Contender: sizeOf(sets[i]), Round: round, Values: sample{values: []float64{rate}}.named(table),
+		})
 	}
 }
 

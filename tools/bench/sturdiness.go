@@ -32,7 +32,12 @@ func (r *round) measureIdle() {
 			e.client.Open(t, lab.TCP, e.address(echoPort))
 		}
 		time.Sleep(300 * time.Millisecond)
-		return sample{values: []float64{max(float64(e.proxy.Memory(t)-proxyBefore), 0) / connections, max(kernel(t)-kernelBefore, 0) / connections}}
+		return sample{
+			values: []float64{
+				max(float64(e.proxy.Memory(t)-proxyBefore), 0) / connections,
+				max(kernel(t)-kernelBefore, 0) / connections,
+			},
+		}
 	})
 }
 

@@ -11,7 +11,10 @@ import (
 
 var cpuMeasure = results.Measure{Name: "CPU µs/op", LowerIsBetter: true}
 
-var otherTraffic = workload{name: "other-traffic", title: "TCP round trips that are for no Service, 32 connections", measures: roundTrips, tool: wrk(32)}
+var otherTraffic = workload{
+	name: "other-traffic", title: "TCP round trips that are for no Service, 32 connections", measures: roundTrips,
+	tool: wrk(32),
+}
 
 // round is one pass through the tables, by contenders that are all up at once.
 type round struct {
@@ -50,12 +53,17 @@ func addTrafficTables(r *results.Results) map[string]*results.Table {
 		add(w.name, w.title, nftables, append(w.measures, cpuMeasure)...)
 	}
 	add(otherTraffic.name, otherTraffic.title, noProxy, append(otherTraffic.measures, cpuMeasure)...)
-	add("connect-time", "The time that connect() takes on an idle node", "", results.Measure{Name: "p50 µs", LowerIsBetter: true}, results.Measure{Name: "p99 µs", LowerIsBetter: true})
-	add("idle", "Memory for each idle connection", "", results.Measure{Name: "proxy bytes", LowerIsBetter: true}, results.Measure{Name: "kernel bytes, peers included", LowerIsBetter: true})
-	add("disruption", "Failed requests of 300", "", results.Measure{Name: "rolling update", LowerIsBetter: true}, results.Measure{Name: "node's death", LowerIsBetter: true})
+	add("connect-time", "The time that connect() takes on an idle node", "",
+		results.Measure{Name: "p50 µs", LowerIsBetter: true}, results.Measure{Name: "p99 µs", LowerIsBetter: true})
+	add("idle", "Memory for each idle connection", "", results.Measure{Name: "proxy bytes", LowerIsBetter: true},
+		results.Measure{Name: "kernel bytes, peers included", LowerIsBetter: true})
+	add("disruption", "Failed requests of 300", "", results.Measure{Name: "rolling update", LowerIsBetter: true},
+		results.Measure{Name: "node's death", LowerIsBetter: true})
 
 	target := func(title, table, contender, against string, atLeast float64) {
-		r.Targets = append(r.Targets, results.Target{Title: title, Table: table, Contender: contender, Against: against, AtLeast: atLeast})
+		r.Targets = append(r.Targets, results.Target{
+			Title: title, Table: table, Contender: contender, Against: against, AtLeast: atLeast,
+		})
 	}
 	for _, w := range workloads {
 		target(w.title, w.name, sluice, nftables, w.target)
@@ -74,7 +82,8 @@ func addTrafficTables(r *results.Results) map[string]*results.Table {
 }
 
 func noteVersions(t lab.TB, r *results.Results) {
-	for program, flag := range map[string]string{"kube-proxy": "--version", "haproxy": "-v", "wrk": "-v", "iperf3": "-v", "sockperf": "--version", "coredns": "-version"} {
+	for program, flag := range map[string]string{"kube-proxy": "--version", "haproxy": "-v", "wrk": "-v",
+		"iperf3": "-v", "sockperf": "--version", "coredns": "-version"} {
 		printed, _ := lab.Command(t, program, flag).CombinedOutput() // some exit with an error after printing it
 		r.Machine.NoteVersion(program, string(printed))
 	}

@@ -74,14 +74,30 @@ var (
 )
 
 var workloads = []workload{
-	{name: "round-trips-1", target: 1.15, oneCPU: true, title: "TCP round trips, 1 connection", port: httpPort, measures: roundTrips, tool: wrk(1)},
-	{name: "round-trips-32", target: 1.15, title: "TCP round trips, 32 connections", port: httpPort, measures: roundTrips, tool: wrk(32)},
-	{name: "bulk", target: 1.05, title: "TCP bulk, 1 connection", port: iperfPort, measures: []results.Measure{{Name: "Gbit/s"}}, tool: iperf(megabyte, 8e-3)},
-	{name: "udp-round-trips", target: 1.15, oneCPU: true, title: "UDP round trips", port: sockperfPort, udp: true, measures: roundTrips, tool: pingPong},
-	{name: "udp-packets", target: 1, oneCPU: true, title: "UDP packets of 64 bytes, as received", port: iperfPort, udp: true,
+	{
+		name: "round-trips-1", target: 1.15, oneCPU: true, title: "TCP round trips, 1 connection", port: httpPort,
+		measures: roundTrips, tool: wrk(1),
+	},
+	{
+		name: "round-trips-32", target: 1.15, title: "TCP round trips, 32 connections", port: httpPort,
+		measures: roundTrips, tool: wrk(32),
+	},
+	{
+		name: "bulk", target: 1.05, title: "TCP bulk, 1 connection", port: iperfPort,
+		measures: []results.Measure{{Name: "Gbit/s"}}, tool: iperf(megabyte, 8e-3),
+	},
+	{
+		name: "udp-round-trips", target: 1.15, oneCPU: true, title: "UDP round trips", port: sockperfPort, udp: true,
+		measures: roundTrips, tool: pingPong,
+	},
+	{name: "udp-packets", target: 1, oneCPU: true, title: "UDP packets of 64 bytes, as received", port: iperfPort,
+		udp:      true,
 		measures: []results.Measure{{Name: "packets/s"}}, tool: iperf(64, 1, "--udp", "--bitrate=0", "--length=64")},
 	// It comes last, since it leaves sockets and conntrack entries behind.
-	{name: "connections", target: 0.97, title: "New TCP connections, 16 at a time", port: httpPort, short: true, measures: rateAndLatency("connections/s"), tool: newConnections},
+	{
+		name: "connections", target: 0.97, title: "New TCP connections, 16 at a time", port: httpPort, short: true,
+		measures: rateAndLatency("connections/s"), tool: newConnections,
+	},
 }
 
 func find(t lab.TB, output, pattern string) string {
@@ -102,7 +118,8 @@ func number(t lab.TB, output, pattern string) float64 {
 func wrk(connections int, flags ...string) tool {
 	return tool{
 		command: func(to netip.AddrPort, seconds int) []string {
-			return append([]string{"wrk", "--latency", "-t1", fmt.Sprint("-c", connections), fmt.Sprint("-d", seconds), "http://" + to.String()}, flags...)
+			return append([]string{"wrk", "--latency", "-t1", fmt.Sprint("-c", connections), fmt.Sprint("-d", seconds),
+				"http://" + to.String()}, flags...)
 		},
 		read: func(t lab.TB, output string) sample {
 			if strings.Contains(output, "Socket errors") || strings.Contains(output, "Non-2xx") {
@@ -113,7 +130,10 @@ func wrk(connections int, flags ...string) tool {
 				lab.Must(t, err)
 				return float64(latency) / float64(time.Microsecond)
 			}
-			return sample{[]float64{number(t, output, `Requests/sec:\s+(\S+)`), percentile("50"), percentile("99")}, number(t, output, `(\d+) requests in`)}
+			return sample{
+				[]float64{number(t, output, `Requests/sec:\s+(\S+)`), percentile("50"), percentile("99")},
+				number(t, output, `(\d+) requests in`),
+			}
 		},
 	}
 }
@@ -124,7 +144,8 @@ const megabyte = 1e6
 func iperf(size, scale float64, flags ...string) tool {
 	return tool{
 		command: func(to netip.AddrPort, seconds int) []string {
-			return append([]string{"iperf3", "--json", "-c", to.Addr().String(), fmt.Sprint("-p", to.Port()), fmt.Sprint("-t", seconds)}, flags...)
+			return append([]string{"iperf3", "--json", "-c", to.Addr().String(), fmt.Sprint("-p", to.Port()),
+				fmt.Sprint("-t", seconds)}, flags...)
 		},
 		read: func(t lab.TB, output string) sample {
 			var report struct {
@@ -143,7 +164,10 @@ func iperf(size, scale float64, flags ...string) tool {
 
 var pingPong = tool{
 	command: func(to netip.AddrPort, seconds int) []string {
-		return []string{"sockperf", "ping-pong", "--full-rtt", "-i", to.Addr().String(), "-p", fmt.Sprint(to.Port()), "-t", fmt.Sprint(seconds)}
+		return []string{
+			"sockperf", "ping-pong", "--full-rtt", "-i", to.Addr().String(), "-p", fmt.Sprint(to.Port()), "-t",
+			fmt.Sprint(seconds),
+		}
 	},
 	read: func(t lab.TB, output string) sample {
 		received := number(t, output, `Total Run.*ReceivedMessages=(\d+)`)

@@ -30,11 +30,13 @@ func main() {
 	flag.StringVar(&set.Namespace, "namespace", "default", "an existing namespace")
 	flag.IntVar(&set.Services, "services", 1000, "how many Services")
 	flag.IntVar(&set.Endpoints, "endpoints", 2, "how many endpoints each has")
-	flag.TextVar(&set.FirstIP, "first-ip", netip.Addr{}, "the first cluster `IPv4` address; by default the cluster picks them")
+	flag.TextVar(&set.FirstIP, "first-ip", netip.Addr{},
+		"the first cluster `IPv4` address; by default the cluster picks them")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	err := run(ctx)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "churn:", err)
 		os.Exit(1)
 	}

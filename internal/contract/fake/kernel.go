@@ -34,7 +34,9 @@ var _ contract.Kernel = (*Kernel)(nil)
 
 // New returns a Kernel without flows, whose SYNs go unanswered.
 func New() *Kernel {
-	return &Kernel{Flows: map[contract.FlowID]contract.Flow{}, Pins: map[netip.Addr]netip.AddrPort{}, Fate: contract.Unanswered}
+	return &Kernel{
+		Flows: map[contract.FlowID]contract.Flow{}, Pins: map[netip.Addr]netip.AddrPort{}, Fate: contract.Unanswered,
+	}
 }
 
 // Named returns the endpoint that Calls has under a letter.
@@ -69,7 +71,9 @@ func (k *Kernel) aim(id contract.FlowID, call string, endpoint netip.AddrPort) (
 	if k.AimErr != nil {
 		return k.Flows[id], k.AimErr
 	}
-	return k.note(id, call, func(flow *contract.Flow) { flow.Endpoint, flow.Attempt, flow.Held = endpoint, flow.Attempt+1, false })
+	return k.note(id, call, func(flow *contract.Flow) {
+		flow.Endpoint, flow.Attempt, flow.Held = endpoint, flow.Attempt+1, false
+	})
 }
 
 // Find implements contract.Table.

@@ -40,7 +40,8 @@ func Verify(r io.Reader, seed uint64, size int64) error {
 		if !bytes.Equal(got[:n], want[:n]) {
 			return fmt.Errorf("the stream is corrupt between bytes %d and %d", done, done+int64(n))
 		}
-		if done += int64(n); err != nil && done < size {
+		done += int64(n)
+		if err != nil && done < size {
 			return fmt.Errorf("after %d of %d bytes: %w", done, size, err)
 		}
 	}

@@ -30,7 +30,9 @@ const (
 )
 
 // The specs dial from this network namespace. A client inside the nodes' own range would pass for a node.
-var clientAddresses = map[corev1.IPFamily]string{corev1.IPv4Protocol: "198.51.100.10", corev1.IPv6Protocol: "2001:db8:b::10"}
+var clientAddresses = map[corev1.IPFamily]string{
+	corev1.IPv4Protocol: "198.51.100.10", corev1.IPv6Protocol: "2001:db8:b::10",
+}
 
 // loadBalancer gives each Service of that type an address, and routes it to a node whose health check passes.
 type loadBalancer struct {
@@ -54,7 +56,8 @@ func startLoadBalancer(ctx context.Context, client kubernetes.Interface, nodes [
 		client: client, nodes: nodes, given: map[types.UID][]netip.Addr{}, via: map[netip.Addr]string{},
 		http: http.Client{Timeout: time.Second, Transport: &http.Transport{DisableKeepAlives: true}},
 		last: map[corev1.IPFamily]netip.Addr{
-			corev1.IPv4Protocol: netip.MustParseAddr("100.65.0.0"), corev1.IPv6Protocol: netip.MustParseAddr("2001:db8:e::"),
+			corev1.IPv4Protocol: netip.MustParseAddr("100.65.0.0"),
+			corev1.IPv6Protocol: netip.MustParseAddr("2001:db8:e::"),
 		},
 	}
 	factory := informers.NewSharedInformerFactory(client, 0)
@@ -82,7 +85,8 @@ func ip(args ...string) error {
 // reconcile takes one step for the Service. Each write to the API comes back through the cache before the next.
 func (b *loadBalancer) reconcile(ctx context.Context, service *corev1.Service) (err error) {
 	api := b.client.CoreV1().Services(service.Namespace)
-	wanted := service.Spec.Type == corev1.ServiceTypeLoadBalancer && service.Spec.LoadBalancerClass == nil && service.DeletionTimestamp == nil
+	wanted := service.Spec.Type == corev1.ServiceTypeLoadBalancer && service.Spec.LoadBalancerClass == nil &&
+		service.DeletionTimestamp == nil
 	isOurs := slices.Contains(service.Finalizers, finalizer)
 	switch {
 	case wanted && !isOurs:
@@ -90,7 +94,8 @@ func (b *loadBalancer) reconcile(ctx context.Context, service *corev1.Service) (
 		_, err = api.Update(ctx, service, metav1.UpdateOptions{})
 	case wanted && len(service.Status.LoadBalancer.Ingress) == 0:
 		for _, addr := range b.addressesOf(service) {
-			service.Status.LoadBalancer.Ingress = append(service.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: addr.String()})
+			service.Status.LoadBalancer.Ingress = append(service.Status.LoadBalancer.Ingress,
+				corev1.LoadBalancerIngress{IP: addr.String()})
 		}
 		_, err = api.UpdateStatus(ctx, service, metav1.UpdateOptions{})
 	case wanted:
@@ -129,7 +134,9 @@ func (b *loadBalancer) route(service *corev1.Service, addr netip.Addr, family co
 			}
 		}
 	}
-	at := slices.IndexFunc(candidates, func(node string) bool { return node != "" && b.isHealthy(net.JoinHostPort(node, port)) })
+	at := slices.IndexFunc(candidates, func(node string) bool {
+		return node != "" && b.isHealthy(net.JoinHostPort(node, port))
+	})
 	// With no healthy node, a cloud's load balancer too sends the traffic to some node.
 	if at < 0 && b.via[addr] == "" {
 		at = 1

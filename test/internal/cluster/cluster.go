@@ -114,7 +114,8 @@ func (c *Cluster) configure(t *testing.T) {
 	plugin, err := exec.LookPath("host-local")
 	lab.Must(t, err)
 	variables := c.variables()
-	variables["CNI_PATH"], variables["KUBERNETES_VERSION"] = filepath.Dir(plugin), c.Run(t, "kubeadm", "version", "--output=short")
+	variables["CNI_PATH"], variables["KUBERNETES_VERSION"] = filepath.Dir(plugin),
+		c.Run(t, "kubeadm", "version", "--output=short")
 	for _, name := range []string{"kubeadm.yaml", "kubelet.yaml", "containerd.toml", "dns.yaml"} {
 		template, err := os.ReadFile(file(name))
 		lab.Must(t, err)
@@ -147,7 +148,8 @@ func (c *Cluster) startNode(t *testing.T, node *Node) {
 // InstallSluice moves every node over as docs/install.md says, with these arguments for Helm.
 func (c *Cluster) InstallSluice(t *testing.T, helmArgs ...string) {
 	const system = "--namespace=kube-system"
-	c.Run(t, append([]string{"helm", "install", "sluice", Repository("deploy/chart"), system, "--set=minReadySeconds=0"}, helmArgs...)...)
+	c.Run(t, append([]string{"helm", "install", "sluice", Repository("deploy/chart"), system,
+		"--set=minReadySeconds=0"}, helmArgs...)...)
 	c.Kubectl(t, system, "patch", "daemonset", "kube-proxy", "--patch-file="+Repository("deploy/kube-proxy-affinity.yaml"))
 	c.Run(t, Repository("deploy/switch.sh"), "sluice", "--all")
 	c.Rollout(t, system, "daemonset/sluice")

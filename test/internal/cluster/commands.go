@@ -17,7 +17,8 @@ import (
 // Command prepares a program to run as the cluster's administrator.
 func (c *Cluster) Command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
-	cmd.Env = append(os.Environ(), "HOME="+c.Dir, "KUBECONFIG="+c.Kubeconfig, fmt.Sprintf("SLUICE_TIMEOUT=%.0f", Patience.Seconds()))
+	cmd.Env = append(os.Environ(), "HOME="+c.Dir, "KUBECONFIG="+c.Kubeconfig,
+		fmt.Sprintf("SLUICE_TIMEOUT=%.0f", Patience.Seconds()))
 	for name, value := range c.variables() {
 		cmd.Env = append(cmd.Env, name+"="+value)
 	}

@@ -15,13 +15,16 @@ var hostNetwork = lab.Network{IPv4: netip.MustParsePrefix("192.168.56.0/24"), IP
 // hostAddresses returns those of a node, or for 0 those of the control plane.
 func hostAddresses(index int) lab.Addresses {
 	return lab.Addresses{
-		IPv4: netip.MustParseAddr(fmt.Sprint("192.168.56.1", index)), IPv6: netip.MustParseAddr(fmt.Sprint("fd00:56::1", index)),
+		IPv4: netip.MustParseAddr(fmt.Sprint("192.168.56.1", index)),
+		IPv6: netip.MustParseAddr(fmt.Sprint("fd00:56::1", index)),
 	}
 }
 
 func hostPrefixes(index int) []netip.Prefix {
 	host := hostAddresses(index)
-	return []netip.Prefix{netip.PrefixFrom(host.IPv4, hostNetwork.IPv4.Bits()), netip.PrefixFrom(host.IPv6, hostNetwork.IPv6.Bits())}
+	return []netip.Prefix{
+		netip.PrefixFrom(host.IPv4, hostNetwork.IPv4.Bits()), netip.PrefixFrom(host.IPv6, hostNetwork.IPv6.Bits()),
+	}
 }
 
 func podRanges(index int) lab.Network {
@@ -46,7 +49,9 @@ func (c *Cluster) connect(t *testing.T) {
 	for index := 1; index <= max(c.options.Nodes, 1); index++ {
 		name := fmt.Sprint("node", index)
 		node := &Node{Host: &lab.Host{Namespace: newNamespace(t, name), Addresses: hostAddresses(index)}, index: index}
-		port, uplink := netlab.End{In: c.Control, Name: name, Bridge: bridge}, netlab.End{In: node.Namespace, Name: "eth0", Addresses: hostPrefixes(index)}
+		port, uplink := netlab.End{In: c.Control, Name: name, Bridge: bridge}, netlab.End{
+			In: node.Namespace, Name: "eth0", Addresses: hostPrefixes(index),
+		}
 		lab.Must(t, netlab.Connect(port, uplink, 0))
 		lab.Must(t, node.Forward())
 		// Without a NAT rule in a family, the kernel would stop translating kube-proxy's connections there.

@@ -68,7 +68,9 @@ func (s Set) Slices(i, generation int) (slices []*discoveryv1.EndpointSlice) {
 			slice := &discoveryv1.EndpointSlice{
 				TypeMeta:    metav1.TypeMeta{APIVersion: "discovery.k8s.io/v1", Kind: "EndpointSlice"},
 				ObjectMeta:  s.meta(fmt.Sprintf("synthetic-%d-%d", i, len(slices))),
-				AddressType: discoveryv1.AddressTypeIPv4, Ports: []discoveryv1.EndpointPort{{Name: new("http"), Port: new(int32(8080))}},
+				AddressType: discoveryv1.AddressTypeIPv4, Ports: []discoveryv1.EndpointPort{
+					{Name: new("http"), Port: new(int32(8080))},
+				},
 			}
 			slice.Labels[discoveryv1.LabelServiceName] = fmt.Sprint("synthetic-", i)
 			slices = append(slices, slice)
@@ -78,7 +80,9 @@ func (s Set) Slices(i, generation int) (slices []*discoveryv1.EndpointSlice) {
 		if n == 0 {
 			number -= generation % (endpointRange - s.Endpoints)
 		}
-		last.Endpoints = append(last.Endpoints, discoveryv1.Endpoint{Addresses: []string{address(endpointBase + uint32(number)%endpointRange)}})
+		last.Endpoints = append(last.Endpoints, discoveryv1.Endpoint{
+			Addresses: []string{address(endpointBase + uint32(number)%endpointRange)},
+		})
 	}
 	return slices
 }
@@ -130,7 +134,8 @@ func send(ctx context.Context, request *rest.Request, object runtime.Object) err
 	if err != nil {
 		return err
 	}
-	if err = request.SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body).Do(ctx).Error(); apierrors.IsAlreadyExists(err) {
+	err = request.SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body).Do(ctx).Error()
+	if apierrors.IsAlreadyExists(err) {
 		return nil
 	}
 	return err

@@ -60,7 +60,8 @@ func TestAtMostHalfOfTheEndpointsAreSkippedForSilence(t *testing.T) {
 				port.Failed(endpoint(i%5), pod(i%2), fault, now)
 				port.Answered(endpoint(5), pod(i%2), now)
 			}
-			if witness, other := port.skippedBy(pod(0), now), port.skippedBy(bystander, now); witness != want || other != want {
+			if witness, other := port.skippedBy(pod(0), now), port.skippedBy(bystander, now); witness != want ||
+				other != want {
 				t.Fatalf("fault %d: a witness skips %d of 6 and another client %d, want %d", fault, witness, other, want)
 			}
 		}
@@ -78,7 +79,8 @@ func TestFailuresThatDoNotCount(t *testing.T) {
 		t.Error("failures that lie minutes apart led to a skip")
 	}
 	port.registry.behind = func() bool { return true }
-	if port.strikeOut(endpoint(2), now); port.skippedBy(client, now) > 0 {
+	port.strikeOut(endpoint(2), now)
+	if port.skippedBy(client, now) > 0 {
 		t.Error("a relay that is behind blamed an endpoint")
 	}
 }

@@ -143,7 +143,8 @@ func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.
 		endpoint, pinned = field.draw(), false
 	}
 	if err := p.registry.kernel.Pin(p.id, client, endpoint); err != nil {
-		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", client, "error", err)
+		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", client,
+			"error", err)
 	}
 	return endpoint, pinned
 }
@@ -208,7 +209,8 @@ func (c *candidates) drawEvenly() netip.AddrPort {
 	seen := 0
 	for _, member := range c.members {
 		if c.admits(member) {
-			if seen++; rand.IntN(seen) == 0 {
+			seen++
+			if rand.IntN(seen) == 0 {
 				drawn = member
 			}
 		}

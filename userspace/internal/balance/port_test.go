@@ -46,7 +46,9 @@ func endpoint(i int) netip.AddrPort {
 func service(affinity time.Duration, endpoints ...int) *model.Service {
 	port := model.Port{Key: model.PortKey{Service: web, Protocol: model.TCP, Family: model.IPv4}, Affinity: affinity}
 	for _, i := range endpoints {
-		port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: endpoint(i), Ready: true, InCluster: true, InLocal: i%2 == 0})
+		port.Endpoints = append(port.Endpoints, model.Endpoint{
+			Addr: endpoint(i), Ready: true, InCluster: true, InLocal: i%2 == 0,
+		})
 	}
 	return &model.Service{Name: web, Ports: []model.Port{port}}
 }

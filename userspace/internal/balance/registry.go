@@ -77,7 +77,8 @@ func (r *Registry) Apply(service *model.Service) {
 			delete(r.ports, port.id)
 		}
 	}
-	if r.services[service.Name] = after; after == nil {
+	r.services[service.Name] = after
+	if after == nil {
 		delete(r.services, service.Name)
 	}
 }

@@ -208,7 +208,8 @@ func (c *cache) removeAsker(a *asker) {
 		c.remove(a, e)
 	}
 	delete(c.askers, a.id)
-	if a.pod.askers--; a.pod.askers == 0 {
+	a.pod.askers--
+	if a.pod.askers == 0 {
 		delete(c.pods, a.id.Link)
 	}
 }

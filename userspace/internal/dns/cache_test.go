@@ -147,7 +147,8 @@ func TestAnAnswerLivesForItsTTLWithinBounds(t *testing.T) {
 		w.wait(100 * time.Millisecond)
 		w.wantSources(prodPod, c.name, c.qtype, byServer)
 		w.now = w.now.Add(2 * askerMemory)
-		if w.loop.Tidy(w.now); len(w.kernel.answers)+len(w.kernel.leases)+w.resolver.Stats().CacheEntries > 0 {
+		w.loop.Tidy(w.now)
+		if len(w.kernel.answers)+len(w.kernel.leases)+w.resolver.Stats().CacheEntries > 0 {
 			t.Errorf("%s: the kernel still has %v and %v", c.name, w.kernel.answers, w.kernel.leases)
 		}
 	}
@@ -166,7 +167,8 @@ func TestAnswersStayWithTheirPodAndKindOfQuery(t *testing.T) {
 	w.exchange(prodPod, withCookie(w.question(www, dns.TypeA), "0123456789abcdef"))
 	query, hits := withCookie(w.question("wWw.example.COM.", dns.TypeA), "fedcba9876543210"), w.kernel.hits
 	reply := w.exchange(prodPod, query)
-	if w.kernel.hits == hits || fmt.Sprint(reply.Extra) != fmt.Sprint(query.Extra) || reply.Answer[0].Header().Name != "wWw.example.COM." {
+	if w.kernel.hits == hits || fmt.Sprint(reply.Extra) != fmt.Sprint(query.Extra) ||
+		reply.Answer[0].Header().Name != "wWw.example.COM." {
 		t.Errorf("another cookie and letter case got\n%v", reply)
 	}
 
@@ -191,7 +193,8 @@ func TestAChangedServiceIsFreshAtOnce(t *testing.T) {
 		// The server hears of the change after sluice, and is asked in between.
 		w.resolver.Apply([]*model.Service{service})
 		w.wantSources(prodPod, name, dns.TypeA, byServer)
-		if w.zone = base; ip != "" {
+		w.zone = base
+		if ip != "" {
 			w.zone = slices.Concat(base, parseZone(t, name+" 30 A "+ip))
 		}
 		w.want(prodPod, name, dns.TypeA, want)
@@ -242,12 +245,14 @@ func TestRecordsRotateOnlyIfTheServersDo(t *testing.T) {
 			firsts := map[string]bool{}
 			for range tries {
 				answer := w.exchange(prodPod, w.question(pool, dns.TypeA).SetEdns0(1232, false)).Answer
-				if firsts[dataOf(answer[0])] = true; len(dns.Dedup(answer, nil)) != size {
+				firsts[dataOf(answer[0])] = true
+				if len(dns.Dedup(answer, nil)) != size {
 					t.Fatalf("%d addresses became %v", size, answer)
 				}
 			}
 			if len(w.upstream) > 9 || rotates && len(firsts) < min(size, 10) || !rotates && len(firsts) != 1 {
-				t.Errorf("%d addresses, rotated %t: %d came first, after %d queries", size, rotates, len(firsts), len(w.upstream))
+				t.Errorf("%d addresses, rotated %t: %d came first, after %d queries", size, rotates, len(firsts),
+					len(w.upstream))
 			}
 		}
 	}
@@ -275,7 +280,8 @@ func TestNoPodPushesOutAnother(t *testing.T) {
 			w.exchange(flooder, w.question(fmt.Sprintf("%x.example.", random.Uint64()), dns.TypeTXT))
 		}
 	}
-	if entries := w.resolver.Stats().CacheEntries; entries != dnscache.MostAnswers/2+assuredAnswersOfPod || entries != len(w.kernel.answers) {
+	if entries := w.resolver.Stats().CacheEntries; entries != dnscache.MostAnswers/2+assuredAnswersOfPod ||
+		entries != len(w.kernel.answers) {
 		t.Errorf("Go has %d answers, and the kernel %d", entries, len(w.kernel.answers))
 	}
 	w.wantSources(prodPod, www, dns.TypeTXT, byKernel)
@@ -297,7 +303,8 @@ func TestASuccessorKeepsWhatStillHolds(t *testing.T) {
 	w.resolver.Apply([]*model.Service{clusterIPService("prod", "db", "10.96.0.9")})
 	w.wantSources(prodPod, common, dns.TypeA, byServer)
 
-	if w.start(testConfig(contract.DNSRetry)); len(w.kernel.answers)+len(w.kernel.leases) > 0 {
+	w.start(testConfig(contract.DNSRetry))
+	if len(w.kernel.answers)+len(w.kernel.leases) > 0 {
 		t.Errorf("with the cache off, the kernel still has %v and %v", w.kernel.answers, w.kernel.leases)
 	}
 }

@@ -51,7 +51,8 @@ func (c *cache) completeServices() {
 func (c *cache) setStale(stale bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.directory.stale = stale; stale {
+	c.directory.stale = stale
+	if stale {
 		c.removeIf(func(e *entry) bool { return len(e.services) > 0 })
 	}
 }
@@ -167,7 +168,8 @@ func addressesIn(records []dns.RR) []netip.Addr {
 // clusterIPs returns the one that answers a question of the type, if any does.
 func clusterIPs(service *model.Service, qtype uint16) []netip.Addr {
 	for i := range service.Ports {
-		if ip := clusterAddr(&service.Ports[i]).Addr(); qtype == dns.TypeA && ip.Is4() || qtype == dns.TypeAAAA && ip.Is6() {
+		if ip := clusterAddr(&service.Ports[i]).Addr(); qtype == dns.TypeA && ip.Is4() || qtype == dns.TypeAAAA &&
+			ip.Is6() {
 			return []netip.Addr{ip}
 		}
 	}

@@ -25,13 +25,16 @@ type explanation struct {
 }
 
 // ExplainName implements contract.Names.
-func (r *Resolver) ExplainName(ctx context.Context, client netip.Addr, about string, qtype uint16) (contract.NameExplanation, error) {
+func (r *Resolver) ExplainName(
+	ctx context.Context, client netip.Addr, about string, qtype uint16,
+) (contract.NameExplanation, error) {
 	e := &explanation{Resolver: r, client: client, qtype: qtype, nameServers: r.cache.listServers()}
 	if err := contract.CheckDomain(about); err != nil {
 		return contract.NameExplanation{}, fmt.Errorf("%q is not a DNS name: %w", about, err)
 	}
 	if len(e.nameServers) == 0 {
-		return contract.NameExplanation{}, errors.New("no DNS Service that sluice handles has a ready endpoint (see `sluice status`)")
+		return contract.NameExplanation{},
+			errors.New("no DNS Service that sluice handles has a ready endpoint (see `sluice status`)")
 	}
 	v := r.view.Load()
 	pod, known := v.clients[client]
@@ -83,7 +86,8 @@ func (e *explanation) retry(ctx context.Context, v *view, denial contract.NameSt
 	step := denial
 	for _, suffix := range v.searchListOf(e.client).retrySuffixes(asked) {
 		if candidate, fits := base.join(suffix); fits && !e.servers.isSilentFor(suffix, time.Now()) {
-			if step = e.look(ctx, candidate.String(), true); step.Rcode != denial.Rcode {
+			step = e.look(ctx, candidate.String(), true)
+			if step.Rcode != denial.Rcode {
 				break
 			}
 		}
@@ -98,7 +102,8 @@ func (e *explanation) look(ctx context.Context, candidate string, retry bool) co
 	for i := 0; reply == nil && i < len(e.nameServers); i++ {
 		step.Source, step.Server = contract.FromServer, e.nameServers[i].endpoint.String()
 		// The next question goes first to the server that has answered this one.
-		if reply = e.nameServers[i].ask(ctx, candidate, e.qtype); reply != nil {
+		reply = e.nameServers[i].ask(ctx, candidate, e.qtype)
+		if reply != nil {
 			e.nameServers[0], e.nameServers[i] = e.nameServers[i], e.nameServers[0]
 		}
 	}
@@ -126,7 +131,8 @@ func (c *cache) peek(client netip.Addr, about name, qtype uint16, step *contract
 			if !e.serves(now) || question.qtype() != qtype || !question.name().equal(about) {
 				continue
 			}
-			if step.Source = contract.FromRelayCache; e.inKernel {
+			step.Source = contract.FromRelayCache
+			if e.inKernel {
 				step.Source = contract.FromKernelCache
 			}
 			step.CachedSeconds = int((e.Expires().Sub(now) + time.Second - 1) / time.Second)

@@ -88,7 +88,8 @@ func (h *history) find(e event, now time.Time) (slot *historySlot, hash uint64, 
 	bucket := &h.buckets[hash%uint64(len(h.buckets))]
 	oldest := &bucket[0]
 	for i := range bucket {
-		if slot = &bucket[i]; slot.hash == hash {
+		slot = &bucket[i]
+		if slot.hash == hash {
 			return slot, hash, slot.count > 0 && now.Sub(h.epoch) < slot.expires
 		}
 		if slot.expires < oldest.expires {

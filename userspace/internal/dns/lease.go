@@ -85,7 +85,8 @@ func (s *Session) remember(leg Leg, question message, reply []byte, now time.Tim
 // tokenOf derives a token from all that tells one pod from the next. A successor derives the same one.
 func (v *view) tokenOf(id dnscache.Asker) dnscache.Token {
 	pod := v.clients[id.Client]
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s %s %q %q %q", id.Link, id.Client, id.Frontend, pod.Namespace, pod.Name, pod.UID))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s %s %q %q %q", id.Link, id.Client, id.Frontend, pod.Namespace, pod.Name,
+		pod.UID))
 	return dnscache.Token(binary.BigEndian.Uint64(sum[:]) | 1)
 }
 
@@ -102,7 +103,8 @@ func (c *cache) lease(id dnscache.Asker, until, now time.Time) {
 	a := c.askers[id]
 	isNew := a == nil
 	if isNew {
-		if a = c.addAsker(id); a == nil {
+		a = c.addAsker(id)
+		if a == nil {
 			return
 		}
 	}

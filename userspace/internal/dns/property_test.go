@@ -26,7 +26,8 @@ type stub struct {
 
 // lookup walks as a pod in prod with ndots:5, and returns the addresses.
 func (s stub) lookup(host string, qtypes []uint16, ask func(name string, qtypes []uint16) []*dns.Msg) []string {
-	for _, suffix := range []string{"prod.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", "corp.example.", ""} {
+	for _, suffix := range []string{"prod.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", "corp.example.",
+		""} {
 		var addresses []string
 		denied, alias := false, false
 		for _, reply := range ask(host+suffix, qtypes) {
@@ -60,9 +61,13 @@ func randomZone(t *testing.T, random *rand.Rand) zone {
 	text.WriteString("four.target. 9 A 192.0.2.1\n")
 	owners := map[string]bool{}
 	for i := range 14 {
-		owner := randomHost(random) + []string{"prod.svc.cluster.local.", "svc.cluster.local.", "corp.example.", ""}[random.IntN(4)]
+		owner := randomHost(random) +
+			[]string{"prod.svc.cluster.local.", "svc.cluster.local.", "corp.example.", ""}[random.IntN(4)]
 		if !owners[owner] {
-			data := []string{fmt.Sprint("A 10.0.0.", i), fmt.Sprint("AAAA fd00::", i), "TXT x", "CNAME four.target.", "CNAME gone.target."}
+			data := []string{
+				fmt.Sprint("A 10.0.0.", i), fmt.Sprint("AAAA fd00::", i), "TXT x", "CNAME four.target.",
+				"CNAME gone.target.",
+			}
 			fmt.Fprintf(&text, "%s 9 %s\n", owner, data[random.IntN(len(data))])
 		}
 		owners[owner] = true
@@ -96,7 +101,8 @@ func TestPodsResolveWhatTheyWouldWithoutHelp(t *testing.T) {
 				return replies
 			})
 			if !slices.Equal(got, want) {
-				t.Fatalf("seed %d: %s looks for %s %v: got %v, want %v, in\n%v", seed, s.name, host, qtypes, got, want, w.zone)
+				t.Fatalf("seed %d: %s looks for %s %v: got %v, want %v, in\n%v", seed, s.name, host, qtypes, got, want,
+					w.zone)
 			}
 		}
 		shortcuts += w.resolver.Stats().Shortcuts.Found

@@ -38,7 +38,10 @@ func TestRetryFindsTheFirstNameThatExists(t *testing.T) {
 		{prodPod, "six.", dns.TypeAAAA, "NOERROR six.prod.svc.cluster.local. fd00:96::6"},
 		{prodPod, "six.", dns.TypeA, "NOERROR six.prod.svc.cluster.local."},
 		{prodPod, "alias.", dns.TypeA, "NOERROR alias.prod.svc.cluster.local. www.example.com. 192.0.2.3"},
-		{prodPod, "_pg._tcp.db.", dns.TypeSRV, "NOERROR _pg._tcp.db.prod.svc.cluster.local. 0 1 5432 db.prod.svc.cluster.local."},
+		{
+			prodPod, "_pg._tcp.db.", dns.TypeSRV,
+			"NOERROR _pg._tcp.db.prod.svc.cluster.local. 0 1 5432 db.prod.svc.cluster.local.",
+		},
 		{prodPod, "dangling.example.com.", dns.TypeA, "NXDOMAIN gone.example.com."},
 	}
 	for _, mode := range []contract.DNSMode{contract.DNSRetry, contract.DNSShortcut} {
@@ -126,7 +129,8 @@ func TestAWalkThatTheClientMadeIsNotRepeated(t *testing.T) {
 	for _, client := range []netip.Addr{prodPod, stranger} {
 		w := newWorld(t, testConfig(contract.DNSRetry))
 		// Three threads look the name up in step, each with a socket for each suffix.
-		for _, suffix := range []string{"prod.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", "corp.example.", ""} {
+		for _, suffix := range []string{"prod.svc.cluster.local.", "svc.cluster.local.", "cluster.local.",
+			"corp.example.", ""} {
 			for range 3 {
 				w.want(client, "nope."+suffix, dns.TypeA, "NXDOMAIN")
 				w.want(client, "nope."+suffix, dns.TypeAAAA, "NXDOMAIN")
@@ -182,9 +186,11 @@ func TestASilentSuffixIsLeftOutForAWhile(t *testing.T) {
 		}
 		w.want(stagePod, "mail.", dns.TypeA, "NXDOMAIN")
 		w.now = w.now.Add(historySpan)
-		w.want(stagePod, "mail.", dns.TypeA, map[bool]string{true: "NOERROR mail.own.example. 192.0.2.2", false: "NXDOMAIN"}[leftOut])
+		w.want(stagePod, "mail.", dns.TypeA,
+			map[bool]string{true: "NOERROR mail.own.example. 192.0.2.2", false: "NXDOMAIN"}[leftOut])
 		w.now, w.upstream = w.now.Add(suffixRest), nil
-		if w.exchange(stagePod, w.question("mail.", dns.TypeA)); !slices.Contains(w.upstream, "A "+silent) {
+		w.exchange(stagePod, w.question("mail.", dns.TypeA))
+		if !slices.Contains(w.upstream, "A "+silent) {
 			t.Errorf("%s was never tried again", silent)
 		}
 	}
@@ -203,7 +209,8 @@ func TestAReusedAddressStaysInItsOwnNamespace(t *testing.T) {
 	for _, mode := range []contract.DNSMode{contract.DNSRetry, contract.DNSShortcut} {
 		w := newWorld(t, testConfig(mode))
 		// The watch is late: a pod of namespace fresh has the address of one in prod.
-		for _, suffix := range []string{"fresh.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", "corp.example.", ""} {
+		for _, suffix := range []string{"fresh.svc.cluster.local.", "svc.cluster.local.", "cluster.local.",
+			"corp.example.", ""} {
 			w.want(prodPod, "db."+suffix, dns.TypeA, "NXDOMAIN")
 		}
 		s := w.open(prodPod)
@@ -221,7 +228,8 @@ func TestAAndAAAASettleOnOneName(t *testing.T) {
 	failOnce := func(skip int) func(Leg, dns.Question, *response) {
 		return func(_ Leg, q dns.Question, r *response) {
 			if q.Name == first && q.Qtype == dns.TypeA {
-				if skip--; skip == -1 {
+				skip--
+				if skip == -1 {
 					failWith(r, dns.RcodeServerFailure)
 				}
 			}
@@ -241,7 +249,10 @@ func TestAAndAAAASettleOnOneName(t *testing.T) {
 		wantA, wantAAAA string
 	}{
 		{"AAAA is denied", onFirst(dns.TypeAAAA, func(r *response) { failWith(r, dns.RcodeNameError) }), address, empty},
-		{"AAAA fails", onFirst(dns.TypeAAAA, func(r *response) { failWith(r, dns.RcodeServerFailure) }), address, "SERVFAIL"},
+		{
+			"AAAA fails", onFirst(dns.TypeAAAA, func(r *response) { failWith(r, dns.RcodeServerFailure) }), address,
+			"SERVFAIL",
+		},
 		{"AAAA is slow", onFirst(dns.TypeAAAA, func(r *response) { r.delay = 4 * time.Second }), address, empty},
 		{"AAAA is lost", onFirst(dns.TypeAAAA, func(r *response) { r.msg = nil }), address, "SERVFAIL"},
 		{"A is slow", onFirst(dns.TypeA, func(r *response) { r.delay = time.Second }), address, empty},
@@ -262,7 +273,8 @@ func TestAAndAAAASettleOnOneName(t *testing.T) {
 			a.send(w.question("db.", dns.TypeA))
 			aaaa.send(w.question("db.", dns.TypeAAAA))
 			w.settle()
-			if gotA, gotAAAA := summary(a.onlyReply()), summary(aaaa.onlyReply()); gotA != c.wantA || gotAAAA != c.wantAAAA {
+			if gotA, gotAAAA := summary(a.onlyReply()), summary(aaaa.onlyReply()); gotA != c.wantA ||
+				gotAAAA != c.wantAAAA {
 				t.Errorf("got %q and %q, want %q and %q", gotA, gotAAAA, c.wantA, c.wantAAAA)
 			}
 		})
@@ -277,7 +289,8 @@ func TestRewrittenRepliesKeepEDNSAndClaimNoAuthority(t *testing.T) {
 	if got, want := reply.IsEdns0().String(), query.IsEdns0().String(); got != want {
 		t.Errorf("OPT is %q, want %q", got, want)
 	}
-	if alias := reply.Answer[0].Header(); reply.Authoritative || reply.AuthenticatedData || alias.Name != "Db." || alias.Ttl != negativeTTL {
+	if alias := reply.Answer[0].Header(); reply.Authoritative || reply.AuthenticatedData || alias.Name != "Db." ||
+		alias.Ttl != negativeTTL {
 		t.Errorf("got\n%v", reply)
 	}
 }
@@ -301,7 +314,8 @@ func TestRewrittenRepliesFitTheClientsLimit(t *testing.T) {
 			w.settle()
 			reply, size := s.onlyReply(), len(s.received[0])
 			whole := len(reply.Answer) == count+1
-			if size > max(limit, 512) || reply.Truncated == whole || !whole && size < max(limit, 512)-32 || (reply.IsEdns0() != nil) != (limit > 0) {
+			if size > max(limit, 512) || reply.Truncated == whole || !whole && size < max(limit, 512)-32 ||
+				(reply.IsEdns0() != nil) != (limit > 0) {
 				t.Fatalf("limit %d, %d addresses: %d bytes\n%v", limit, count, size, reply)
 			}
 		}

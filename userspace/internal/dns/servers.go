@@ -12,7 +12,8 @@ import (
 )
 
 const (
-	// leastSilence is how long an endpoint must say nothing to count as silent, when there is no other to compare it with.
+	// leastSilence is how long an endpoint must say nothing to count as silent,
+	// when there is no other to compare it with.
 	leastSilence = time.Second
 	// suffixRest is how long retries leave out a suffix whose server is silent.
 	suffixRest = 30 * time.Second

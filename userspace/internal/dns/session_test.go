@@ -61,7 +61,8 @@ func TestOpaqueMessagesPassUnchanged(t *testing.T) {
 		w.settle()
 		s.session.Reply(0, denial, w.now)
 		s.session.Reply(0, msg, w.now)
-		if !slices.EqualFunc(s.sent, [][]byte{msg}, bytes.Equal) || !slices.EqualFunc(s.received, [][]byte{denial, msg}, bytes.Equal) {
+		if !slices.EqualFunc(s.sent, [][]byte{msg}, bytes.Equal) ||
+			!slices.EqualFunc(s.received, [][]byte{denial, msg}, bytes.Equal) {
 			t.Errorf("%s: sent %x and received %x", name, s.sent, s.received)
 		}
 		if got := w.resolver.Stats(); got != (contract.DNSStats{Opaque: 1}) {
@@ -130,10 +131,19 @@ func TestHedging(t *testing.T) {
 	}{
 		{"all is well", []endpoint{{delay: quick}, {delay: quick}}, commonFound, quick, 1, nil},
 		{"one is dead", []endpoint{{delay: never}, {delay: quick}}, commonFound, 300 * time.Millisecond, 2, []Leg{0}},
-		{"two are dead", []endpoint{{delay: never}, {delay: never}, {delay: quick}}, commonFound, 600 * time.Millisecond, 3, []Leg{0}},
-		{"both are slow", []endpoint{{delay: 4 * time.Second}, {delay: 4 * time.Second}}, commonFound, 4 * time.Second, 2, nil},
+		{
+			"two are dead", []endpoint{{delay: never}, {delay: never}, {delay: quick}}, commonFound,
+			600 * time.Millisecond, 3, []Leg{0},
+		},
+		{
+			"both are slow", []endpoint{{delay: 4 * time.Second}, {delay: 4 * time.Second}}, commonFound,
+			4 * time.Second, 2, nil,
+		},
 		{"the only one is slow", []endpoint{{delay: 12 * time.Second}}, commonFound, 12 * time.Second, 1, nil},
-		{"the first is slow", []endpoint{{delay: time.Second}, {delay: quick}}, commonFound, 300 * time.Millisecond, 2, []Leg{0}},
+		{
+			"the first is slow", []endpoint{{delay: time.Second}, {delay: quick}}, commonFound, 300 * time.Millisecond,
+			2, []Leg{0},
+		},
 		{"one is slow and one fails", []endpoint{{delay: time.Second}, {quick, true}}, commonFound, time.Second, 2, nil},
 		{"one is dead and one fails", []endpoint{{delay: never}, {quick, true}}, "SERVFAIL", 2 * time.Second, 2, nil},
 	}
@@ -142,7 +152,8 @@ func TestHedging(t *testing.T) {
 			w := newWorld(t, testConfig(contract.DNSRetry))
 			w.endpoints = len(c.endpoints)
 			w.fault = func(leg Leg, _ dns.Question, r *response) {
-				switch r.delay = c.endpoints[leg].delay; {
+				r.delay = c.endpoints[leg].delay
+				switch {
 				case r.delay == never:
 					r.msg = nil
 				case c.endpoints[leg].fails:

@@ -71,7 +71,9 @@ type arrival struct {
 // ServeStream relays a client's TCP connection until either side ends it. It
 // leaves conn open, and an error means that conn should be reset. When ctx is done
 // it answers what is pending and returns: DNS clients expect to reconnect.
-func (r *Resolver) ServeStream(ctx context.Context, conn net.Conn, client netip.Addr, port model.PortID, endpoints Endpoints) error {
+func (r *Resolver) ServeStream(
+	ctx context.Context, conn net.Conn, client netip.Addr, port model.PortID, endpoints Endpoints,
+) error {
 	life, stop := context.WithCancel(context.WithoutCancel(ctx))
 	s := &stream{life: life, endpoints: endpoints, client: conn, arrivals: make(chan arrival)}
 	defer s.workers.Wait()

@@ -217,7 +217,8 @@ func TestCancelledStreamAnswersWhatIsPending(t *testing.T) {
 		s := startStream(t, func(conn *dns.Conn) {
 			query, err := conn.ReadMsg()
 			close(asked)
-			if time.Sleep(5 * endQuiet); answers && err == nil {
+			time.Sleep(5 * endQuiet)
+			if answers && err == nil {
 				_ = conn.WriteMsg(answer(query))
 			}
 			frozen(conn)

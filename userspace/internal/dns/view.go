@@ -64,7 +64,8 @@ func newSearchList(config contract.DNSConfig, namespace string, own []string) *s
 	suffixes := toNames(config.Suffixes(namespace, own...))
 	list := &searchList{suffixes: suffixes[:min(len(suffixes), maxSuffixes)]}
 	// A wildcard under one of the other suffixes would make every mistyped name resolve.
-	if list.dotted = clusterSuffixes(config, namespace); config.AllSuffixes {
+	list.dotted = clusterSuffixes(config, namespace)
+	if config.AllSuffixes {
 		list.dotted = list.suffixes
 	}
 	return list
@@ -120,7 +121,8 @@ func (l *searchList) shortcutBase(asked message) stem {
 	return nil
 }
 
-// mustSee reports whether a walk could begin with the reply, or depend on having seen it. eBPF may not give such a reply.
+// mustSee reports whether a walk could begin with the reply, or depend on
+// having seen it. eBPF may not give such a reply.
 func (l *searchList) mustSee(asked message, reply []byte) bool {
 	return isDenial(reply) && len(l.retrySuffixes(asked)) > 0 || isEmpty(reply) && len(l.shortcutBase(asked)) > 0
 }

@@ -44,7 +44,8 @@ func TestWhenTheRelayIsBehind(t *testing.T) {
 		"prompt again":               {append(times(3, time.Second), times(30, 0)...), false},
 	} {
 		f := newFeeder()
-		if f.feed(c.samples...); f.behind != c.behind {
+		f.feed(c.samples...)
+		if f.behind != c.behind {
 			t.Errorf("%s: behind is %t", name, f.behind)
 		}
 	}

@@ -117,7 +117,8 @@ func (g *Gate) SetFull(full bool) {
 	if g.full == full {
 		return
 	}
-	if g.full = full; full {
+	g.full = full
+	if full {
 		g.overloads++
 		g.closeLane()
 		g.log.Warn("the relay is short of descriptors, so new flows go direct")

@@ -126,7 +126,8 @@ func (l *Loop) Post(call func()) {
 	if l.mailbox.bell == sock.None {
 		return
 	}
-	if l.mailbox.calls = append(l.mailbox.calls, call); len(l.mailbox.calls) == 1 {
+	l.mailbox.calls = append(l.mailbox.calls, call)
+	if len(l.mailbox.calls) == 1 {
 		var one [8]byte
 		binary.NativeEndian.PutUint64(one[:], 1)
 		// Each write is an edge, and the counter cannot fill, so no one reads it.

@@ -46,7 +46,8 @@ func TestTimersRingOnceInTheOrderOfTheirLastSetting(t *testing.T) {
 			l.now = l.now.Add(time.Duration(random.IntN(100)))
 			want := slices.DeleteFunc(slices.SortedFunc(maps.Values(due), time.Time.Compare), l.now.Before)
 			rung = nil
-			if l.fireTimers(); !slices.Equal(rung, want) {
+			l.fireTimers()
+			if !slices.Equal(rung, want) {
 				t.Fatalf("the timers of %v rang, want %v", rung, want)
 			}
 		default:
@@ -60,13 +61,15 @@ func TestAnAlarmThatSetsItselfCannotHoldTheLoop(t *testing.T) {
 	l, rings := newLoop(t), 0
 	var timer Timer
 	timer.Alarm = AlarmFunc(func() {
-		if rings++; rings < 10 {
+		rings++
+		if rings < 10 {
 			l.After(&timer, -time.Second)
 		}
 	})
 	l.After(&timer, 0)
 	l.now = l.now.Add(time.Millisecond)
-	if l.fireTimers(); rings != 1 {
+	l.fireTimers()
+	if rings != 1 {
 		t.Errorf("it rang %d times in one turn", rings)
 	}
 }
@@ -87,7 +90,9 @@ func TestAReusedDescriptorGetsNoStaleEvent(t *testing.T) {
 			l.Forget(other)
 			err := unix.Dup3(int(quiet), int(other), unix.O_CLOEXEC)
 			if err == nil {
-				err = l.Watch(other, unix.EPOLLIN, HandlerFunc(func(uint32) { t.Error("the quiet descriptor got an event") }))
+				err = l.Watch(other, unix.EPOLLIN, HandlerFunc(func(uint32) {
+					t.Error("the quiet descriptor got an event")
+				}))
 			}
 			done <- err
 		})))

@@ -35,7 +35,8 @@ func (l *Loop) wait(events []unix.EpollEvent) int {
 			timeout = briefWait
 		}
 		// The garbage collector's signal ends the wait. Any other error recurs below.
-		n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), uintptr(timeout), 0, 0)
+		n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])),
+			uintptr(len(events)), uintptr(timeout), 0, 0)
 		return max(int(n), 0)
 	}
 	n, err := unix.EpollWait(int(l.epoll), events, timeout)

@@ -67,7 +67,8 @@ func (n *Namespace) Close() {
 	n.node.Close()
 }
 
-// Within runs a function that opens sockets, which then belong to the namespace. The main goroutine must use WithinFromMain.
+// Within runs a function that opens sockets, which then belong to the namespace.
+// The main goroutine must use WithinFromMain.
 func (n *Namespace) Within(open func() error) error {
 	return n.visit(func() error { return setNamespace(n.relay) }, open)
 }

@@ -114,7 +114,8 @@ func (fd FD) Accept() (FD, netip.AddrPort, error) {
 func (fd FD) Local() (netip.AddrPort, error) {
 	var local Addr
 	size := AddrSize
-	_, _, errno := unix.RawSyscall(unix.SYS_GETSOCKNAME, uintptr(fd), uintptr(unsafe.Pointer(&local)), uintptr(unsafe.Pointer(&size)))
+	_, _, errno := unix.RawSyscall(unix.SYS_GETSOCKNAME, uintptr(fd), uintptr(unsafe.Pointer(&local)),
+		uintptr(unsafe.Pointer(&size)))
 	return local.AddrPort(), errorOf(errno)
 }
 

@@ -29,7 +29,8 @@ func (fd FD) transfer(call uintptr, data []byte, flags int) (int, unix.Errno) {
 // Splice moves up to limit bytes between a socket and a pipe.
 func Splice(from, to FD, limit int) (int, unix.Errno) {
 	for {
-		n, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(limit), unix.SPLICE_F_NONBLOCK)
+		n, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(limit),
+			unix.SPLICE_F_NONBLOCK)
 		if errno != unix.EINTR {
 			return max(int(n), 0), errno
 		}

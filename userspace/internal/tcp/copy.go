@@ -159,7 +159,8 @@ func (s *side) prepareWrite() bool {
 		return false
 	}
 	if s.writes < 2 {
-		if s.writes++; s.writes == 2 {
+		s.writes++
+		if s.writes == 2 {
 			s.fd.Tune(noDelay)
 		}
 	}
@@ -178,12 +179,14 @@ func (s *side) noteWrite(errno unix.Errno) {
 func (s *side) deliverHeld() bool {
 	to := s.other()
 	for s.pipe != nil && to.prepareWrite() {
-		if to.noteWrite(s.pipe.empty(to.fd)); s.pipe.bytes == 0 {
+		to.noteWrite(s.pipe.empty(to.fd))
+		if s.pipe.bytes == 0 {
 			s.dropPipe()
 		}
 	}
 	if s.held != nil {
-		if s.held = s.held[to.sendHeld(s.held):]; len(s.held) == 0 {
+		s.held = s.held[to.sendHeld(s.held):]
+		if len(s.held) == 0 {
 			s.held = nil
 		}
 	}

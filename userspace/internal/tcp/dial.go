@@ -183,7 +183,8 @@ func (d *dial) end() {
 	}
 	r.loop.Cancel(&d.timer)
 	delete(r.dials, d.flow.ID)
-	if r.ofClient[client]--; r.ofClient[client] == 0 {
+	r.ofClient[client]--
+	if r.ofClient[client] == 0 {
 		delete(r.ofClient, client)
 	}
 }

@@ -236,7 +236,8 @@ func TestAnEndpointIsBlamedOnlyForItsOwnSilence(t *testing.T) {
 		r := newDialRig(t, newFakeKernel(), 1)
 		r.kernel.Fate = progress
 		r.play("SYN, silence, SYN, silence, SYN, silence")
-		if skipped := r.port().IsSkipped(endpoint(0), greedy, r.dialer.loop.Now()); skipped != (progress == contract.Unanswered) {
+		if skipped := r.port().IsSkipped(endpoint(0), greedy,
+			r.dialer.loop.Now()); skipped != (progress == contract.Unanswered) {
 			t.Errorf("the progress is %d, and skipped is %t", progress, skipped)
 		}
 	}
@@ -281,7 +282,8 @@ func TestADamagedSnapshotOfHandshakesIsRefused(t *testing.T) {
 		if r.Import(State{Dials: dials}, new(sock.Bundle)) == nil {
 			t.Errorf("a snapshot with %s was imported", name)
 		}
-		if r.Close(); r.Active() != 0 {
+		r.Close()
+		if r.Active() != 0 {
 			t.Errorf("after a snapshot with %s, %d connections are counted", name, r.Active())
 		}
 	}

@@ -111,7 +111,8 @@ func (l *dnsLegs) Dial(ctx context.Context, leg dns.Leg) (net.Conn, error) {
 			l.port.Answered(choice.Endpoint, l.flow.Client.Addr(), time.Now())
 			return conn, nil
 		}
-		if cause = err; ctx.Err() == nil && isEndpointsFault(err) {
+		cause = err
+		if ctx.Err() == nil && isEndpointsFault(err) {
 			l.port.Failed(choice.Endpoint, l.flow.Client.Addr(), faultOf(err), time.Now())
 		}
 	}

@@ -30,7 +30,9 @@ func TestADNSEndpointIsNotBlamedForTheNodesShortages(t *testing.T) {
 		r := newDialRig(t, newFakeKernel(), 1)
 		r.config.Kernel = branchless{r.kernel, cause}
 		for range 3 {
-			legs := &dnsLegs{worker: r.workers[0], flow: contract.Flow{Client: netip.AddrPortFrom(greedy, 4000)}, port: r.port()}
+			legs := &dnsLegs{
+				worker: r.workers[0], flow: contract.Flow{Client: netip.AddrPortFrom(greedy, 4000)}, port: r.port(),
+			}
 			if _, err := legs.Dial(t.Context(), 1); err == nil {
 				t.Fatal("the dial succeeded")
 			}

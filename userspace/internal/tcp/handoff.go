@@ -93,7 +93,8 @@ func (c *conn) planDrain(now time.Time) {
 		// Only a sender that is getting somewhere needs to be held back.
 		drain := contract.Drain{Client: c.client.bytes != o.clientBytes, Endpoint: c.endpoint.bytes != o.endpointBytes}
 		drain.EndpointFirst = drain.Client && drain.Endpoint && o.drains%2 == 1
-		if c.setDrain(drain, now); o.draining() {
+		c.setDrain(drain, now)
+		if o.draining() {
 			o.drains++
 			c.worker.meter.Drains.Add(1)
 		}

@@ -73,7 +73,8 @@ func (d *dial) enterRoom() {
 	if d.room != nil || d.port.Spec().Balancing.Hold == 0 {
 		return
 	}
-	if d.room = h.rooms[d.flow.Port]; d.room == nil {
+	d.room = h.rooms[d.flow.Port]
+	if d.room == nil {
 		d.room = &waitingRoom{spec: d.port.Spec(), dials: map[*dial]struct{}{}}
 		h.rooms[d.flow.Port] = d.room
 	}

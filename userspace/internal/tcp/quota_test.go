@@ -32,18 +32,21 @@ func newIdleQuota(t *testing.T, capacity int) *quota {
 func TestTheLaneClosesEarlyAndReopensLate(t *testing.T) {
 	q := newIdleQuota(t, 100)
 	for used := 1; used <= 90; used++ {
-		if q.take(greedy); q.full != (used >= 80) {
+		q.take(greedy)
+		if q.full != (used >= 80) {
 			t.Fatalf("rising to %d of 100, full is %t", used, q.full)
 		}
 	}
 	for used := 89; used >= 0; used-- {
 		q.give(greedy)
-		if q.review(epoch); q.full != (used > 70) {
+		q.review(epoch)
+		if q.full != (used > 70) {
 			t.Fatalf("falling to %d of 100, full is %t", used, q.full)
 		}
 	}
 	var stats contract.Stats
-	if q.gate.AddTo(&stats, epoch); stats.Overloads != 1 {
+	q.gate.AddTo(&stats, epoch)
+	if stats.Overloads != 1 {
 		t.Errorf("it counts as %d overloads", stats.Overloads)
 	}
 }
@@ -69,10 +72,12 @@ func TestOneClientGetsHalf(t *testing.T) {
 func TestAShortageClosesTheLaneForASecond(t *testing.T) {
 	q := newIdleQuota(t, 100)
 	q.shortage(epoch)
-	if q.review(epoch.Add(time.Second)); !q.full {
+	q.review(epoch.Add(time.Second))
+	if !q.full {
 		t.Error("the lane reopened within the second")
 	}
-	if q.review(epoch.Add(time.Second + 1)); q.full {
+	q.review(epoch.Add(time.Second + 1))
+	if q.full {
 		t.Error("the lane stayed closed")
 	}
 }

@@ -45,7 +45,9 @@ type Server struct {
 
 // NewServer returns a server that keeps within the given number of descriptors.
 // The config has its defaults filled in.
-func NewServer(config contract.Config, registry *balance.Registry, gate *gate.Gate, resolver *dns.Resolver, descriptors int) *Server {
+func NewServer(
+	config contract.Config, registry *balance.Registry, gate *gate.Gate, resolver *dns.Resolver, descriptors int,
+) *Server {
 	pipes := min(mostPipes, descriptors/64/config.Loops)
 	s := &Server{
 		config: config, longestTimeout: slices.Max(config.DialTimeouts), registry: registry, gate: gate,

@@ -227,7 +227,8 @@ func (w *worker) restore(saved *Connection, bundle *sock.Bundle) error {
 		ToEndpoint: contract.Route{From: saved.Source},
 	}, time.Now().Add(-saved.Age))
 	w.add(c)
-	if err := errors.Join(c.client.restore(&saved.Client, bundle), c.endpoint.restore(&saved.Endpoint, bundle)); err != nil {
+	if err := errors.Join(c.client.restore(&saved.Client, bundle),
+		c.endpoint.restore(&saved.Endpoint, bundle)); err != nil {
 		return err
 	}
 	c.offer = offer{open: saved.Offered, refused: saved.Stays, rest: firstRest}

@@ -108,7 +108,8 @@ func openStream(open func(model.Family, int, int) (sock.FD, error), family model
 // the limit on epoll watches.
 func isShortage(err error) bool {
 	errno, _ := errors.AsType[unix.Errno](err)
-	return errno == unix.EMFILE || errno == unix.ENFILE || errno == unix.ENOMEM || errno == unix.ENOBUFS || errno == unix.ENOSPC
+	return errno == unix.EMFILE || errno == unix.ENFILE || errno == unix.ENOMEM || errno == unix.ENOBUFS ||
+		errno == unix.ENOSPC
 }
 
 func (c *conn) readsDNS() bool {

@@ -34,7 +34,8 @@ func (f *flow) ToClient(msg []byte) { f.server.send(&f.Flow.ToClient, msg) }
 func (f *flow) ToEndpoint(leg dns.Leg, msg []byte) bool {
 	target := &f.Flow
 	if leg > 0 {
-		if target = f.branch(int(leg) - 1); target == nil {
+		target = f.branch(int(leg) - 1)
+		if target == nil {
 			return false
 		}
 	}

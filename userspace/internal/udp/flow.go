@@ -45,7 +45,8 @@ type flow struct {
 func (s *Server) fromClient(from, to netip.AddrPort, payload []byte) {
 	f := s.cache.byClient[path{from, to}]
 	if f == nil || !s.isCurrent(f) {
-		if f = s.admit(from, to); f == nil {
+		f = s.admit(from, to)
+		if f == nil {
 			return
 		}
 	}
@@ -163,7 +164,8 @@ func (s *Server) connect(f *flow) contract.Failure {
 	s.meter.Flow(f.Frontend)
 	// A flow that conntrack knew before the table did keeps its endpoint. DNS needs no such loyalty to one that fails.
 	endpoint := f.Endpoint
-	if !f.isFixed() && (!keepsFlows(f.spec, endpoint) || f.spec.DNS && f.port.IsSkipped(endpoint, f.Client.Addr(), s.loop.Now())) {
+	if !f.isFixed() && (!keepsFlows(f.spec, endpoint) || f.spec.DNS &&
+		f.port.IsSkipped(endpoint, f.Client.Addr(), s.loop.Now())) {
 		choice, _ := f.port.Pick(f.Set, f.Client.Addr(), nil, s.loop.Now())
 		endpoint = choice.Endpoint
 	}

@@ -40,8 +40,13 @@ func newRig(t *testing.T) *rig {
 	}
 	t.Cleanup(loop.Close)
 	kernel, log, never := fake.New(), slog.New(slog.DiscardHandler), func() bool { return false }
-	config := contract.Config{Kernel: kernel, Log: log, UDPFlows: cacheSize, UDPIdle: time.Minute, Handoff: true, HandoffDelay: time.Second}
-	r := &rig{NewServer(config, balance.NewRegistry(kernel, never, log), dns.NewResolver(config.DNS, nil, never, log)), kernel}
+	config := contract.Config{
+		Kernel: kernel, Log: log, UDPFlows: cacheSize, UDPIdle: time.Minute, Handoff: true, HandoffDelay: time.Second,
+	}
+	r := &rig{
+		NewServer(config, balance.NewRegistry(kernel, never, log), dns.NewResolver(config.DNS, nil, never, log)),
+		kernel,
+	}
 	r.loop, r.outbox = loop, sock.NewOutbox(sock.None, func(unix.Errno) {})
 	r.serve(model.Endpoint{Addr: first, Ready: true, InCluster: true})
 	return r
@@ -57,7 +62,8 @@ func (r *rig) send(id contract.FlowID, datagrams int) {
 	if _, known := r.kernel.Flows[id]; !known {
 		r.kernel.Flows[id] = contract.Flow{
 			ID: id, Client: client, Frontend: frontend, Port: web.ID(),
-			ToClient: contract.Route{From: frontend, To: client, MTU: 1500}, ToEndpoint: contract.Route{From: client, To: frontend, MTU: 1500},
+			ToClient:   contract.Route{From: frontend, To: client, MTU: 1500},
+			ToEndpoint: contract.Route{From: client, To: frontend, MTU: 1500},
 		}
 	}
 	for range datagrams {
@@ -80,12 +86,16 @@ func TestAFlowsLife(t *testing.T) {
 		calls  string
 		cached int
 	}{
-		"a young flow stays":               {func(r *rig) { r.send(1, 50) }, "", 1},
-		"a flow of few datagrams stays":    {func(r *rig) { r.age(time.Second); r.send(1, 3) }, "", 1},
-		"a lasting flow is handed off":     {func(r *rig) { r.age(time.Second); r.send(1, 4) }, ", hand off", 0},
-		"a removed endpoint is replaced":   {func(r *rig) { r.serve(other); r.send(1, 1) }, ", connect B", 1},
-		"a terminating endpoint keeps it":  {func(r *rig) { r.serve(model.Endpoint{Addr: first, Serving: true}, other); r.send(1, 1) }, "", 1},
-		"an unready endpoint loses it":     {func(r *rig) { r.serve(model.Endpoint{Addr: first}, other); r.send(1, 1) }, ", connect B", 1},
+		"a young flow stays":             {func(r *rig) { r.send(1, 50) }, "", 1},
+		"a flow of few datagrams stays":  {func(r *rig) { r.age(time.Second); r.send(1, 3) }, "", 1},
+		"a lasting flow is handed off":   {func(r *rig) { r.age(time.Second); r.send(1, 4) }, ", hand off", 0},
+		"a removed endpoint is replaced": {func(r *rig) { r.serve(other); r.send(1, 1) }, ", connect B", 1},
+		"a terminating endpoint keeps it": {
+			func(r *rig) { r.serve(model.Endpoint{Addr: first, Serving: true}, other); r.send(1, 1) }, "", 1,
+		},
+		"an unready endpoint loses it": {
+			func(r *rig) { r.serve(model.Endpoint{Addr: first}, other); r.send(1, 1) }, ", connect B", 1,
+		},
 		"with no endpoint the kernel acts": {func(r *rig) { r.serve(); r.send(1, 1) }, ", direct", 1},
 		"an idle flow leaves the cache":    {func(r *rig) { r.age(time.Minute); r.expire() }, "", 0},
 		"an evicted flow keeps its endpoint": {

@@ -31,7 +31,8 @@ func newSockets() *sockets {
 
 // open makes the sockets that were not imported.
 func (s *sockets) open(family model.Family, namespace *sock.Namespace, lost func(unix.Errno)) (err error) {
-	if err := errors.Join(s.node.open(family), namespace.WithinFromMain(func() error { return s.relay.open(family) })); err != nil {
+	if err := errors.Join(s.node.open(family),
+		namespace.WithinFromMain(func() error { return s.relay.open(family) })); err != nil {
 		return err
 	}
 	// A UDP socket can only speak from its own port, so this takes a raw one.
@@ -80,7 +81,8 @@ func prepareSender(fd sock.FD, family model.Family) error {
 	// address that few are for, and a filter that drops those.
 	dropAll := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}
 	return errors.Join(
-		unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &dropAll}),
+		unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER,
+			&unix.SockFprog{Len: 1, Filter: &dropAll}),
 		fd.BindAnyPort(family),
 	)
 }

@@ -39,7 +39,8 @@ func (*Word) Type() string { return "string" }
 
 // Set implements pflag.Value.
 func (w *Word) Set(text string) error {
-	if text = strings.ToLower(text); !slices.Contains(w.choices, text) {
+	text = strings.ToLower(text)
+	if !slices.Contains(w.choices, text) {
 		return errors.New("must be one of " + strings.Join(w.choices, ", "))
 	}
 	w.value = text

@@ -20,7 +20,8 @@ type Services struct{ Pod string }
 
 // Define returns the command, without its action.
 func (s *Services) Define() *cobra.Command {
-	command := define("services [NAMESPACE/NAME | NAMESPACE/ | IP]", "Show frontends, endpoints and lanes", cobra.MaximumNArgs(1))
+	command := define("services [NAMESPACE/NAME | NAMESPACE/ | IP]", "Show frontends, endpoints and lanes",
+		cobra.MaximumNArgs(1))
 	command.Flags().StringVar(&s.Pod, "pod", "", "only the Services that have this pod as an endpoint, as `NAMESPACE/NAME`")
 	return command
 }
@@ -40,8 +41,10 @@ type Flows struct {
 func (f *Flows) Define() *cobra.Command {
 	command := define("flows", "Show who talks to what, in Go or in the kernel", cobra.NoArgs)
 	f.Filter.AddFlags(command.Flags())
-	command.Flags().BoolVar(&f.Lost, "lost", false, "show the flows that the daemon could not carry over when it started instead")
-	command.Flags().BoolVarP(&f.Follow, "follow", "f", false, "print a line of JSON for each flow that ends or fails from now on")
+	command.Flags().BoolVar(&f.Lost, "lost", false,
+		"show the flows that the daemon could not carry over when it started instead")
+	command.Flags().BoolVarP(&f.Follow, "follow", "f", false,
+		"print a line of JSON for each flow that ends or fails from now on")
 	command.Flags().BoolVarP(&f.Watch, "watch", "w", false, "show them again every 2 s")
 	for _, pair := range [][]string{{"lost", "failed"}, {"lost", "carrier"}, {"lost", "follow"}, {"watch", "follow"}} {
 		command.MarkFlagsMutuallyExclusive(pair...)
@@ -84,7 +87,8 @@ func (e *Explain) Define() *cobra.Command {
 		"Say what would happen to a connection, or what a DNS name resolves to", cobra.ExactArgs(1))
 	e.Protocol = AddWord(command, "protocol", "", "tcp", "the connection's protocol", report.Protocols...)
 	e.Type = AddWord(command, "type", "", "a", "the type of record to ask for", "a", "aaaa", "srv", "txt", "cname", "ptr")
-	command.Flags().StringVar(&e.From, "from", "", "the `client`, as an IP address or as NAMESPACE/POD, if it is not the node")
+	command.Flags().StringVar(&e.From, "from", "",
+		"the `client`, as an IP address or as NAMESPACE/POD, if it is not the node")
 	return command
 }
 
@@ -103,7 +107,8 @@ type Top struct {
 // Define returns the command, without its action.
 func (t *Top) Define() *cobra.Command {
 	const shortest, longest = 100 * time.Millisecond, time.Minute
-	command := define("top [NAMESPACE/NAME | NAMESPACE/]", "Show each Service's new flows, failures, handshake time and worst endpoint, live",
+	command := define("top [NAMESPACE/NAME | NAMESPACE/]",
+		"Show each Service's new flows, failures, handshake time and worst endpoint, live",
 		cobra.MaximumNArgs(1))
 	command.Flags().DurationVar(&t.Interval, "interval", 2*time.Second, "the time that each table covers")
 	command.Flags().UintVar(&t.Count, "count", 0, "stop after this many tables; 0 means never")

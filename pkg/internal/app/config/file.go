@@ -29,7 +29,8 @@ func readFile(path string) (document *kubeproxy.KubeProxyConfiguration, warnings
 	file, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil, fmt.Errorf("--config: %w (if the chart installed this pod, set kubeProxyConfig.name and "+
-			"kubeProxyConfig.key to where the cluster keeps kube-proxy's settings, or set apiServer to do without them)", err)
+			"kubeProxyConfig.key to where the cluster keeps kube-proxy's settings, or set apiServer to do without "+
+			"them)", err)
 	}
 	if err != nil {
 		return nil, nil, fmt.Errorf("--config: %w", err)
@@ -87,7 +88,8 @@ func findDocument(data []byte) (*yamlnode.Node, error) {
 			return nil, errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
 		}
 		root := document.Content[0]
-		if !slices.ContainsFunc(yamltree.Fields(root), func(f yamltree.Field) bool { return f.Key.Value == "kind" && f.Value.Value == kind }) {
+		if !slices.ContainsFunc(yamltree.Fields(root),
+			func(f yamltree.Field) bool { return f.Key.Value == "kind" && f.Value.Value == kind }) {
 			continue
 		}
 		if found != nil {

@@ -43,11 +43,13 @@ func (r *resolver) api() kube.Options {
 	client := r.document.ClientConnection
 	if client.ContentType != protobufType && client.ContentType != jsonType {
 		if client.ContentType != "" {
-			r.warn("%s is %q, which sluice does not speak, so it uses %s", r.name("kube-api-content-type"), client.ContentType, protobufType)
+			r.warn("%s is %q, which sluice does not speak, so it uses %s", r.name("kube-api-content-type"),
+				client.ContentType, protobufType)
 		}
 		client.ContentType = protobufType
 	}
-	r.require(!math.IsNaN(float64(client.QPS)) && !math.IsInf(float64(client.QPS), 0), "kube-api-qps", "%v is not a finite number", client.QPS)
+	r.require(!math.IsNaN(float64(client.QPS)) && !math.IsInf(float64(client.QPS), 0), "kube-api-qps",
+		"%v is not a finite number", client.QPS)
 	within(r, "kube-api-burst", client.Burst, 0, math.MaxInt32)
 	return kube.Options{
 		Kubeconfig:         client.Kubeconfig,
@@ -109,7 +111,8 @@ func (r *resolver) conntrack() Conntrack {
 		}
 		taken := min(max(value, time.Second), maxConntrackTimeout)
 		if taken != value {
-			r.warn("%s is %v, and conntrack takes %v to %v, so %v applies", r.name(flag), value, time.Second, maxConntrackTimeout, taken)
+			r.warn("%s is %v, and conntrack takes %v to %v, so %v applies", r.name(flag), value, time.Second,
+				maxConntrackTimeout, taken)
 		}
 		return taken
 	}

@@ -48,7 +48,8 @@ func repeatedFields(node *yamlnode.Node, prefix string) []string {
 	lines := map[string]int{}
 	for _, f := range yamltree.Fields(node) {
 		if line, seen := lines[f.Key.Value]; seen {
-			warnings = append(warnings, fmt.Sprintf("line %d: %s%s has no effect, since line %d sets it again", line, prefix, f.Key.Value, f.Key.Line))
+			warnings = append(warnings, fmt.Sprintf("line %d: %s%s has no effect, since line %d sets it again", line,
+				prefix, f.Key.Value, f.Key.Line))
 		}
 		lines[f.Key.Value] = f.Key.Line
 		if prefix == "" {

@@ -27,54 +27,83 @@ const (
 
 // AddFlags defines the flags that name the paths.
 func (p *Paths) AddFlags(set *pflag.FlagSet) {
-	set.StringVar(&p.StateDir, "state-dir", "/run/sluice", "`directory` for the control socket, shared by the daemons that take over from each other")
+	set.StringVar(&p.StateDir, "state-dir", "/run/sluice",
+		"`directory` for the control socket, shared by the daemons that take over from each other")
 	set.StringVar(&p.BPFFS, "bpffs", "/sys/fs/bpf", "mounted BPF `filesystem` that holds the pinned programs and maps")
 	set.String("cgroup-root", "", "`path` of a cgroup hierarchy; accepted and unused, since sluice has no cgroup hook")
 }
 
 func (o *Own) addStateFlags(set *pflag.FlagSet) {
-	set.StringVar(&o.Manifests, "manifests", "", "`path` of a file or directory of Services and EndpointSlices, read in place of an API server and reloaded on change")
+	set.StringVar(&o.Manifests, "manifests", "",
+		"`path` of a file or directory of Services and EndpointSlices, read in place of an API server and "+
+			"reloaded on change")
 	o.AddFlags(set)
-	set.BoolVar(&o.RemoveKubeProxyRules, "remove-kube-proxy-rules", false, "remove the rules of a kube-proxy that has stopped, in place of standing by for them")
+	set.BoolVar(&o.RemoveKubeProxyRules, "remove-kube-proxy-rules", false,
+		"remove the rules of a kube-proxy that has stopped, in place of standing by for them")
 }
 
 func (o *Own) addUpgradeFlags(set *pflag.FlagSet) {
-	set.StringVar(&o.Instance, "instance", "", "`name` that stays the same across restarts, such as the pod's UID; an instance never takes the node back from a later one")
-	set.DurationVar(&o.TakeoverTimeout, "takeover-timeout", takeover.DefaultTimeout, "how long a takeover may take before the running daemon carries on")
-	set.DurationVar(&o.ShutdownGrace, "shutdown-grace-period", defaultShutdownGrace, "how long connections that cannot be handed off may drain after SIGTERM")
+	set.StringVar(&o.Instance, "instance", "", "`name` that stays the same across restarts, such as the pod's UID; "+
+		"an instance never takes the node back from a later one")
+	set.DurationVar(&o.TakeoverTimeout, "takeover-timeout", takeover.DefaultTimeout,
+		"how long a takeover may take before the running daemon carries on")
+	set.DurationVar(&o.ShutdownGrace, "shutdown-grace-period", defaultShutdownGrace,
+		"how long connections that cannot be handed off may drain after SIGTERM")
 }
 
 func (f *Flags) addFlowFlags(set *pflag.FlagSet) {
 	o := &f.own
-	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation; auto is the relay, except while the Service is busy", translate.AutoLane, translate.RelayLane, translate.DirectLane)
-	set.StringVar(&f.algorithm, "lb-algorithm", "random", "`algorithm` of a Service that has no sluice/lb-algorithm annotation: random, round-robin, least-connection, source-hash")
+	choiceVar(set, &f.lane, "default-lane", "lane of a Service that has no sluice/lane annotation; auto is the "+
+		"relay, except while the Service is busy", translate.AutoLane, translate.RelayLane, translate.DirectLane)
+	set.StringVar(&f.algorithm, "lb-algorithm", "random",
+		"`algorithm` of a Service that has no sluice/lb-algorithm annotation: random, round-robin, least-connection, "+
+			"source-hash")
 	set.BoolVar(&o.Handoff, "handoff", true, "move relayed flows that live on into the kernel")
-	set.DurationVar(&o.HandoffAfter, "handoff-after", contract.DefaultHandoffDelay, "age at which a relayed flow is handed off")
+	set.DurationVar(&o.HandoffAfter, "handoff-after", contract.DefaultHandoffDelay,
+		"age at which a relayed flow is handed off")
 	set.BoolVar(&o.Bypass, "bypass", true, "let the packets of lasting flows skip netfilter and routing")
-	set.DurationSliceVar(&o.DialTimeouts, "dial-timeouts", contract.DefaultDialTimeouts(), "`durations` to wait for an endpoint, one for each attempt; the last candidate always gets the longest")
-	set.DurationVar(&o.RelayMaxDelay, "relay-max-delay", contract.DefaultMaxDelay, "how long work may wait for the relay, on average, before new flows go direct")
-	set.DurationVar(&o.UDPIdle, "udp-idle-timeout", contract.DefaultUDPIdle, "how long a silent UDP flow keeps its endpoint")
-	set.IntVar(&o.MaxFlows, "max-flows", 0, "capacity of the kernel's flow table; 0 means 32768 for each CPU, from 131072 to 1048576")
+	set.DurationSliceVar(&o.DialTimeouts, "dial-timeouts", contract.DefaultDialTimeouts(),
+		"`durations` to wait for an endpoint, one for each attempt; the last candidate always gets the longest")
+	set.DurationVar(&o.RelayMaxDelay, "relay-max-delay", contract.DefaultMaxDelay,
+		"how long work may wait for the relay, on average, before new flows go direct")
+	set.DurationVar(&o.UDPIdle, "udp-idle-timeout", contract.DefaultUDPIdle,
+		"how long a silent UDP flow keeps its endpoint")
+	set.IntVar(&o.MaxFlows, "max-flows", 0,
+		"capacity of the kernel's flow table; 0 means 32768 for each CPU, from 131072 to 1048576")
 }
 
 func (f *Flags) addDNSFlags(set *pflag.FlagSet) {
 	dns := &f.own.DNS
-	choiceVar(set, &dns.Mode, "dns-search", "what the relay does with DNS search suffixes", contract.DNSRetry, contract.DNSShortcut, contract.DNSOff)
-	set.BoolVar(&dns.Cache, "dns-cache", true, "answer a pod's repeated DNS queries on the node; --dns-search=off changes the default to false")
-	set.BoolVar(&dns.AllSuffixes, "dns-all-suffixes", false, "retry names of several labels with the node's and the pod's suffixes too, and not just the cluster's")
-	set.StringSliceVar(&f.dnsServices, "dns-services", nil, "ports that carry DNS, besides dns and dns-tcp in kube-system: NAMESPACE/NAME[:PORT], NAMESPACE/*, * or the name of a port")
-	set.StringVar(&dns.ClusterDomain, "cluster-domain", "cluster.local", "the cluster's DNS `domain`; unless it is given, another may be learnt from the cluster's DNS")
-	set.StringVar(&dns.DefaultNamespace, "dns-default-namespace", "", "`namespace` to search for clients that are not known pods")
-	set.StringVar(&f.resolvConf, "resolv-conf", "/etc/resolv.conf", "`file` with the node's search suffixes; empty for none")
+	choiceVar(set, &dns.Mode, "dns-search", "what the relay does with DNS search suffixes", contract.DNSRetry,
+		contract.DNSShortcut, contract.DNSOff)
+	set.BoolVar(&dns.Cache, "dns-cache", true,
+		"answer a pod's repeated DNS queries on the node; --dns-search=off changes the default to false")
+	set.BoolVar(&dns.AllSuffixes, "dns-all-suffixes", false,
+		"retry names of several labels with the node's and the pod's suffixes too, and not just the cluster's")
+	set.StringSliceVar(&f.dnsServices, "dns-services", nil,
+		"ports that carry DNS, besides dns and dns-tcp in kube-system: NAMESPACE/NAME[:PORT], NAMESPACE/*, * or the "+
+			"name of a port")
+	set.StringVar(&dns.ClusterDomain, "cluster-domain", "cluster.local",
+		"the cluster's DNS `domain`; unless it is given, another may be learnt from the cluster's DNS")
+	set.StringVar(&dns.DefaultNamespace, "dns-default-namespace", "",
+		"`namespace` to search for clients that are not known pods")
+	set.StringVar(&f.resolvConf, "resolv-conf", "/etc/resolv.conf",
+		"`file` with the node's search suffixes; empty for none")
 }
 
 func (f *Flags) addMonitoringFlags(set *pflag.FlagSet) {
 	o := &f.own
-	set.StringVar(&f.metricsAddress, "metrics-address", "", "`IP` or IP:PORT to serve metrics on; unlike --metrics-bind-address, it overrides the configuration file")
-	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false, "also export flows, failures and handshake times for each Service")
-	set.StringVar(&o.FlowLog, "flow-log", "", "`path` of a file, or - for standard output, that gets a line of JSON for each flow that ends or fails")
-	set.StringSliceVar(&f.flowFilter, "flow-log-filter", nil, "`terms` that a logged flow must match, named like the flags of 'sluice flows': service=shop/,protocol=tcp,sample=100")
-	set.StringVar(&o.ProbeSocket, "probe-socket", "", "`path` of a Unix socket on which only this process answers 'sluice probe'")
+	set.StringVar(&f.metricsAddress, "metrics-address", "",
+		"`IP` or IP:PORT to serve metrics on; unlike --metrics-bind-address, it overrides the configuration file")
+	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false,
+		"also export flows, failures and handshake times for each Service")
+	set.StringVar(&o.FlowLog, "flow-log", "",
+		"`path` of a file, or - for standard output, that gets a line of JSON for each flow that ends or fails")
+	set.StringSliceVar(&f.flowFilter, "flow-log-filter", nil,
+		"`terms` that a logged flow must match, named like the flags of 'sluice flows': "+
+			"service=shop/,protocol=tcp,sample=100")
+	set.StringVar(&o.ProbeSocket, "probe-socket", "",
+		"`path` of a Unix socket on which only this process answers 'sluice probe'")
 }
 
 func (r *resolver) checkOwn(o *Own) {
@@ -98,7 +127,8 @@ func (r *resolver) moveMetrics(inherited *Inherited) {
 		inherited.Metrics = netip.AddrPortFrom(addr, metricsPort)
 	} else if text != "" {
 		inherited.Metrics, err = netip.ParseAddrPort(text)
-		r.require(err == nil && inherited.Metrics.Port() != 0, "metrics-address", "%q is neither an IP address nor one with a port", text)
+		r.require(err == nil && inherited.Metrics.Port() != 0, "metrics-address",
+			"%q is neither an IP address nor one with a port", text)
 	}
 }
 
@@ -109,7 +139,8 @@ func (r *resolver) checkFlows(o *Own) {
 	if o.MaxFlows != 0 {
 		within(r, "max-flows", o.MaxFlows, minFlows, maxFlows)
 	}
-	r.require(len(o.DialTimeouts) > 0 && len(o.DialTimeouts) <= maxDialAttempts, "dial-timeouts", "it takes 1 to %d durations", maxDialAttempts)
+	r.require(len(o.DialTimeouts) > 0 && len(o.DialTimeouts) <= maxDialAttempts, "dial-timeouts",
+		"it takes 1 to %d durations", maxDialAttempts)
 	for _, timeout := range o.DialTimeouts {
 		within(r, "dial-timeouts", timeout, time.Millisecond, 2*time.Minute)
 	}

@@ -77,7 +77,8 @@ func (r *resolver) nodeName() string {
 	}
 	name = strings.ToLower(strings.TrimSpace(name))
 	if r.require(name != "", "hostname-override", "the node's name is empty") {
-		r.require(!strings.Contains(name, "$("), "hostname-override", "%q names a variable that the pod does not define", r.document.HostnameOverride)
+		r.require(!strings.Contains(name, "$("), "hostname-override",
+			"%q names a variable that the pod does not define", r.document.HostnameOverride)
 	}
 	return name
 }

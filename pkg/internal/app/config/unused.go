@@ -55,9 +55,11 @@ func (r *resolver) warnUnused() {
 	if r.file != "" {
 		r.warnUnusedFields()
 	}
-	gates := slices.Concat(slices.Collect(maps.Keys(r.document.FeatureGates)), slices.Collect(maps.Keys(r.flags.document.FeatureGates)))
+	gates := slices.Concat(slices.Collect(maps.Keys(r.document.FeatureGates)),
+		slices.Collect(maps.Keys(r.flags.document.FeatureGates)))
 	gates = slices.DeleteFunc(gates, func(name string) bool { return name == externalIPsGate })
-	if slices.Sort(gates); len(gates) > 0 {
+	slices.Sort(gates)
+	if len(gates) > 0 {
 		r.warn("the feature gates %q have no effect in sluice", slices.Compact(gates))
 	}
 	for _, setting := range r.overridden() {
@@ -130,12 +132,18 @@ func (r *resolver) overridden() []override {
 	return []override{
 		{"cluster-cidr", d.ClusterCIDR != "" && detect != translate.ByClusterCIDR, detector},
 		{"pod-bridge-interface", d.DetectLocal.BridgeInterface != "" && detect != translate.ByBridge, detector},
-		{"pod-interface-name-prefix", d.DetectLocal.InterfaceNamePrefix != "" && detect != translate.ByInterfacePrefix, detector},
+		{
+			"pod-interface-name-prefix", d.DetectLocal.InterfaceNamePrefix != "" &&
+				detect != translate.ByInterfacePrefix, detector,
+		},
 		{"masquerade-all", d.IPTables.MasqueradeAll && !r.masqueradeAll(), mode},
 		{"nftables.masqueradeAll", d.NFTables.MasqueradeAll && !r.masqueradeAll(), mode},
 		{"nftables.syncPeriod", r.file != "" && otherPeriod(d.NFTables.SyncPeriod), mode},
 		{"ipvs-scheduler", d.IPVS.Scheduler != "" && d.Mode != modeIPVS, mode},
-		{"ipvs-scheduler", d.IPVS.Scheduler != "" && d.Mode == modeIPVS && r.changed("lb-algorithm"), "beside --lb-algorithm"},
+		{
+			"ipvs-scheduler", d.IPVS.Scheduler != "" && d.Mode == modeIPVS &&
+				r.changed("lb-algorithm"), "beside --lb-algorithm",
+		},
 		{"ipvs-sync-period", otherPeriod(d.IPVS.SyncPeriod), mode},
 		{"iptables-sync-period", otherPeriod(d.IPTables.SyncPeriod), mode},
 		{"kubeconfig", fromManifests && d.ClientConnection.Kubeconfig != "", "beside --manifests"},

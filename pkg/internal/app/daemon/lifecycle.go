@@ -83,7 +83,8 @@ func (c condition) phase() admin.Phase {
 	}
 }
 
-// ready says why the daemon does not serve the node, or returns nil. synced is true once the controller has applied a full state.
+// ready says why the daemon does not serve the node, or returns nil. synced is true
+// once the controller has applied a full state.
 func (c condition) ready(synced bool) error {
 	switch phase := c.phase(); {
 	case phase == admin.StandingBy:

@@ -58,7 +58,8 @@ func (l *localhostPorts) Apply(services []*model.Service) []model.Failure {
 			for _, frontend := range port.Frontends {
 				if frontend.Kind == model.NodePort && port.Key.Protocol != model.SCTP {
 					addr := netip.AddrPortFrom(loopbacks[port.Key.Family], frontend.Addr.Port())
-					l.services[service.Name] = append(l.services[service.Name], localhostPort{service.Name, port.Key.Protocol, addr})
+					l.services[service.Name] = append(l.services[service.Name],
+						localhostPort{service.Name, port.Key.Protocol, addr})
 				}
 			}
 		}
@@ -113,7 +114,8 @@ func (l *localhostPorts) check() (err error) {
 		}
 		if held[port] && !l.held[port] {
 			count.Conflicts++
-			l.warn("LocalhostPortHeld", fmt.Sprintf("a host process listens on %s %s, so %s is not served there until it stops", port.protocol, port.addr, port.service))
+			l.warn("LocalhostPortHeld", fmt.Sprintf("a host process listens on %s %s, so %s is not served there "+
+				"until it stops", port.protocol, port.addr, port.service))
 		}
 		counts[family] = count
 	}

@@ -63,7 +63,9 @@ func (d *daemon) dnsStatus() admin.DNS {
 	}
 }
 
-func (d *daemon) explainName(ctx context.Context, client netip.Addr, name string, qtype uint16) (contract.NameExplanation, error) {
+func (d *daemon) explainName(
+	ctx context.Context, client netip.Addr, name string, qtype uint16,
+) (contract.NameExplanation, error) {
 	data := d.data.Load()
 	if data == nil {
 		return contract.NameExplanation{}, errors.New("the daemon has no data plane yet")

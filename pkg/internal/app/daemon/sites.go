@@ -85,7 +85,8 @@ func (s *sites) setNodePorts(nodePorts map[netip.AddrPort]httpd.Site) {
 func (s *sites) open(inherited takeover.Listeners) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.opened = true; s.standingBy {
+	s.opened = true
+	if s.standingBy {
 		inherited.Close()
 		return nil
 	}
@@ -109,7 +110,8 @@ func (s *sites) open(inherited takeover.Listeners) error {
 func (s *sites) standBy(standingBy bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.standingBy = standingBy; standingBy {
+	s.standingBy = standingBy
+	if standingBy {
 		s.pool.Close()
 	} else if s.opened {
 		s.pool.Open(nil)

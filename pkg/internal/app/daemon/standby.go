@@ -108,11 +108,13 @@ func (d *daemon) requestRemoval(ctx context.Context) ([]string, error) {
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	case <-time.After(timeout):
-		return nil, fmt.Errorf("the daemon cannot take the node yet: %w", cmp.Or(d.ready(), errors.New("it is being replaced")))
+		return nil, fmt.Errorf("the daemon cannot take the node yet: %w",
+			cmp.Or(d.ready(), errors.New("it is being replaced")))
 	}
 }
 
-// removeKubeProxyRules takes the new flows first, so that none falls between the two proxies. sluice's chains come before kube-proxy's.
+// removeKubeProxyRules takes the new flows first, so that none falls between the two
+// proxies. sluice's chains come before kube-proxy's.
 func (d *daemon) removeKubeProxyRules() (removed []string, err error) {
 	leftovers, err := hostcheck.KubeProxyRules()
 	if err != nil || len(leftovers) == 0 {

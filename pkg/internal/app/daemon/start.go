@@ -86,7 +86,8 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 	}
 	d.startTasks()
 	d.recorder.Note("Starting", "sluice "+version.Get().Version+" serves this node")
-	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook", d.host.Status().Hook)
+	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook",
+		d.host.Status().Hook)
 	go trimMemory()
 	return nil
 }
@@ -177,14 +178,16 @@ func (d *daemon) load() error {
 	}
 	c := d.config
 	kernel, err := datapath.Open(datapath.Options{
-		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Bypass: c.Bypass, Meters: c.MetricsPerService, Log: d.log,
+		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Bypass: c.Bypass, Meters: c.MetricsPerService,
+		Log: d.log,
 	})
 	if err != nil {
 		return err
 	}
 	sockets, err := userspace.New(contract.Config{
-		Kernel: kernel.Kernel(), DNSCache: kernel.DNSCache(), Log: d.log, DialTimeouts: c.DialTimeouts, MaxDelay: c.RelayMaxDelay,
-		UDPIdle: c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS,
+		Kernel: kernel.Kernel(), DNSCache: kernel.DNSCache(), Log: d.log, DialTimeouts: c.DialTimeouts,
+		MaxDelay: c.RelayMaxDelay,
+		UDPIdle:  c.UDPIdle, Handoff: c.Handoff, HandoffDelay: c.HandoffAfter, DNS: c.DNS,
 		NeedPods: d.needPods,
 	})
 	if err != nil {
@@ -244,7 +247,8 @@ func (d *daemon) noteMigration(report datapath.Report) {
 		d.log.Info("migrated the stored state", "from", report.Found, "entries", report.Migrated)
 	}
 	if lost := report.Lost[datapath.FlowTable]; report.Newer || lost > 0 {
-		d.warn("FlowsLost", fmt.Sprintf("%d flows could not be carried over from the stored state of format %d; `sluice flows --lost` lists them", lost, report.Found))
+		d.warn("FlowsLost", fmt.Sprintf("%d flows could not be carried over from the stored state of format %d; "+
+			"`sluice flows --lost` lists them", lost, report.Found))
 	}
 }
 

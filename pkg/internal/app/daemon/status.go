@@ -18,7 +18,9 @@ func (d *daemon) lostFlows() []admin.LostFlow {
 	lost := make([]admin.LostFlow, len(flows))
 	for i := range lost {
 		f := &flows[i]
-		lost[i] = admin.LostFlow{Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint}
+		lost[i] = admin.LostFlow{
+			Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint,
+		}
 	}
 	return lost
 }
@@ -58,9 +60,11 @@ func (d *daemon) live() error {
 func (d *daemon) status() admin.Status {
 	c, host := d.config, d.host.Status()
 	status := admin.Status{
-		Version: version.Get().Version, Node: c.Settings.NodeName, Instance: c.Instance, PID: os.Getpid(), Started: d.started,
-		BPFFS: c.BPFFS, Problems: []string{}, Hook: host.Hook, Sync: d.controller.Status(), Relay: admin.Relay{Handoff: c.Handoff},
-		DNS: d.dnsStatus(),
+		Version: version.Get().Version, Node: c.Settings.NodeName, Instance: c.Instance, PID: os.Getpid(),
+		Started: d.started,
+		BPFFS:   c.BPFFS, Problems: []string{}, Hook: host.Hook, Sync: d.controller.Status(),
+		Relay: admin.Relay{Handoff: c.Handoff},
+		DNS:   d.dnsStatus(),
 	}
 	status.Phase, status.Lost = d.life.read().phase(), d.migration.Load().Lost
 	for _, problem := range append([]error{d.ready(), d.live(), host.Err}, d.sites.faults()...) {
@@ -109,5 +113,8 @@ func (d *daemon) meterServices(kernel *datapath.Datapath) (map[model.ServiceName
 }
 
 func (d *daemon) figures() metrics.Lifecycle {
-	return metrics.Lifecycle{Phase: d.life.read().phase(), Host: d.host.Status(), TookOver: d.tookOver.Load(), FailedTakeovers: d.failedTakeovers.Load()}
+	return metrics.Lifecycle{
+		Phase: d.life.read().phase(), Host: d.host.Status(), TookOver: d.tookOver.Load(),
+		FailedTakeovers: d.failedTakeovers.Load(),
+	}
 }

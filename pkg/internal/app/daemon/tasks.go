@@ -86,7 +86,8 @@ func (d *daemon) watchTables(ctx context.Context) {
 		was := full
 		full = map[string]bool{}
 		for _, fill := range d.data.Load().kernel.Fill() {
-			if full[fill.Name] = fill.NearlyFull(); full[fill.Name] && !was[fill.Name] {
+			full[fill.Name] = fill.NearlyFull()
+			if full[fill.Name] && !was[fill.Name] {
 				d.warn("TableNearlyFull", fill.Warning())
 			}
 		}

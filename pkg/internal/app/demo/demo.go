@@ -142,7 +142,8 @@ func (s *stage) shortName(ctx context.Context) (string, error) {
 	if len(reply.Answer) != 2 {
 		return "", fmt.Errorf("the reply is %s with %d records", dns.RcodeToString[reply.Rcode], len(reply.Answer))
 	}
-	return fmt.Sprintf("\"web\", asked with no search list, is %s at %s", reply.Answer[1].Header().Name, dns.Field(reply.Answer[1], 1)), nil
+	return fmt.Sprintf("\"web\", asked with no search list, is %s at %s", reply.Answer[1].Header().Name,
+		dns.Field(reply.Answer[1], 1)), nil
 }
 
 func (s *stage) firewallRule(ctx context.Context) (string, error) {
@@ -217,7 +218,8 @@ func (s *stage) carrierOf(conn *echo.Conn) (string, error) {
 		return "", err
 	}
 	var output bytes.Buffer
-	command := exec.Command(self, append([]string{"flows", "-o=json", fmt.Sprint("--port=", conn.Source().Port())}, s.stateFlags()...)...)
+	command := exec.Command(self,
+		append([]string{"flows", "-o=json", fmt.Sprint("--port=", conn.Source().Port())}, s.stateFlags()...)...)
 	command.Stdout, command.Stderr = &output, &output
 	var report report.Flows
 	if err := s.node.Run(command); err != nil || json.Unmarshal(output.Bytes(), &report) != nil || len(report.Flows) == 0 {
@@ -249,7 +251,8 @@ func (s *stage) handOff(ctx context.Context) (string, error) {
 		return "", err
 	}
 	s.daemon.Kill()
-	return fmt.Sprintf("a connection moves to the kernel, the daemon is killed, and %d MiB still echo intact", mebibytes), conn.Stream(1, mebibytes<<20)
+	return fmt.Sprintf("a connection moves to the kernel, the daemon is killed, and %d MiB still echo intact",
+		mebibytes), conn.Stream(1, mebibytes<<20)
 }
 
 func (s *stage) withoutDaemon(ctx context.Context) (string, error) {

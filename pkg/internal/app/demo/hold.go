@@ -34,7 +34,8 @@ func (s *stage) hold(ctx context.Context) (string, error) {
 	}
 	s.undo = append(s.undo, server.Close)
 	err = request.Wait()
-	return fmt.Sprintf("a Service's only pod is down, so connect() waits; the pod starts, and %s answers", reply.Server), err
+	return fmt.Sprintf("a Service's only pod is down, so connect() waits; the pod starts, and %s answers",
+		reply.Server), err
 }
 
 func (s *stage) holdsAConnection() (bool, error) {

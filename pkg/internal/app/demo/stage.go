@@ -135,7 +135,9 @@ func (s *stage) addNameServer() error {
 				reply.Rcode = dns.RcodeSuccess
 			case "web.default.svc.cluster.local.":
 				header := dns.RR_Header{Name: name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 5}
-				reply.Rcode, reply.Answer = dns.RcodeSuccess, []dns.RR{&dns.A{Hdr: header, A: net.IP(webService.Addr().AsSlice())}}
+				reply.Rcode, reply.Answer = dns.RcodeSuccess, []dns.RR{
+					&dns.A{Hdr: header, A: net.IP(webService.Addr().AsSlice())},
+				}
 			}
 			_ = w.WriteMsg(reply)
 		}))

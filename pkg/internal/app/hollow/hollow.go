@@ -77,7 +77,10 @@ func Run(ctx context.Context, c *config.Config, count int, log *slog.Logger) err
 	return nil
 }
 
-func newNode(ctx context.Context, c *config.Config, name string, server *rest.Config, registry prometheus.Registerer, log *slog.Logger) (*node, error) {
+func newNode(
+	ctx context.Context, c *config.Config, name string, server *rest.Config, registry prometheus.Registerer,
+	log *slog.Logger,
+) (*node, error) {
 	client, err := kube.NewClient(server)
 	if err != nil {
 		return nil, err
@@ -91,7 +94,8 @@ func newNode(ctx context.Context, c *config.Config, name string, server *rest.Co
 	settings := c.Settings
 	settings.NodeName = name
 	n.controller = controller.New(controller.Options{
-		Source: source.NewAPIServer(client, name, log), Settings: settings, Observer: observer, SyncPeriod: c.SyncPeriod, Log: log,
+		Source: source.NewAPIServer(client, name, log), Settings: settings, Observer: observer,
+		SyncPeriod: c.SyncPeriod, Log: log,
 		Planes: []controller.Plane{{Plane: new(admin.Catalog), Name: "memory"}},
 	})
 	n.health = observer.Handler(n.ready)

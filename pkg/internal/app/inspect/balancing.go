@@ -10,7 +10,9 @@ import (
 )
 
 func describeBalancing(found datapath.Balancing) report.Balancing {
-	b := report.Balancing{Algorithm: found.Algorithm.String(), SlowStartSeconds: found.SlowStart.Seconds(), Holds: found.Holds}
+	b := report.Balancing{
+		Algorithm: found.Algorithm.String(), SlowStartSeconds: found.SlowStart.Seconds(), Holds: found.Holds,
+	}
 	if found.Proxy != 0 {
 		b.ProxyProtocol = fmt.Sprint("v", found.Proxy)
 	}

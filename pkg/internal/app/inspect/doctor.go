@@ -19,7 +19,8 @@ type doctor struct{ report.Diagnosis }
 // Doctor checks whether sluice can work on this node. It needs no state, and changes nothing.
 func Doctor(paths config.Paths) *report.Diagnosis {
 	d := new(doctor)
-	if d.require("privileges", "the process has the capabilities that it needs", hostcheck.CheckPrivileges()); !d.OK() {
+	d.require("privileges", "the process has the capabilities that it needs", hostcheck.CheckPrivileges())
+	if !d.OK() {
 		return &d.Diagnosis
 	}
 	d.checkKernel()
@@ -63,12 +64,14 @@ func (d *doctor) checkKernel() {
 
 func (d *doctor) checkForwarding() {
 	// A cluster without IPv6 need not forward it.
-	for _, setting := range []struct{ path, result string }{{"ipv4/ip_forward", failed}, {"ipv6/conf/all/forwarding", warning}} {
+	for _, setting := range []struct{ path, result string }{{"ipv4/ip_forward", failed},
+		{"ipv6/conf/all/forwarding", warning}} {
 		name := "net." + strings.ReplaceAll(setting.path, "/", ".")
 		switch value, err := hostnet.Sysctl(setting.path); {
 		case err != nil:
 		case value == "0":
-			d.add("sysctl", setting.result, name+" is 0, so Services of that family reach only endpoints on this node", "sysctl -w "+name+"=1")
+			d.add("sysctl", setting.result, name+" is 0, so Services of that family reach only endpoints on this node",
+				"sysctl -w "+name+"=1")
 		default:
 			d.add("sysctl", passed, name+" is on", "")
 		}

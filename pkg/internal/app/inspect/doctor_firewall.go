@@ -19,7 +19,8 @@ func (d *doctor) checkFirewall() {
 		d.checkForwardChain(chain)
 	}
 	d.warnOfRules(firewall.Sockets, "match on the sending socket",
-		"TCP from the node's own processes goes direct, and the connection that serves a localhost NodePort is judged as the daemon's",
+		"TCP from the node's own processes goes direct, and the connection that serves a localhost NodePort is "+
+			"judged as the daemon's",
 		"if those clients should be relayed, match on addresses or marks instead")
 	d.warnOfRules(firewall.Zones, "use conntrack zones",
 		"sluice looks only in zone 0, and cannot retry or bypass a flow in another",
@@ -31,8 +32,9 @@ func (d *doctor) checkFirewall() {
 		d.add("firewall", passed, "no rule makes sluice differ from kube-proxy", "")
 	}
 	// Nearly any rule that drops could meet this difference, so it is stated on every node and is no warning.
-	d.add("refusals", passed, "a Service without endpoints is refused at DNAT time, ahead of the filter hooks where kube-proxy refuses: "+
-		"a rule there may turn a refusal into a drop under only one of them", "")
+	d.add("refusals", passed,
+		"a Service without endpoints is refused at DNAT time, ahead of the filter hooks where kube-proxy refuses: "+
+			"a rule there may turn a refusal into a drop under only one of them", "")
 }
 
 func (d *doctor) warnOfRules(chains []hostcheck.Chain, action, effect, fix string) {
@@ -47,11 +49,14 @@ func (d *doctor) warnOfRules(chains []hostcheck.Chain, action, effect, fix strin
 	d.add("firewall", warning, fmt.Sprintf("rules in %s %s: %s", report.Abridge(names, shown), action, effect), fix)
 }
 
-// checkForwardChain tells iptables' FORWARD from other chains, because kube-proxy adds rules that accept to that one only.
+// checkForwardChain tells iptables' FORWARD from other chains, because
+// kube-proxy adds rules that accept to that one only.
 func (d *doctor) checkForwardChain(chain hostcheck.Chain) {
-	detail := fmt.Sprintf("chain %s drops forwarded packets by default, so a Service's flows need a rule that accepts them", chain)
+	detail := fmt.Sprintf("chain %s drops forwarded packets by default, so a Service's flows need a rule that "+
+		"accepts them", chain)
 	if chain.Table != "filter" || chain.Name != "FORWARD" || chain.Family == "inet" {
-		d.add("firewall", warning, detail+", as under kube-proxy", "unless it has one, end the chain with `ct status dnat accept`")
+		d.add("firewall", warning, detail+", as under kube-proxy",
+			"unless it has one, end the chain with `ct status dnat accept`")
 		return
 	}
 	program := chain.Family + "tables-nft"

@@ -33,15 +33,18 @@ func (d *doctor) checkLink(link hostnet.LinkReport, attached bool) {
 	case link.Unsupported:
 		d.add("links", warning, link.Name+" has a kind of header that sluice cannot read", "keep Service traffic off it")
 	case link.Served && link.IngressQdisc && !hostnet.HasTCX():
-		d.add("links", failed, link.Name+" has an ingress qdisc, which excludes sluice's hook on this kernel", "use Linux 6.6 or later, or do without the bandwidth plugin")
+		d.add("links", failed, link.Name+" has an ingress qdisc, which excludes sluice's hook on this kernel",
+			"use Linux 6.6 or later, or do without the bandwidth plugin")
 	case link.Served && attached && !link.Attached:
 		d.add("links", failed, link.Name+" lacks sluice's programs", daemonFix)
 	}
 	for _, other := range link.Others {
 		if slices.ContainsFunc(rivals, func(prefix string) bool { return strings.HasPrefix(other.Name, prefix) }) {
-			d.add("links", failed, fmt.Sprintf("%s runs %s, of another eBPF Service proxy or policy engine", link.Name, other.Name), "use its netfilter mode, or its own Service proxy in place of sluice")
+			d.add("links", failed, fmt.Sprintf("%s runs %s, of another eBPF Service proxy or policy engine", link.Name,
+				other.Name), "use its netfilter mode, or its own Service proxy in place of sluice")
 		} else if other.Ahead {
-			d.add("links", warning, fmt.Sprintf("%s runs %s before sluice", link.Name, other.Name), "make sure that it passes packets on to the next program")
+			d.add("links", warning, fmt.Sprintf("%s runs %s before sluice", link.Name, other.Name),
+				"make sure that it passes packets on to the next program")
 		}
 	}
 }
@@ -59,7 +62,8 @@ func (d *doctor) checkTable(standingBy bool) {
 	case standingBy:
 		d.add("table", passed, name+" is in place, and leaves new flows to kube-proxy", "")
 	default:
-		d.add("table", failed, name+" is inactive for lack of its marker routes, so no new flow reaches an endpoint", daemonFix)
+		d.add("table", failed, name+" is inactive for lack of its marker routes, so no new flow reaches an endpoint",
+			daemonFix)
 	}
 }
 
@@ -69,7 +73,8 @@ func (d *doctor) checkRelayLink() {
 		d.require("relay", "link "+hostnet.RelayLink+" is up", err)
 		return
 	}
-	d.add("relay", warning, "link "+hostnet.RelayLink+" is missing or down, so no flow is relayed and no localhost NodePort is served", daemonFix)
+	d.add("relay", warning, "link "+hostnet.RelayLink+" is missing or down, so no flow is relayed and no localhost "+
+		"NodePort is served", daemonFix)
 }
 
 // checkFormat1 adds a note, which is no reason to act.

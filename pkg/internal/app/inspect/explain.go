@@ -18,7 +18,9 @@ import (
 )
 
 // Explain says what eBPF would do with a first packet. Without from, it is the node's own.
-func (n *Node) Explain(ctx context.Context, protocol model.Protocol, from netip.Addr, to netip.AddrPort) (*report.Explanation, error) {
+func (n *Node) Explain(
+	ctx context.Context, protocol model.Protocol, from netip.Addr, to netip.AddrPort,
+) (*report.Explanation, error) {
 	if n.kernel == nil {
 		return nil, errNotSynced
 	}
@@ -71,7 +73,8 @@ func problemOf(e *datapath.Explanation) string {
 func (n *Node) ownersIn(ctx context.Context, e *datapath.Explanation, from netip.Addr) map[string]report.Owner {
 	subjects, texts := []admin.Subject{{Addr: from}}, []string{from.String()}
 	for _, addr := range slices.Concat(e.Endpoints, slices.Collect(maps.Keys(e.Health)), []netip.AddrPort{e.Choice}) {
-		subjects, texts = append(subjects, admin.Subject{Service: e.Service, Addr: addr.Addr()}), append(texts, addr.String())
+		subjects, texts = append(subjects, admin.Subject{Service: e.Service, Addr: addr.Addr()}),
+			append(texts, addr.String())
 	}
 	owners := map[string]report.Owner{}
 	for i, owner := range n.owners(ctx, subjects) {

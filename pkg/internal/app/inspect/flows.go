@@ -19,10 +19,13 @@ func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows,
 	}
 	flows, err := n.kernel.Flows()
 	flows = slices.DeleteFunc(flows, func(f datapath.Flow) bool {
-		return !filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Source, f.Endpoint) || !filter.AdmitsCarrier(string(f.Carrier))
+		return !filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Source, f.Endpoint) ||
+			!filter.AdmitsCarrier(string(f.Carrier))
 	})
 	parties := flowlog.NameParties(ctx, n.owners, flows, func(f *datapath.Flow) flowlog.Ends {
-		return flowlog.Ends{Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint}
+		return flowlog.Ends{
+			Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint,
+		}
 	})
 	found := &report.Flows{Flows: make([]report.Flow, 0, len(flows))}
 	for i := range flows {
@@ -80,8 +83,10 @@ func (n *Node) LostFlows(ctx context.Context, filter *report.Filter) (*report.Lo
 	defer cancel()
 	lost, err := admin.FetchLostFlows(ctx, n.stateDir)
 	found := &report.LostFlows{Total: n.daemon.Lost["flows"], Flows: []report.Parties{}}
-	for i, parties := range flowlog.NameParties(ctx, n.owners, lost, func(f *admin.LostFlow) flowlog.Ends { return flowlog.Ends(*f) }) {
-		if f := &lost[i]; filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Endpoint) && filter.AdmitsNames(&parties) {
+	for i, parties := range flowlog.NameParties(ctx, n.owners, lost,
+		func(f *admin.LostFlow) flowlog.Ends { return flowlog.Ends(*f) }) {
+		if f := &lost[i]; filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Endpoint) &&
+			filter.AdmitsNames(&parties) {
 			found.Flows = append(found.Flows, parties)
 		}
 	}

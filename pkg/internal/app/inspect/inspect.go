@@ -43,7 +43,8 @@ func Open(ctx context.Context, paths config.Paths) (*Node, error) {
 		return nil, err
 	}
 	// A daemon that awaits its first list has something to say, but no maps yet.
-	if n.kernel, err = datapath.OpenReader(n.pinDir); err != nil && (n.daemon == nil || !errors.Is(err, store.ErrNoState)) {
+	n.kernel, err = datapath.OpenReader(n.pinDir)
+	if err != nil && (n.daemon == nil || !errors.Is(err, store.ErrNoState)) {
 		return nil, err
 	}
 	return n, nil

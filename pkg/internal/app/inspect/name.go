@@ -16,7 +16,9 @@ import (
 const nameTimeout = 25 * time.Second
 
 // ExplainName says what a name would resolve to for a client, and who would answer.
-func (n *Node) ExplainName(ctx context.Context, from netip.Addr, name string, qtype uint16) (*report.NameExplanation, error) {
+func (n *Node) ExplainName(
+	ctx context.Context, from netip.Addr, name string, qtype uint16,
+) (*report.NameExplanation, error) {
 	if n.daemon == nil {
 		return nil, fmt.Errorf("only the daemon can explain a name: %w", n.silence)
 	}

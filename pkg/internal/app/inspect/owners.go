@@ -33,7 +33,8 @@ func (n *Node) errNoNames() error {
 	return fmt.Errorf("only the daemon knows pods by name, so give an address: %w", n.silence)
 }
 
-// ResolveClient returns the addresses of a client that is given by one, or as a pod of this node. Nothing stands for the node itself.
+// ResolveClient returns the addresses of a client that is given by one, or as a pod
+// of this node. Nothing stands for the node itself.
 func (n *Node) ResolveClient(ctx context.Context, client string) ([]netip.Addr, error) {
 	if addr, err := netip.ParseAddr(client); err == nil || client == "" {
 		return []netip.Addr{addr.Unmap()}, nil
@@ -53,7 +54,9 @@ func (n *Node) ResolveClient(ctx context.Context, client string) ([]netip.Addr, 
 // ResolveService returns a cluster IP and port of "namespace/name:port", and the protocol of that port. The port is a
 // name or a number, and may be left out if there is only one. A protocol of 0 prefers TCP. The cluster IP is in the
 // family of one of the clients.
-func (n *Node) ResolveService(target string, protocol model.Protocol, clients []netip.Addr) (netip.AddrPort, model.Protocol, error) {
+func (n *Node) ResolveService(
+	target string, protocol model.Protocol, clients []netip.Addr,
+) (netip.AddrPort, model.Protocol, error) {
 	if n.kernel == nil {
 		return netip.AddrPort{}, 0, errNotSynced
 	}
@@ -64,7 +67,9 @@ func (n *Node) ResolveService(target string, protocol model.Protocol, clients []
 	return resolveService(ports, target, protocol, clients)
 }
 
-func resolveService(ports []datapath.Port, target string, protocol model.Protocol, clients []netip.Addr) (netip.AddrPort, model.Protocol, error) {
+func resolveService(
+	ports []datapath.Port, target string, protocol model.Protocol, clients []netip.Addr,
+) (netip.AddrPort, model.Protocol, error) {
 	service, wanted, _ := strings.Cut(report.Qualify(target), ":")
 	var offered []string
 	var matches []*datapath.Port
@@ -75,8 +80,11 @@ func resolveService(ports []datapath.Port, target string, protocol model.Protoco
 		}
 		number := strconv.Itoa(int(port.Frontends[0].Addr.Port()))
 		offered = append(offered, strings.TrimSpace(fmt.Sprintf("%s %s/%s", port.Key.Name, number, port.Key.Protocol)))
-		inFamily := slices.ContainsFunc(clients, func(a netip.Addr) bool { return !a.IsValid() || model.FamilyOf(a) == port.Key.Family })
-		if inFamily && (wanted == "" || wanted == port.Key.Name || wanted == number) && (protocol == 0 || protocol == port.Key.Protocol) {
+		inFamily := slices.ContainsFunc(clients, func(a netip.Addr) bool {
+			return !a.IsValid() || model.FamilyOf(a) == port.Key.Family
+		})
+		if inFamily && (wanted == "" || wanted == port.Key.Name || wanted == number) &&
+			(protocol == 0 || protocol == port.Key.Protocol) {
 			matches = append(matches, port)
 		}
 	}
@@ -84,7 +92,8 @@ func resolveService(ports []datapath.Port, target string, protocol model.Protoco
 	list := strings.Join(slices.Compact(offered), ", ")
 	switch {
 	case len(offered) == 0:
-		return netip.AddrPort{}, 0, fmt.Errorf("%q is not an address and port, such as 10.96.0.1:443 or [fd00::1]:443, and this node serves no Service %q", target, service)
+		return netip.AddrPort{}, 0, fmt.Errorf("%q is not an address and port, such as 10.96.0.1:443 or "+
+			"[fd00::1]:443, and this node serves no Service %q", target, service)
 	case len(matches) == 0:
 		return netip.AddrPort{}, 0, fmt.Errorf("%s has no such port in the client's IP family: it has %s", service, list)
 	}

@@ -55,8 +55,9 @@ func (n *Node) Services(ctx context.Context, query report.ServiceQuery) (*report
 func describePort(port *datapath.Port, known []admin.Endpoint, open map[memberID]int) report.Port {
 	policies := map[bool]string{false: model.ClusterSet.String(), true: model.LocalSet.String()}
 	p := report.Port{
-		Service: port.Key.Service.String(), Port: port.Key.Name, Protocol: port.Key.Protocol.String(), Family: port.Key.Family.String(),
-		Lane: port.Lane.String(), LaneReason: string(port.LaneReason), AffinitySeconds: int(port.Affinity.Seconds()),
+		Service: port.Key.Service.String(), Port: port.Key.Name, Protocol: port.Key.Protocol.String(),
+		Family: port.Key.Family.String(),
+		Lane:   port.Lane.String(), LaneReason: string(port.LaneReason), AffinitySeconds: int(port.Affinity.Seconds()),
 		InternalPolicy: policies[port.InternalLocal], ExternalPolicy: policies[port.ExternalLocal],
 		Balancing: describeBalancing(port.Balancing), Frontends: []report.Frontend{}, Endpoints: []report.Endpoint{},
 	}
@@ -74,7 +75,8 @@ func describePort(port *datapath.Port, known []admin.Endpoint, open map[memberID
 		member := port.Members[addr]
 		endpoint := report.Endpoint{
 			Address: addr.String(), Sets: []string{}, Weight: member.Weight,
-			OpenFlows: open[memberID{port.ID, addr}], SlowStartSeconds: member.Warming.Seconds(), Health: describeHealth(member.Health),
+			OpenFlows: open[memberID{port.ID, addr}], SlowStartSeconds: member.Warming.Seconds(),
+			Health: describeHealth(member.Health),
 		}
 		if known := listed[addr]; known != nil {
 			endpoint.State, endpoint.Owner = stateOf(known), known.Owner
@@ -100,5 +102,8 @@ func stateOf(endpoint *admin.Endpoint) string {
 }
 
 func describeHealth(h datapath.Health) report.Health {
-	return report.Health{Failures: h.Failures, Cause: string(h.Cause), FailingSeconds: h.Since.Seconds(), Avoided: h.Avoided, AvoidedBy: h.AvoidedBy}
+	return report.Health{
+		Failures: h.Failures, Cause: string(h.Cause), FailingSeconds: h.Since.Seconds(), Avoided: h.Avoided,
+		AvoidedBy: h.AvoidedBy,
+	}
 }

@@ -44,7 +44,8 @@ func (n *Node) Status() (*Status, error) {
 	}
 	s.Healthy = len(s.Problems) == 0
 	links, err := hostnet.AttachedLinks(n.pinDir)
-	if s.Links = append([]string{}, links...); n.kernel == nil {
+	s.Links = append([]string{}, links...)
+	if n.kernel == nil {
 		return s, err
 	}
 	stats, statsErr := n.kernel.Stats()
@@ -77,7 +78,8 @@ func (s *Status) WriteText(t *report.Table) {
 	}
 	t.Row("Relay lane:", s.relayLane())
 	t.Row("Links:", report.Abridge(s.Links, 12))
-	t.Row("Flows so far:", fmt.Sprintf("%d relayed, of which %d handed off; %d direct", s.Flows[datapath.InGo], s.Flows[datapath.HandedOff], s.Flows[datapath.Direct]))
+	t.Row("Flows so far:", fmt.Sprintf("%d relayed, of which %d handed off; %d direct", s.Flows[datapath.InGo],
+		s.Flows[datapath.HandedOff], s.Flows[datapath.Direct]))
 	for _, fill := range s.Maps {
 		t.Row("Table "+fill.Name+":", fmt.Sprintf("%d of %d", fill.Entries, fill.Capacity))
 	}
@@ -94,10 +96,12 @@ func (s *Status) relayLane() string {
 }
 
 func writeDaemon(t *report.Table, d *admin.Status) {
-	t.Row("Daemon:", fmt.Sprintf("%s node %s, version %s, pid %d, up %s, hook %s", d.Phase, d.Node, d.Version, d.PID, time.Since(d.Started).Round(time.Second), report.OrDash(d.Hook)))
+	t.Row("Daemon:", fmt.Sprintf("%s node %s, version %s, pid %d, up %s, hook %s", d.Phase, d.Node, d.Version, d.PID,
+		time.Since(d.Started).Round(time.Second), report.OrDash(d.Hook)))
 	t.Row("Source:", d.Sync.Source)
 	if !d.Sync.LastSync.IsZero() {
-		t.Row("Last sync:", fmt.Sprintf("%s ago: %d Services, %d endpoints", time.Since(d.Sync.LastSync).Round(time.Second), d.Sync.Services, d.Sync.Endpoints))
+		t.Row("Last sync:", fmt.Sprintf("%s ago: %d Services, %d endpoints",
+			time.Since(d.Sync.LastSync).Round(time.Second), d.Sync.Services, d.Sync.Endpoints))
 	}
 	for _, lane := range d.Sync.Lanes {
 		if lane.Services > 0 {

@@ -48,7 +48,7 @@ type window struct {
 	selector      string
 	length        time.Duration
 	before, after map[model.PortID]*datapath.Meter
-	failing map[model.PortID]map[netip.AddrPort]datapath.Health
+	failing       map[model.PortID]map[netip.AddrPort]datapath.Health
 	// blamed is by Service, and then by endpoint.
 	blamed map[string]map[netip.AddrPort]report.Suspect
 }
@@ -83,7 +83,9 @@ func (w *window) blame(failure *datapath.Event) {
 		w.blamed[service] = map[netip.AddrPort]report.Suspect{}
 	}
 	count := w.blamed[service][failure.Endpoint].FailedDials + 1
-	w.blamed[service][failure.Endpoint] = report.Suspect{Address: failure.Endpoint.String(), FailedDials: count, Cause: string(failure.Cause)}
+	w.blamed[service][failure.Endpoint] = report.Suspect{
+		Address: failure.Endpoint.String(), FailedDials: count, Cause: string(failure.Cause),
+	}
 }
 
 func (w *window) summarize() *report.Top {
@@ -138,7 +140,9 @@ func (n *Node) nameSuspects(ctx context.Context, top *report.Top) {
 	for i := range top.Services {
 		load := &top.Services[i]
 		for j := range load.Suspects {
-			subjects = append(subjects, admin.Subject{Service: load.Service, Addr: netip.MustParseAddrPort(load.Suspects[j].Address).Addr()})
+			subjects = append(subjects, admin.Subject{
+				Service: load.Service, Addr: netip.MustParseAddrPort(load.Suspects[j].Address).Addr(),
+			})
 			suspects = append(suspects, &load.Suspects[j])
 		}
 	}

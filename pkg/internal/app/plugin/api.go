@@ -74,10 +74,13 @@ func decode(result rest.Result, into runtime.Object) error {
 	return json.Unmarshal(body, into)
 }
 
-func (a *api) exec(ctx context.Context, pod *corev1.Pod, command []string, in io.Reader, out, errOut io.Writer) (int, error) {
+func (a *api) exec(
+	ctx context.Context, pod *corev1.Pod, command []string, in io.Reader, out, errOut io.Writer,
+) (int, error) {
 	address := a.client.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("exec").URL()
 	address.RawQuery = url.Values{
-		"container": {containerName}, "command": command, "stdin": {strconv.FormatBool(in != nil)}, "stdout": {"true"}, "stderr": {"true"},
+		"container": {containerName}, "command": command, "stdin": {strconv.FormatBool(in != nil)}, "stdout": {"true"},
+		"stderr": {"true"},
 	}.Encode()
 	webSocket, err := remotecommand.NewWebSocketExecutor(a.config, http.MethodGet, address.String())
 	if err != nil {

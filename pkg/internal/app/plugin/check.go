@@ -29,7 +29,8 @@ type check struct {
 func (o *options) checkCommand() *cobra.Command {
 	c := &check{options: o}
 	tool := &cobra.Command{
-		Use: "check", Short: "Test each kind of frontend, DNS and large packets from probe pods, under any proxy", Args: cobra.NoArgs,
+		Use: "check", Short: "Test each kind of frontend, DNS and large packets from probe pods, under any proxy",
+		Args: cobra.NoArgs,
 		Long: "Start probe pods in a namespace of their own, test each kind of frontend, DNS and large packets between " +
 			"nodes, and delete the namespace. It works under kube-proxy too.",
 	}

@@ -75,7 +75,8 @@ func (o *options) gather(ctx context.Context) (*fleet, error) {
 	ctx, cancel := context.WithTimeout(ctx, o.timeout)
 	defer cancel()
 	var pods corev1.PodList
-	if err := c.get(ctx, "/api/v1/namespaces/"+o.namespace+"/pods", url.Values{"labelSelector": {podSelector}}, &pods); err != nil {
+	if err := c.get(ctx, "/api/v1/namespaces/"+o.namespace+"/pods", url.Values{"labelSelector": {podSelector}},
+		&pods); err != nil {
 		return nil, fmt.Errorf("list sluice's pods: %w", err)
 	}
 	if len(pods.Items) == 0 {
@@ -89,7 +90,8 @@ func (o *options) gather(ctx context.Context) (*fleet, error) {
 	}
 	// Without the right to list nodes, only those that have no pod go unnoticed.
 	if apierrors.IsForbidden(err) && o.selector == "" {
-		if names, err = o.nodes, nil; len(names) == 0 {
+		names, err = o.nodes, nil
+		if len(names) == 0 {
 			names = slices.Collect(maps.Keys(best))
 		}
 	}
@@ -110,7 +112,8 @@ func bestPods(pods []corev1.Pod) map[string]*corev1.Pod {
 			return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
 		})
 		for _, good := range [...]bool{isRunning(pod), isReady, pod.DeletionTimestamp == nil} {
-			if merit *= 2; good {
+			merit *= 2
+			if good {
 				merit++
 			}
 		}
@@ -118,7 +121,8 @@ func bestPods(pods []corev1.Pod) map[string]*corev1.Pod {
 	}
 	best := map[string]*corev1.Pod{}
 	for i := range pods {
-		if pod, rival := &pods[i], best[pods[i].Spec.NodeName]; pod.Spec.NodeName != "" && (rival == nil || merit(pod) > merit(rival)) {
+		if pod, rival := &pods[i], best[pods[i].Spec.NodeName]; pod.Spec.NodeName != "" &&
+			(rival == nil || merit(pod) > merit(rival)) {
 			best[pod.Spec.NodeName] = pod
 		}
 	}
@@ -165,7 +169,8 @@ func (f *fleet) run(ctx context.Context, m member, commandLine []string, in io.R
 		// Without the pod's name, the nodes that have the same fault agree.
 		return errors.New(strings.ReplaceAll(err.Error(), m.pod.Name, "sluice"))
 	case status != 0 && status != (command.BadNews{}).ExitCode():
-		return errors.New(cmp.Or(strings.TrimPrefix(strings.TrimSpace(complaint.String()), "sluice: "), fmt.Sprint("exit status ", status)))
+		return errors.New(cmp.Or(strings.TrimPrefix(strings.TrimSpace(complaint.String()), "sluice: "),
+			fmt.Sprint("exit status ", status)))
 	}
 	return nil
 }
@@ -204,7 +209,8 @@ func ask[T any](ctx context.Context, f *fleet, commandLine func(member) []string
 			ctx, cancel := context.WithTimeout(ctx, f.timeout)
 			defer cancel()
 			var out lockedBuffer
-			if errs[i] = f.run(ctx, m, commandLine(m), nil, &out); errs[i] == nil {
+			errs[i] = f.run(ctx, m, commandLine(m), nil, &out)
+			if errs[i] == nil {
 				errs[i] = json.Unmarshal(out.text.Bytes(), &reports[i])
 			}
 			return nil

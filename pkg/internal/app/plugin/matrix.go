@@ -81,7 +81,11 @@ func (s *stage) plan(own, next *site, family corev1.IPFamily, onHost bool) []Res
 		{Check: "EXTERNAL-IP", probe: at(probing.TCP, next.service.Spec.ExternalIPs, servicePort, 1)},
 		{Check: "BALANCER", probe: at(probing.TCP, balancers, servicePort, 1)},
 		{Check: "REFUSAL", probe: at(probing.Refusal, s.empty.Spec.ClusterIPs, servicePort, 0)},
-		{Check: "DNS", probe: probing.Probe{Kind: probing.Lookup, To: next.service.Name, Want: inFamily(clusterIPs, family)}},
+		{
+			Check: "DNS", probe: probing.Probe{
+				Kind: probing.Lookup, To: next.service.Name, Want: inFamily(clusterIPs, family),
+			},
+		},
 		{Check: "LARGE-TCP", probe: at(probing.TCP, clusterIPs, servicePort, largeStream)},
 		{Check: "LARGE-UDP", probe: at(probing.UDP, clusterIPs, servicePort, largeDatagram)},
 	}
@@ -104,7 +108,8 @@ func (s *stage) probe(ctx context.Context) *Matrix {
 		if isRunning(site.server) {
 			running = append(running, site)
 		} else {
-			matrix.Silent = addSilence(matrix.Silent, site.node.Name, errors.New("the probe pod did not start: "+whyNotRunning(site.server)))
+			matrix.Silent = addSilence(matrix.Silent, site.node.Name,
+				errors.New("the probe pod did not start: "+whyNotRunning(site.server)))
 		}
 	}
 	rows, errs := make([][]Row, 2*len(running)), make([]error, 2*len(running))
@@ -114,7 +119,8 @@ func (s *stage) probe(ctx context.Context) *Matrix {
 	}
 	clients.Wait()
 	for i := range rows {
-		if matrix.Rows = append(matrix.Rows, rows[i]...); errs[i] != nil {
+		matrix.Rows = append(matrix.Rows, rows[i]...)
+		if errs[i] != nil {
 			matrix.Silent = addSilence(matrix.Silent, running[i/2].node.Name, errs[i])
 		}
 	}
@@ -132,7 +138,8 @@ func (s *stage) probeFrom(ctx context.Context, own, next *site, onHost bool) (ro
 		row := Row{Node: own.node.Name, Client: client, Family: string(family), Results: s.plan(own, next, family, onHost)}
 		for i := range row.Results {
 			result := &row.Results[i]
-			if result.Outcome = skipped; result.probe.Kind != "" {
+			result.Outcome = skipped
+			if result.probe.Kind != "" {
 				plan.Probes, pending = append(plan.Probes, result.probe), append(pending, result)
 			}
 		}
@@ -140,7 +147,9 @@ func (s *stage) probeFrom(ctx context.Context, own, next *site, onHost bool) (ro
 	}
 	text, _ := json.Marshal(plan) // it holds only text and numbers
 	one := &fleet{cluster: s.cluster, timeout: s.timeout, members: []member{memberFor(own.node.Name, pod)}}
-	answers, silences := ask[[]string](ctx, one, func(member) []string { return []string{"sluice", "check-agent", "try", string(text)} })
+	answers, silences := ask[[]string](ctx, one, func(member) []string {
+		return []string{"sluice", "check-agent", "try", string(text)}
+	})
 	if len(silences) > 0 {
 		return nil, errors.New(silences[0].Error)
 	}
@@ -148,7 +157,8 @@ func (s *stage) probeFrom(ctx context.Context, own, next *site, onHost bool) (ro
 		return nil, fmt.Errorf("the probe pod gave %d results for %d probes", len(faults), len(pending))
 	}
 	for i, result := range pending {
-		switch result.Error = answers[0].report[i]; {
+		result.Error = answers[0].report[i]
+		switch {
 		case result.Error == "":
 			result.Outcome = passed
 		case result.probe.Once:
@@ -175,7 +185,8 @@ func (m *Matrix) WriteText(t *report.Table) {
 		for _, result := range row.Results {
 			header, cells = append(header, result.Check), append(cells, result.Outcome)
 			if result.Outcome == failed {
-				faults = append(faults, fmt.Sprintf("%s %s %s %s: %s", row.Node, row.Client, row.Family, result.Check, result.Error))
+				faults = append(faults,
+					fmt.Sprintf("%s %s %s %s: %s", row.Node, row.Client, row.Family, result.Check, result.Error))
 			}
 		}
 		if i == 0 {

@@ -47,7 +47,8 @@ func (o *options) root() *cobra.Command {
 	flags.StringSliceVar(&o.nodes, "node", nil, "only the nodes with these `names`")
 	flags.StringVarP(&o.selector, "selector", "l", "", "only the nodes with these `labels`")
 	flags.DurationVar(&o.timeout, "timeout", 30*time.Second, "how long a node may take to answer")
-	root.AddCommand(o.statusCommand(), o.doctorCommand(), o.servicesCommand(), o.flowsCommand(), o.explainCommand(), o.topCommand(), o.checkCommand())
+	root.AddCommand(o.statusCommand(), o.doctorCommand(), o.servicesCommand(), o.flowsCommand(), o.explainCommand(),
+		o.topCommand(), o.checkCommand())
 	return root
 }
 

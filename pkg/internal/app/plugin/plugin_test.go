@@ -47,14 +47,17 @@ func (fakeCluster) get(_ context.Context, _ string, _ url.Values, into runtime.O
 		}
 	case *corev1.PodList:
 		list.Items = []corev1.Pod{
-			podOn("a", "stalled-upgrade", crashing), podOn("a", "a", running), podOn("b", "b", running), podOn("c", "c", running), podOn("d", "d", crashing),
+			podOn("a", "stalled-upgrade", crashing), podOn("a", "a", running), podOn("b", "b", running),
+			podOn("c", "c", running), podOn("d", "d", crashing),
 		}
 	}
 	return nil
 }
 
 // exec prints the line of answers.jsonl that has the pod's number.
-func (c fakeCluster) exec(ctx context.Context, pod *corev1.Pod, command []string, in io.Reader, out, _ io.Writer) (int, error) {
+func (c fakeCluster) exec(
+	ctx context.Context, pod *corev1.Pod, command []string, in io.Reader, out, _ io.Writer,
+) (int, error) {
 	c.commandLines <- command
 	answers, err := os.ReadFile(filepath.Join(c.dir, "answers.jsonl"))
 	if err == nil {
@@ -79,7 +82,8 @@ func TestOutput(t *testing.T) {
 		"top":      {"top --count 1 --rows 2", "top --output=json --until-input-ends --"},
 	} {
 		fake := fakeCluster{dir: filepath.Join("testdata", dir), commandLines: make(chan []string, 3)}
-		root := (&options{files: new(clientcmd.ClientConfigLoadingRules), connect: func() (cluster, error) { return fake, nil }}).root()
+		root := (&options{files: new(clientcmd.ClientConfigLoadingRules),
+			connect: func() (cluster, error) { return fake, nil }}).root()
 		var got strings.Builder
 		root.SilenceErrors, root.SilenceUsage = true, true
 		root.SetOut(&got)

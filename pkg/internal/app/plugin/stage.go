@@ -48,7 +48,9 @@ func (c *check) openStage(ctx context.Context) (*stage, error) {
 	namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{
 		GenerateName: "sluice-check-",
 		// Only this level admits a pod in the node's network.
-		Labels: map[string]string{"pod-security.kubernetes.io/enforce": "privileged", "app.kubernetes.io/name": "sluice-check"},
+		Labels: map[string]string{
+			"pod-security.kubernetes.io/enforce": "privileged", "app.kubernetes.io/name": "sluice-check",
+		},
 	}}
 	// An interrupt must not hide a namespace that was made.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.timeout)
@@ -83,10 +85,14 @@ func (s *stage) populate(ctx context.Context, nodes []corev1.Node) error {
 	}
 	for i := range nodes {
 		name := fmt.Sprint("server-", i)
-		site := &site{node: &nodes[i], server: s.newPod(name, &nodes[i], "serve"), onHost: s.newPod(fmt.Sprint("host-", i), &nodes[i], "wait")}
+		site := &site{
+			node: &nodes[i], server: s.newPod(name, &nodes[i], "serve"),
+			onHost: s.newPod(fmt.Sprint("host-", i), &nodes[i], "wait"),
+		}
 		site.onHost.Spec.HostNetwork, site.onHost.Spec.DNSPolicy = true, corev1.DNSClusterFirstWithHostNet
 		s.sites = append(s.sites, site)
-		if err := errors.Join(s.send(ctx, http.MethodPost, s.path("/pods"), site.server), s.send(ctx, http.MethodPost, s.path("/pods"), site.onHost)); err != nil {
+		if err := errors.Join(s.send(ctx, http.MethodPost, s.path("/pods"), site.server),
+			s.send(ctx, http.MethodPost, s.path("/pods"), site.onHost)); err != nil {
 			return fmt.Errorf("make the probe pods: %w", err)
 		}
 		if err := s.expose(ctx, site, i); err != nil {
@@ -108,7 +114,9 @@ func (s *stage) prepareAccount(ctx context.Context) error {
 			fmt.Fprintf(s.progress, "Going on without the pull secret %s: %v\n", reference.Name, err)
 		}
 	}
-	err := s.send(ctx, http.MethodPost, s.path("/serviceaccounts"), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "default"}})
+	err := s.send(ctx, http.MethodPost, s.path("/serviceaccounts"), &corev1.ServiceAccount{
+		ObjectMeta: metav1.ObjectMeta{Name: "default"},
+	})
 	if err != nil && !apierrors.IsAlreadyExists(err) {
 		return fmt.Errorf("make a service account: %w", err)
 	}
@@ -124,8 +132,11 @@ func (s *stage) newPod(name string, node *corev1.Node, role string) *corev1.Pod 
 			ImagePullSecrets: s.template.ImagePullSecrets, AutomountServiceAccountToken: new(false),
 			ActiveDeadlineSeconds: new(int64(podLifetime.Seconds())), TerminationGracePeriodSeconds: new(int64(1)),
 			Containers: []corev1.Container{{
-				Name: containerName, Image: s.image, ImagePullPolicy: corev1.PullIfNotPresent, Command: []string{"sluice", "check-agent", role},
-				Resources: corev1.ResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("16Mi")}},
+				Name: containerName, Image: s.image, ImagePullPolicy: corev1.PullIfNotPresent,
+				Command: []string{"sluice", "check-agent", role},
+				Resources: corev1.ResourceRequirements{
+					Requests: corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("16Mi")},
+				},
 				SecurityContext: &corev1.SecurityContext{
 					RunAsUser: new(int64(nobody)), AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
 					Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
@@ -138,11 +149,14 @@ func (s *stage) newPod(name string, node *corev1.Node, role string) *corev1.Pod 
 func newService(name string) *corev1.Service {
 	service := &corev1.Service{
 		ObjectMeta: metav1.ObjectMeta{Name: name},
-		Spec:       corev1.ServiceSpec{Selector: map[string]string{nameLabel: name}, IPFamilyPolicy: new(corev1.IPFamilyPolicyPreferDualStack)},
+		Spec: corev1.ServiceSpec{
+			Selector: map[string]string{nameLabel: name}, IPFamilyPolicy: new(corev1.IPFamilyPolicyPreferDualStack),
+		},
 	}
 	for _, protocol := range []corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP} {
 		service.Spec.Ports = append(service.Spec.Ports, corev1.ServicePort{
-			Name: strings.ToLower(string(protocol)), Protocol: protocol, Port: servicePort, TargetPort: intstr.FromInt32(probing.Port),
+			Name: strings.ToLower(string(protocol)), Protocol: protocol, Port: servicePort,
+			TargetPort: intstr.FromInt32(probing.Port),
 		})
 	}
 	return service
@@ -166,9 +180,11 @@ func (s *stage) expose(ctx context.Context, site *site, index int) error {
 	balanced := service.DeepCopy()
 	balanced.ResourceVersion = ""
 	for _, address := range testAddresses(service, 2*index+2) {
-		balanced.Status.LoadBalancer.Ingress = append(balanced.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: address})
+		balanced.Status.LoadBalancer.Ingress = append(balanced.Status.LoadBalancer.Ingress,
+			corev1.LoadBalancerIngress{IP: address})
 	}
-	if err = s.send(ctx, http.MethodPut, s.path("/services/"+service.Name+"/status"), balanced); apierrors.IsForbidden(err) {
+	err = s.send(ctx, http.MethodPut, s.path("/services/"+service.Name+"/status"), balanced)
+	if apierrors.IsForbidden(err) {
 		return nil
 	}
 	site.service = balanced
@@ -211,5 +227,6 @@ func (s *stage) awaitPods(ctx context.Context) error {
 }
 
 func willNotStart(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodFailed || slices.Contains([]string{"ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff"}, whyNotRunning(pod))
+	return pod.Status.Phase == corev1.PodFailed ||
+		slices.Contains([]string{"ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff"}, whyNotRunning(pod))
 }

@@ -54,7 +54,8 @@ func (s *nodeStatus) WriteText(t *report.Table) {
 	}
 	t.Row("Daemon:", fmt.Sprintf("%s, version %s, hook %s", d.Phase, d.Version, report.OrDash(d.Hook)))
 	t.Row("Serves:", fmt.Sprintf("%d Services, %d endpoints", d.Sync.Services, d.Sync.Endpoints))
-	t.Row("DNS:", fmt.Sprintf("%s in %s, cache %s", d.DNS.Mode, d.DNS.Domain, map[bool]string{true: "on", false: "off"}[d.DNS.Cache]))
+	t.Row("DNS:", fmt.Sprintf("%s in %s, cache %s", d.DNS.Mode, d.DNS.Domain,
+		map[bool]string{true: "on", false: "off"}[d.DNS.Cache]))
 	if d.DNS.Problem != "" {
 		t.Row("Warning:", d.DNS.Problem)
 	}

@@ -38,7 +38,8 @@ func streamFrom[T any](ctx context.Context, f *fleet, m member, commandLine []st
 	output, outputWriter := io.Pipe()
 	defer output.Close()
 	go func() {
-		outputWriter.CloseWithError(cmp.Or(f.run(ctx, m, commandLine, input, outputWriter), errors.New("its pod has stopped")))
+		outputWriter.CloseWithError(cmp.Or(f.run(ctx, m, commandLine, input, outputWriter),
+			errors.New("its pod has stopped")))
 	}()
 	for decoder := json.NewDecoder(output); ; {
 		line := streamed[T]{answer: answer[T]{node: m.node}}

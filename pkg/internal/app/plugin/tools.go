@@ -18,7 +18,9 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-func showGroups[R report.Report](ctx context.Context, o *options, output command.Output, commandLine []string, c comparison[R]) error {
+func showGroups[R report.Report](
+	ctx context.Context, o *options, output command.Output, commandLine []string, c comparison[R],
+) error {
 	f, err := o.gather(ctx)
 	if err != nil {
 		return err
@@ -58,7 +60,8 @@ func (o *options) servicesCommand() *cobra.Command {
 			s.Detailed = flags.Query(args).IsNarrow()
 			return essenceOfServices(s)
 		}
-		return showGroups(tool.Context(), o, output, remote.commandLine(args), comparison[*report.Services]{essence, addOpenFlows})
+		return showGroups(tool.Context(), o, output, remote.commandLine(args),
+			comparison[*report.Services]{essence, addOpenFlows})
 	}
 	return tool
 }
@@ -100,9 +103,11 @@ func (o *options) explainCommand() *cobra.Command {
 			return err
 		}
 		if command.IsDNSName(args[0]) {
-			return showGroups(tool.Context(), o, output, remote.commandLine(args), comparison[*report.NameExplanation]{essence: essenceOfName})
+			return showGroups(tool.Context(), o, output, remote.commandLine(args),
+				comparison[*report.NameExplanation]{essence: essenceOfName})
 		}
-		return showGroups(tool.Context(), o, output, remote.commandLine(args), comparison[*report.Explanation]{essence: essenceOfExplanation})
+		return showGroups(tool.Context(), o, output, remote.commandLine(args),
+			comparison[*report.Explanation]{essence: essenceOfExplanation})
 	}
 	return tool
 }
@@ -120,7 +125,8 @@ func (o *options) narrowToPod(ctx context.Context, client string) error {
 	defer cancel()
 	var pod corev1.Pod
 	namespace, name, _ := strings.Cut(report.Qualify(client), "/")
-	if err := c.get(ctx, "/api/v1/namespaces/"+url.PathEscape(namespace)+"/pods/"+url.PathEscape(name), nil, &pod); err != nil {
+	if err := c.get(ctx, "/api/v1/namespaces/"+url.PathEscape(namespace)+"/pods/"+url.PathEscape(name), nil,
+		&pod); err != nil {
 		return fmt.Errorf("--from: %w", err)
 	}
 	if pod.Spec.NodeName == "" {
@@ -132,7 +138,8 @@ func (o *options) narrowToPod(ctx context.Context, client string) error {
 
 func essenceOfExplanation(e *report.Explanation) *report.Explanation {
 	essence := *e
-	essence.From, essence.Link, essence.Choice, essence.Owners, essence.Failing = "", "", "", nil, map[string]report.Health{}
+	essence.From, essence.Link, essence.Choice, essence.Owners, essence.Failing = "", "", "", nil,
+		map[string]report.Health{}
 	for address, health := range e.Failing {
 		essence.Failing[address] = report.Health{Cause: health.Cause}
 	}

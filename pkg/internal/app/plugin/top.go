@@ -23,7 +23,10 @@ func (o *options) topCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		board := &board{fleet: f, lines: stream[report.Top](ctx, f, remote.commandLine(args, untilInputEnds)), ended: map[string]error{}}
+		board := &board{
+			fleet: f, lines: stream[report.Top](ctx, f, remote.commandLine(args, untilInputEnds)),
+			ended: map[string]error{},
+		}
 		// The first table waits for the nodes to be reached.
 		patience := flags.Interval + o.timeout
 		for shown := uint(1); ; shown++ {

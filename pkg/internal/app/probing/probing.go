@@ -1,4 +1,5 @@
-// Package probing holds both ends of the probes of `kubectl sluice check`. It uses ordinary sockets, so it works under any proxy.
+// Package probing holds both ends of the probes of `kubectl sluice check`. It uses
+// ordinary sockets, so it works under any proxy.
 package probing
 
 import (

@@ -41,7 +41,8 @@ func Cleanup(stateDir string, log *slog.Logger, remove func() error) error {
 	if err := remove(); err != nil {
 		return err
 	}
-	for _, name := range []string{socketFile, socketFile + ".new", instancesFile, instancesFile + ".new", ownerFile, queueFile} {
+	for _, name := range []string{socketFile, socketFile + ".new", instancesFile, instancesFile + ".new", ownerFile,
+		queueFile} {
 		if err := os.Remove(filepath.Join(stateDir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}

@@ -27,7 +27,7 @@ func newFence() (*fence, error) {
 	}{signal: int32(unix.SIGKILL), notify: notifyBySignal}
 	f := &fence{}
 	_, _, errno := unix.Syscall(unix.SYS_TIMER_CREATE, unix.CLOCK_MONOTONIC,
-		uintptr(unsafe.Pointer(&event)), uintptr(unsafe.Pointer(&f.timer))) //nolint:gosec // no wrapper exists
+		uintptr(unsafe.Pointer(&event)), uintptr(unsafe.Pointer(&f.timer)))
 	if errno != 0 {
 		return nil, fmt.Errorf("create the takeover's timer: %w", errno)
 	}
@@ -37,7 +37,7 @@ func newFence() (*fence, error) {
 // arm replaces any earlier deadline.
 func (f *fence) arm(after time.Duration) error {
 	setting := unix.ItimerSpec{Value: unix.NsecToTimespec(after.Nanoseconds())}
-	_, _, errno := unix.Syscall6(unix.SYS_TIMER_SETTIME, uintptr(f.timer), 0, uintptr(unsafe.Pointer(&setting)), 0, 0, 0) //nolint:gosec // no wrapper exists
+	_, _, errno := unix.Syscall6(unix.SYS_TIMER_SETTIME, uintptr(f.timer), 0, uintptr(unsafe.Pointer(&setting)), 0, 0, 0)
 	if errno != 0 {
 		return fmt.Errorf("set the takeover's timer: %w", errno)
 	}
@@ -45,5 +45,5 @@ func (f *fence) arm(after time.Duration) error {
 }
 
 func (f *fence) remove() {
-	_, _, _ = unix.Syscall(unix.SYS_TIMER_DELETE, uintptr(f.timer), 0, 0) //nolint:gosec // not negative
+	_, _, _ = unix.Syscall(unix.SYS_TIMER_DELETE, uintptr(f.timer), 0, 0)
 }

@@ -24,7 +24,8 @@ const (
 type otherDaemonError struct{ stateDir string }
 
 func (e *otherDaemonError) Error() string {
-	return "another daemon serves this network namespace from " + e.stateDir + " (to take over from it, share its --state-dir)"
+	return "another daemon serves this network namespace from " + e.stateDir +
+		" (to take over from it, share its --state-dir)"
 }
 
 // claimNamespace binds the guard. Any user may bind an abstract name, and must
@@ -44,7 +45,8 @@ func claimNamespace(log *slog.Logger) (net.Listener, error) {
 			return nil, err
 		}
 	}
-	log.Warn("Another program holds sluice's abstract socket, so a second daemon in this network namespace would go unnoticed", "socket", guardName)
+	log.Warn("Another program holds sluice's abstract socket, so a second daemon in this network namespace would go "+
+		"unnoticed", "socket", guardName)
 	return nil, nil //nolint:nilnil // to carry on unguarded is no error
 }
 

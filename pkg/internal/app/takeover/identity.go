@@ -47,7 +47,7 @@ func identify(options Options) (identity, error) {
 
 // register returns the rank that the instance has, or else the next one.
 func register(path, instance string) (uint64, error) {
-	text, err := os.ReadFile(path) //nolint:gosec // in the state directory
+	text, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return 0, err
 	}
@@ -80,7 +80,8 @@ func (i identity) mayReplace(owner identity, stateDir string) error {
 	case i.Namespace != owner.Namespace:
 		return fmt.Errorf("a daemon in another network namespace uses %s (give each its own --state-dir)", stateDir)
 	case i.BPFFS != owner.BPFFS:
-		return errors.New("the running daemon pins its state on another BPF file system (use the same --bpffs, or stop it and run `sluice cleanup`)")
+		return errors.New("the running daemon pins its state on another BPF file system (use the same --bpffs, or " +
+			"stop it and run `sluice cleanup`)")
 	case i.Rank < owner.Rank:
 		return ErrReplaced
 	}
@@ -99,7 +100,7 @@ func writeOwner(lock *os.File, self identity) error {
 }
 
 func readOwner(path string) (owner identity, err error) {
-	text, err := os.ReadFile(path) //nolint:gosec // in the state directory
+	text, err := os.ReadFile(path)
 	if err == nil {
 		err = json.Unmarshal(text, &owner)
 	}

@@ -25,7 +25,7 @@ func (l Listeners) pack() (m message, err error) {
 		}
 		raw, err := conn.SyscallConn()
 		if err == nil {
-			err = raw.Control(func(fd uintptr) { m.descriptors = append(m.descriptors, int(fd)) }) //nolint:gosec // descriptors are small
+			err = raw.Control(func(fd uintptr) { m.descriptors = append(m.descriptors, int(fd)) })
 		}
 		if err != nil {
 			return m, fmt.Errorf("pass listener %s: %w", name, err)
@@ -45,7 +45,7 @@ func unpackListeners(m message) (Listeners, error) {
 	}
 	listeners := Listeners{}
 	for i, name := range names {
-		file := os.NewFile(uintptr(m.descriptors[i]), name) //nolint:gosec // not negative
+		file := os.NewFile(uintptr(m.descriptors[i]), name)
 		listener, err := net.FileListener(file)
 		_ = file.Close()
 		if err != nil {

@@ -69,7 +69,8 @@ func (n *Node) handOver(successor *wire, incumbent Incumbent) error {
 		return err
 	}
 	if !slices.Contains(hello.Versions, protocolVersion) {
-		return fmt.Errorf("it speaks takeover protocol %d, not %v (stop it, then start the new one)", protocolVersion, hello.Versions)
+		return fmt.Errorf("it speaks takeover protocol %d, not %v (stop it, then start the new one)", protocolVersion,
+			hello.Versions)
 	}
 	n.options.Log.Info("Handing the node to a new daemon")
 	if err := n.transfer(successor, incumbent, hello.Format < n.options.Format); err != nil {

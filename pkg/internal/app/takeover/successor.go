@@ -41,7 +41,8 @@ func (n *Node) begin(ctx context.Context) (_ Listeners, err error) {
 	if n.queue, err = waitForLock(ctx, n.path(queueFile)); err != nil {
 		return nil, err
 	}
-	waiting, cancel := context.WithTimeoutCause(ctx, n.options.Timeout, errors.New("the running daemon holds the node but does not listen"))
+	waiting, cancel := context.WithTimeoutCause(ctx, n.options.Timeout,
+		errors.New("the running daemon holds the node but does not listen"))
 	defer cancel()
 	for {
 		if err := n.claimIfFree(); err != nil {
@@ -73,7 +74,8 @@ func (n *Node) greet(ctx context.Context) (Listeners, error) {
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	answer, err := n.ask(header{Kind: kindHello, Versions: []int{protocolVersion}, Format: n.options.Format}, n.options.Timeout, kindListeners)
+	answer, err := n.ask(header{Kind: kindHello, Versions: []int{protocolVersion}, Format: n.options.Format},
+		n.options.Timeout, kindListeners)
 	if err != nil {
 		return nil, errors.Join(context.Cause(ctx), err)
 	}
@@ -140,7 +142,8 @@ func (n *Node) ask(request header, lease time.Duration, want kind) (message, err
 	}
 	answer, err := n.predecessor.receive(want)
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = fmt.Errorf("the running daemon does not answer within %v (if it is stuck, kill it: flows in the kernel carry on)", lease)
+		err = fmt.Errorf("the running daemon does not answer within %v (if it is stuck, kill it: flows in the kernel "+
+			"carry on)", lease)
 	}
 	return answer, err
 }

@@ -165,7 +165,8 @@ func TestEverythingArrives(t *testing.T) {
 		t.Errorf("Serve returned %v, want ErrReplaced", err)
 	}
 	if !bytes.Equal(got.State, sent.State) || len(got.Descriptors) != len(sent.Descriptors) || len(listeners) != 1 {
-		t.Fatalf("got %d bytes, %d descriptors and %d listeners, which are not what was sent", len(got.State), len(got.Descriptors), len(listeners))
+		t.Fatalf("got %d bytes, %d descriptors and %d listeners, which are not what was sent", len(got.State),
+			len(got.Descriptors), len(listeners))
 	}
 	for i, fd := range got.Descriptors {
 		var count [8]byte
@@ -204,7 +205,8 @@ func TestOwnerOutlivesAFaultySuccessor(t *testing.T) {
 			check(t, child.Start())
 			owner.expect(t, c.calls...)
 			_ = child.Wait()
-			if status, _ := child.ProcessState.Sys().(syscall.WaitStatus); c.fault == "freezes" && status.Signal() != unix.SIGKILL {
+			if status, _ := child.ProcessState.Sys().(syscall.WaitStatus); c.fault == "freezes" &&
+				status.Signal() != unix.SIGKILL {
 				t.Errorf("the frozen successor ended with %v, want SIGKILL", child.ProcessState)
 			}
 			takeOver(t, join(t, dir, ""))
@@ -413,7 +415,8 @@ func FuzzParseHeader(f *testing.F) {
 	f.Add([]byte(`{"kind":"refused","reason":"no"}`))
 	f.Fuzz(func(t *testing.T, packet []byte) {
 		h, err := parseHeader(packet, kindSnapshot)
-		if err == nil && (h.Kind != kindSnapshot || uint(h.Bytes) > contract.MaxSnapshotState || uint(h.Descriptors) > maxDescriptors) {
+		if err == nil && (h.Kind != kindSnapshot || uint(h.Bytes) > contract.MaxSnapshotState ||
+			uint(h.Descriptors) > maxDescriptors) {
 			t.Errorf("accepted %+v", h)
 		}
 	})

@@ -151,7 +151,8 @@ func (w *wire) receiveDescriptors(m *message) error {
 	}
 	switch {
 	case flags&unix.MSG_CTRUNC != 0:
-		return fmt.Errorf("only %d of %d descriptors fit (raise this daemon's limit on open files)", len(m.descriptors), m.Descriptors)
+		return fmt.Errorf("only %d of %d descriptors fit (raise this daemon's limit on open files)", len(m.descriptors),
+			m.Descriptors)
 	case len(m.descriptors) == before || len(m.descriptors) > m.Descriptors:
 		return fmt.Errorf("got %d descriptors of %d", len(m.descriptors), m.Descriptors)
 	}

@@ -121,7 +121,9 @@ func (a *applier) offer(batch []*model.Service) bool {
 		for _, failure := range plane.Apply(batch) {
 			v, seen := verdicts[failure.Service]
 			if !seen {
-				v = verdict{reason: cmp.Or(plane.Reason, ReasonApplyFailed), err: fmt.Errorf("%s: %w", plane.Name, failure.Err)}
+				v = verdict{
+					reason: cmp.Or(plane.Reason, ReasonApplyFailed), err: fmt.Errorf("%s: %w", plane.Name, failure.Err),
+				}
 			}
 			// One Service that does not fit must not take every node out of service.
 			v.ails = v.ails || !plane.Auxiliary && !errors.Is(failure.Err, model.ErrUnservable)

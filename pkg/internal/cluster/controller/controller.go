@@ -70,7 +70,10 @@ func New(options Options) *Controller {
 	if options.SyncPeriod <= 0 {
 		options.SyncPeriod = defaultSyncPeriod
 	}
-	c := &Controller{options: options, wake: make(chan struct{}, 1), ready: make(chan struct{}), listed: make(chan struct{}), held: options.Held}
+	c := &Controller{
+		options: options, wake: make(chan struct{}, 1), ready: make(chan struct{}), listed: make(chan struct{}),
+		held: options.Held,
+	}
 	c.inbox = source.NewInbox(c.arrived)
 	c.reconciler = newReconciler(&c.options)
 	c.publish()
@@ -167,7 +170,8 @@ func (c *Controller) pass() outcome {
 	defer c.mu.Unlock()
 	began, r := time.Now(), c.reconciler
 	wasListed := r.condition.Listed
-	if r.absorb(c.inbox.Take()); r.condition.Listed && !wasListed {
+	r.absorb(c.inbox.Take())
+	if r.condition.Listed && !wasListed {
 		close(c.listed)
 	}
 	if !r.condition.Listed || c.held {
@@ -187,7 +191,8 @@ func (c *Controller) pass() outcome {
 		}
 	}
 	if r.ready && !wasReady {
-		c.options.Log.Info("synced", "services", r.tally.services, "endpoints", r.tally.endpoints, "source", c.options.Source.String())
+		c.options.Log.Info("synced", "services", r.tally.services, "endpoints", r.tally.endpoints, "source",
+			c.options.Source.String())
 		close(c.ready)
 	}
 	return result

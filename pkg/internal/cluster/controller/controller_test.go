@@ -30,7 +30,10 @@ type bench struct {
 
 func newBench(t *testing.T, held bool) *bench {
 	b := &bench{t: t}
-	b.Controller = New(Options{Source: idleSource{}, Planes: []Plane{{Plane: b, Name: "test"}}, Observer: b, Held: held, Log: slog.New(slog.DiscardHandler)})
+	b.Controller = New(Options{
+		Source: idleSource{}, Planes: []Plane{{Plane: b, Name: "test"}}, Observer: b, Held: held,
+		Log: slog.New(slog.DiscardHandler),
+	})
 	go func() { _ = b.Run(t.Context()) }()
 	return b
 }
@@ -79,7 +82,8 @@ func (b *bench) put(listed bool, name string, port uint16) {
 	b.inbox.Put(func(changes *source.Changes) {
 		changes.Condition.Listed = listed
 		changes.Services.Set(object.Key{Name: name}, &object.Service{
-			ClusterIPs: []netip.Addr{netip.MustParseAddr("10.96.0.1")}, Ports: []object.ServicePort{{Protocol: model.TCP, Port: port}},
+			ClusterIPs: []netip.Addr{netip.MustParseAddr("10.96.0.1")},
+			Ports:      []object.ServicePort{{Protocol: model.TCP, Port: port}},
 		})
 	})
 }
@@ -88,7 +92,8 @@ func (b *bench) expect(want ...string) {
 	b.t.Helper()
 	synctest.Wait()
 	b.locked(func() {
-		if slices.Sort(b.calls); !slices.Equal(b.calls, want) {
+		slices.Sort(b.calls)
+		if !slices.Equal(b.calls, want) {
 			b.t.Errorf("the plane had the calls %q, want %q", b.calls, want)
 		}
 		b.calls = nil
@@ -126,7 +131,8 @@ func TestResumeGivesEverythingAnew(t *testing.T) {
 
 func TestARefusedServiceIsRetried(t *testing.T) {
 	// Only a fault of the node itself may make it unhealthy.
-	for refusal, wantBehind := range map[error]bool{errors.New("out of memory"): true, fmt.Errorf("%w: too large", model.ErrUnservable): false} {
+	for refusal, wantBehind := range map[error]bool{errors.New("out of memory"): true,
+		fmt.Errorf("%w: too large", model.ErrUnservable): false} {
 		synctest.Test(t, func(t *testing.T) {
 			b := newBench(t, false)
 			b.locked(func() { b.refusal = refusal })

@@ -47,7 +47,8 @@ func merge[T any](held map[object.Key]*T, delta source.Delta[T], changed func(ke
 		} else {
 			held[key] = now
 		}
-		if count++; changed != nil {
+		count++
+		if changed != nil {
 			changed(key, was, now)
 		}
 	}
@@ -68,13 +69,16 @@ func merge[T any](held map[object.Key]*T, delta source.Delta[T], changed func(ke
 func (i *inventory) reindex(was, now *object.Slice) {
 	if was != nil {
 		rest := slices.DeleteFunc(i.slicesOf[was.Service], func(slice *object.Slice) bool { return slice == was })
-		if i.slicesOf[was.Service] = rest; len(rest) == 0 {
+		i.slicesOf[was.Service] = rest
+		if len(rest) == 0 {
 			delete(i.slicesOf, was.Service)
 		}
 	}
 	if now != nil {
 		siblings := i.slicesOf[now.Service]
-		at, _ := slices.BinarySearchFunc(siblings, now, func(a, b *object.Slice) int { return strings.Compare(a.Name, b.Name) })
+		at, _ := slices.BinarySearchFunc(siblings, now, func(a, b *object.Slice) int {
+			return strings.Compare(a.Name, b.Name)
+		})
 		i.slicesOf[now.Service] = slices.Insert(siblings, at, now)
 	}
 }

@@ -69,10 +69,12 @@ func (r *reconciler) absorb(changes source.Changes) {
 	if services+sliceCount > 0 {
 		r.Observer.Changed(services, sliceCount)
 	}
-	others := merge(r.nodes, changes.Nodes, nil) + merge(r.pods, changes.Pods, nil) + merge(r.cidrs, changes.ServiceCIDRs, nil)
+	others := merge(r.nodes, changes.Nodes, nil) + merge(r.pods, changes.Pods, nil) +
+		merge(r.cidrs, changes.ServiceCIDRs, nil)
 	was, now := r.condition, changes.Condition
 	r.condition = now
-	r.viewStale = r.viewStale || others > 0 || !slices.Equal(was.Unread, now.Unread) || was.MayMissChanges() != now.MayMissChanges()
+	r.viewStale = r.viewStale || others > 0 || !slices.Equal(was.Unread, now.Unread) ||
+		was.MayMissChanges() != now.MayMissChanges()
 	if was.Partial && !now.Partial {
 		r.touchAll()
 	}
@@ -163,7 +165,9 @@ func (r *reconciler) renewView() bool {
 // surroundings forgets the Pods and ranges that can no longer be watched, since
 // their addresses get reused.
 func (r *reconciler) surroundings() translate.Surroundings {
-	around := translate.Surroundings{Node: r.node(), Pods: r.pods, ServiceCIDRs: r.cidrs, ServicesStale: r.condition.MayMissChanges()}
+	around := translate.Surroundings{
+		Node: r.node(), Pods: r.pods, ServiceCIDRs: r.cidrs, ServicesStale: r.condition.MayMissChanges(),
+	}
 	for _, resource := range r.condition.Unread {
 		switch resource {
 		case source.Pods:

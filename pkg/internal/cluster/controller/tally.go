@@ -89,7 +89,8 @@ func lacksLocal(port *model.Port) bool {
 }
 
 func bump[K comparable](counts map[K]int, key K, by int) {
-	if counts[key] += by; counts[key] == 0 {
+	counts[key] += by
+	if counts[key] == 0 {
 		delete(counts, key)
 	}
 }
@@ -100,7 +101,9 @@ func (t *tally) fill(status *Status) {
 	for key, count := range t.lanes {
 		status.Lanes = append(status.Lanes, LaneCount{Lane: key.lane.String(), Reason: key.reason, Services: count})
 	}
-	slices.SortFunc(status.Lanes, func(a, b LaneCount) int { return cmp.Or(cmp.Compare(a.Lane, b.Lane), cmp.Compare(a.Reason, b.Reason)) })
+	slices.SortFunc(status.Lanes, func(a, b LaneCount) int {
+		return cmp.Or(cmp.Compare(a.Lane, b.Lane), cmp.Compare(a.Reason, b.Reason))
+	})
 	for _, family := range model.Families() {
 		for _, policy := range [...]string{internalPolicy, externalPolicy} {
 			count := NoLocalCount{Family: family.String(), Policy: policy, Ports: t.noLocal[noLocalKey{family, policy}]}

@@ -29,10 +29,11 @@ const (
 
 // grantEffects says what an operator loses with each grant.
 var grantEffects = map[source.Resource]string{
-	source.Services:     "changes to Services are not seen",
-	source.Slices:       "changes to endpoints are not seen",
-	source.Nodes:        "/healthz fails, and zone hints and the Node's addresses and annotation are not seen",
-	source.Pods:         "DNS cannot tell a pod's namespace, so it does not retry a name with the pod's search list; and the tools cannot name clients",
+	source.Services: "changes to Services are not seen",
+	source.Slices:   "changes to endpoints are not seen",
+	source.Nodes:    "/healthz fails, and zone hints and the Node's addresses and annotation are not seen",
+	source.Pods: "DNS cannot tell a pod's namespace, so it does not retry a name with the pod's search list; and the " +
+		"tools cannot name clients",
 	source.ServiceCIDRs: "traffic to cluster IPs that no Service has is routed on, even in nftables mode",
 }
 
@@ -81,7 +82,9 @@ func (w *warnings) list() []Warning {
 		// Only the first few are kept in order, however many stand.
 		w.listed = []Warning{}
 		for _, warning := range w.standing {
-			at, _ := slices.BinarySearchFunc(w.listed, warning, func(a, b Warning) int { return strings.Compare(a.Message, b.Message) })
+			at, _ := slices.BinarySearchFunc(w.listed, warning, func(a, b Warning) int {
+				return strings.Compare(a.Message, b.Message)
+			})
 			w.listed = slices.Insert(w.listed, at, warning)
 			w.listed = w.listed[:min(len(w.listed), MaxListed)]
 		}
@@ -126,7 +129,9 @@ func (w *warnings) ofPlane(plane, operation string, err error) {
 func (w *warnings) ofSource(was, now source.Condition) {
 	for _, grant := range missingGrants(now.Forbidden) {
 		if !slices.Contains(missingGrants(was.Forbidden), grant) {
-			w.raise(Warning{Reason: ReasonMissingGrant, Message: fmt.Sprintf("sluice may not %s: %s", grant.Grant, grant.Effect)})
+			w.raise(Warning{
+				Reason: ReasonMissingGrant, Message: fmt.Sprintf("sluice may not %s: %s", grant.Grant, grant.Effect),
+			})
 		}
 	}
 	for _, message := range now.Errors {

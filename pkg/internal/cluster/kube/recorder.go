@@ -57,7 +57,8 @@ func (r *Recorder) NeedPods(service model.ServiceName, uid string) {
 	about := &corev1.ObjectReference{
 		APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name, UID: types.UID(uid),
 	}
-	r.recorder.Event(about, corev1.EventTypeNormal, "NeedPods", "connections are held until the Service has an endpoint that accepts them")
+	r.recorder.Event(about, corev1.EventTypeNormal, "NeedPods",
+		"connections are held until the Service has an endpoint that accepts them")
 }
 
 func (r *Recorder) record(kind, reason, message string) {

@@ -110,8 +110,11 @@ func (d *decoder) decode(data []byte, at string, implied metav1.TypeMeta) {
 		d.complain(at, complaint{field: "apiVersion", text: "an EndpointSlice needs apiVersion discovery.k8s.io/v1"})
 	default:
 		// Other kinds are none of sluice's business, but a slip must not pass for one.
-		if !typeName.MatchString(version+" "+kind) || slices.ContainsFunc(readKinds, func(k string) bool { return k != kind && strings.EqualFold(k, kind) }) {
-			d.complain(at, complaint{field: "kind", text: fmt.Sprintf("there is no kind %q in apiVersion %q", kind, version)})
+		if !typeName.MatchString(version+" "+kind) ||
+			slices.ContainsFunc(readKinds, func(k string) bool { return k != kind && strings.EqualFold(k, kind) }) {
+			d.complain(at, complaint{
+				field: "kind", text: fmt.Sprintf("there is no kind %q in apiVersion %q", kind, version),
+			})
 		}
 	}
 }
@@ -133,7 +136,9 @@ var (
 	readKinds = []string{"Service", "EndpointSlice", "Node", "Pod", "ServiceCIDR"}
 )
 
-func decodeAs[A any, P source.APIObject[A], T any](d *decoder, k source.Kind[A, P, T], data []byte, at, name string, check func(P) []complaint) {
+func decodeAs[A any, P source.APIObject[A], T any](
+	d *decoder, k source.Kind[A, P, T], data []byte, at, name string, check func(P) []complaint,
+) {
 	full := P(new(A))
 	complaints := unmarshal(data, full)
 	if k.Namespaced {
@@ -174,7 +179,9 @@ func unmarshal(data []byte, into metav1.Object) (complaints []complaint) {
 	}
 	for _, err := range unknown {
 		if field, ok := errors.AsType[strictjson.FieldError](err); ok {
-			complaints = append(complaints, complaint{field: field.FieldPath(), text: err.Error() + " is ignored", harmless: true})
+			complaints = append(complaints, complaint{
+				field: field.FieldPath(), text: err.Error() + " is ignored", harmless: true,
+			})
 		}
 	}
 	return complaints

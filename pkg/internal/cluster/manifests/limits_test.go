@@ -7,7 +7,8 @@ import (
 	"testing"
 )
 
-const oneService = "{apiVersion: v1, kind: Service, metadata: {name: web-%d}, spec: {clusterIP: 10.96.%d.%d, ports: [{port: 80}]}}"
+const oneService = "{apiVersion: v1, kind: Service, metadata: {name: web-%d}, spec: {clusterIP: 10.96.%d.%d, ports: " +
+	"[{port: 80}]}}"
 
 func serviceText(i int) string { return fmt.Sprintf(oneService, i, i/250, i%250+1) }
 
@@ -28,7 +29,8 @@ func TestRemarksOnAListCostNoMoreThanItsItems(t *testing.T) {
 		}
 		m := &manifest{path: "all.yaml"}
 		bytes := allocated(m, text)
-		if want := fmt.Sprintf("all.yaml:%d: Endpoints are not read", 3+2*pairs); len(m.items) != pairs || !strings.HasPrefix(m.errors[pairs-1], want) {
+		if want := fmt.Sprintf("all.yaml:%d: Endpoints are not read", 3+2*pairs); len(m.items) != pairs ||
+			!strings.HasPrefix(m.errors[pairs-1], want) {
 			t.Fatalf("%d objects, and the last remark is %q, want %d and %q", len(m.items), m.errors[pairs-1], pairs, want)
 		}
 		return bytes
@@ -40,7 +42,8 @@ func TestRemarksOnAListCostNoMoreThanItsItems(t *testing.T) {
 
 func TestFilesPastALimit(t *testing.T) {
 	aliases := func(count int) string {
-		return "big: &b " + strings.Repeat("x", 100_000) + "\nlist: [" + strings.Repeat("*b, ", count) + "]\napiVersion: v1\nkind: ConfigMap\n"
+		return "big: &b " + strings.Repeat("x", 100_000) + "\nlist: [" + strings.Repeat("*b, ", count) +
+			"]\napiVersion: v1\nkind: ConfigMap\n"
 	}
 	laughs := "a0: &a0 [x, x]\n"
 	for i := range 80 {
@@ -60,17 +63,21 @@ func TestFilesPastALimit(t *testing.T) {
 	} {
 		m := &manifest{path: "big.yaml"}
 		bytes := allocated(m, c.text+"\n---\n"+serviceText(1))
-		if len(m.errors) == 0 || !strings.Contains(m.errors[0], c.want) || (len(m.items) == 1) != c.served || bytes > 400<<20 {
-			t.Errorf("%s took %d MiB, and gave %d objects and the faults %.300q, want %q", name, bytes>>20, len(m.items), m.errors, c.want)
+		if len(m.errors) == 0 || !strings.Contains(m.errors[0], c.want) || (len(m.items) == 1) != c.served ||
+			bytes > 400<<20 {
+			t.Errorf("%s took %d MiB, and gave %d objects and the faults %.300q, want %q", name, bytes>>20,
+				len(m.items), m.errors, c.want)
 		}
 	}
 }
 
 func TestOrdinaryAliasesWork(t *testing.T) {
-	text := "apiVersion: v1\nkind: List\nitems:\n- {apiVersion: v1, kind: Service, metadata: {name: a}, spec: {clusterIP: 10.96.0.1, ports: &p [{port: 80}]}}\n" +
+	text := "apiVersion: v1\nkind: List\nitems:\n- {apiVersion: v1, kind: Service, metadata: {name: a}, spec: " +
+		"{clusterIP: 10.96.0.1, ports: &p [{port: 80}]}}\n" +
 		"- {apiVersion: v1, kind: Service, metadata: {name: b}, spec: {clusterIP: 10.96.0.2, ports: *p}}\n"
 	m := &manifest{path: "two.yaml"}
-	if m.parse([]byte(text), "node"); len(m.errors) > 0 || len(m.items) != 2 {
+	m.parse([]byte(text), "node")
+	if len(m.errors) > 0 || len(m.items) != 2 {
 		t.Errorf("%d objects, and the faults %q", len(m.items), m.errors)
 	}
 }

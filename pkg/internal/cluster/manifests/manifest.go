@@ -27,7 +27,8 @@ type manifest struct {
 }
 
 func (m *manifest) isCurrent(info os.FileInfo) bool {
-	return m.seen != nil && os.SameFile(m.seen, info) && m.seen.Size() == info.Size() && m.seen.ModTime().Equal(info.ModTime())
+	return m.seen != nil && os.SameFile(m.seen, info) && m.seen.Size() == info.Size() &&
+		m.seen.ModTime().Equal(info.ModTime())
 }
 
 func readLimited(path string) ([]byte, error) {
@@ -58,7 +59,9 @@ func (m *manifest) parse(data []byte, nodeName string) {
 	items, documents, sound := map[identity]*item{}, map[[sha256.Size]byte]*decoded{}, true
 	all, room := splitDocuments(data), yamltree.MaxExpansion
 	if len(all) > maxDocuments {
-		m.errors = []string{fmt.Sprintf("%s: the file has more than the limit of %d documents: split it", m.path, maxDocuments)}
+		m.errors = []string{
+			fmt.Sprintf("%s: the file has more than the limit of %d documents: split it", m.path, maxDocuments),
+		}
 		return
 	}
 	m.errors = nil

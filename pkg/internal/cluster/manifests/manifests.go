@@ -108,7 +108,8 @@ func (m *Manifests) list() (map[string]os.FileInfo, error) {
 	files := map[string]os.FileInfo{}
 	for _, entry := range entries {
 		name := entry.Name()
-		if strings.HasPrefix(name, ".") || !slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(name))) {
+		if strings.HasPrefix(name, ".") ||
+			!slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(name))) {
 			continue
 		}
 		if info, err := os.Stat(filepath.Join(m.path, name)); err == nil && info.Mode().IsRegular() {
@@ -126,7 +127,8 @@ func (m *Manifests) scan(inbox *source.Inbox) time.Duration {
 		m.refresh(present, changed)
 	}
 	condition := m.condition(err)
-	if len(changed) > 0 || !m.reported.Listed || condition.Partial != m.reported.Partial || !slices.Equal(condition.Errors, m.reported.Errors) {
+	if len(changed) > 0 || !m.reported.Listed || condition.Partial != m.reported.Partial ||
+		!slices.Equal(condition.Errors, m.reported.Errors) {
 		m.reported = condition
 		inbox.Put(func(changes *source.Changes) {
 			changes.Condition = condition
@@ -184,7 +186,8 @@ func (m *Manifests) reindex(path string, before, after map[identity]*item, chang
 	for id, old := range before {
 		if after[id] == nil {
 			changed[id] = old
-			if m.holders[id] = slices.DeleteFunc(m.holders[id], func(p string) bool { return p == path }); len(m.holders[id]) == 0 {
+			m.holders[id] = slices.DeleteFunc(m.holders[id], func(p string) bool { return p == path })
+			if len(m.holders[id]) == 0 {
 				delete(m.holders, id)
 			}
 		}

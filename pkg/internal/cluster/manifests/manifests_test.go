@@ -65,11 +65,13 @@ func TestFilesWorkAsPeopleSaveThem(t *testing.T) {
 		"UTF-16":          utf16,
 		"empty documents": "---\n# nothing\n--- # here\n" + webYAML + "...\n---\n\n---\n" + named(webYAML, "db") + "---",
 		"a directive":     "%YAML 1.1\n---\n" + two,
-		"other kinds":     two + "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {name: x}\n---\napiVersion: serving.knative.dev/v1\nkind: Service\n",
-		"JSON stream":     webJSON + "\n" + named(webJSON, "db"),
-		"JSON and YAML":   webJSON + "\n---\n" + named(webYAML, "db"),
-		"List":            `{"apiVersion": "v1", "kind": "List", "items": [` + webJSON + "," + named(webJSON, "db") + "]}",
-		"ServiceList":     `{"apiVersion": "v1", "kind": "ServiceList", "items": [` + strings.ReplaceAll(webJSON+","+named(webJSON, "db"), `"apiVersion": "v1", "kind": "Service", `, "") + "]}",
+		"other kinds": two + "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {name: x}\n---\napiVersion: " +
+			"serving.knative.dev/v1\nkind: Service\n",
+		"JSON stream":   webJSON + "\n" + named(webJSON, "db"),
+		"JSON and YAML": webJSON + "\n---\n" + named(webYAML, "db"),
+		"List":          `{"apiVersion": "v1", "kind": "List", "items": [` + webJSON + "," + named(webJSON, "db") + "]}",
+		"ServiceList": `{"apiVersion": "v1", "kind": "ServiceList", "items": [` +
+			strings.ReplaceAll(webJSON+","+named(webJSON, "db"), `"apiVersion": "v1", "kind": "Service", `, "") + "]}",
 	} {
 		if m := parsed(text); m.names() != "default/db default/web" || len(m.errors) > 0 {
 			t.Errorf("%s: got %q and %q", name, m.names(), m.errors)
@@ -80,19 +82,25 @@ func TestFilesWorkAsPeopleSaveThem(t *testing.T) {
 func TestFaultsNameTheirLineAndCause(t *testing.T) {
 	// The faulty document starts on line 10, after one that must still be served.
 	for want, text := range map[string]string{
-		"file:11: mapping values are not allowed":                     "kind: Service\n  spec: x\n",
-		"file:10: this is not a Kubernetes object":                    "just: words\n",
-		`file:17: Service "default/web": spec.ports.port cannot be`:   strings.Replace(webYAML, "port: 80", "port: http", 1),
-		`file:17: Service "default/web": spec.ports[0].port is "7000`: strings.Replace(webYAML, "port: 80", "port: 70000", 1),
-		`file:15: Service "default/web": spec.clusterIP is "127.0.0.`: strings.Replace(webYAML, "10.96.0.80", "127.0.0.1", 1),
-		`file:14: Service "default/web": it is not served until you `: strings.Replace(webYAML, "clusterIP: 10.96.0.80", "selector: {}", 1),
-		`file:18: Service "default/web": unknown field "spec.typo"`:   webYAML + "  typo: NodePort\n",
-		`file:13: Service "default/We\nb": metadata.name is "We\nb"`:  strings.Replace(webYAML, "web", `"We\nb"`, 1),
-		`file:16: EndpointSlice "default/web": endpoints[0].addresse`: strings.Replace(sliceYAML, "10.244.0.2", "169.254.169.254", 1),
-		`file:10: EndpointSlice "default/web": addressType is ""`:     strings.Replace(sliceYAML, "addressType: IPv4\n", "", 1),
-		`file:11: there is no kind "service"`:                         strings.Replace(webYAML, "Service", "service", 1),
-		`file:11: there is no kind "Service" in apiVersion "V1"`:      strings.Replace(webYAML, "v1", "V1", 1),
-		"file:10: Endpoints are not read: write an EndpointSlice":     "apiVersion: v1\nkind: Endpoints\n",
+		"file:11: mapping values are not allowed":  "kind: Service\n  spec: x\n",
+		"file:10: this is not a Kubernetes object": "just: words\n",
+		`file:17: Service "default/web": spec.ports.port cannot be`: strings.Replace(webYAML, "port: 80",
+			"port: http", 1),
+		`file:17: Service "default/web": spec.ports[0].port is "7000`: strings.Replace(webYAML, "port: 80",
+			"port: 70000", 1),
+		`file:15: Service "default/web": spec.clusterIP is "127.0.0.`: strings.Replace(webYAML, "10.96.0.80",
+			"127.0.0.1", 1),
+		`file:14: Service "default/web": it is not served until you `: strings.Replace(webYAML, "clusterIP: 10.96.0.80",
+			"selector: {}", 1),
+		`file:18: Service "default/web": unknown field "spec.typo"`:  webYAML + "  typo: NodePort\n",
+		`file:13: Service "default/We\nb": metadata.name is "We\nb"`: strings.Replace(webYAML, "web", `"We\nb"`, 1),
+		`file:16: EndpointSlice "default/web": endpoints[0].addresse`: strings.Replace(sliceYAML, "10.244.0.2",
+			"169.254.169.254", 1),
+		`file:10: EndpointSlice "default/web": addressType is ""`: strings.Replace(sliceYAML, "addressType: IPv4\n",
+			"", 1),
+		`file:11: there is no kind "service"`:                     strings.Replace(webYAML, "Service", "service", 1),
+		`file:11: there is no kind "Service" in apiVersion "V1"`:  strings.Replace(webYAML, "v1", "V1", 1),
+		"file:10: Endpoints are not read: write an EndpointSlice": "apiVersion: v1\nkind: Endpoints\n",
 	} {
 		m := parsed(named(webYAML, "good") + "---\n" + text)
 		if len(m.errors) != 1 || !strings.HasPrefix(m.errors[0], want) || !strings.Contains(m.names(), "default/good") {
@@ -106,13 +114,15 @@ func TestAnUnnamedSlicePortMatchesAnUnnamedServicePort(t *testing.T) {
 	for _, item := range parsed(sliceYAML).items {
 		item.record(&changes, true)
 	}
-	if ports := changes.Slices.Items[object.Key{Namespace: "default", Name: "web"}].Ports; len(ports) != 1 || ports[0].Port != 8080 {
+	if ports := changes.Slices.Items[object.Key{Namespace: "default", Name: "web"}].Ports; len(ports) != 1 ||
+		ports[0].Port != 8080 {
 		t.Errorf("the slice has ports %+v", ports)
 	}
 }
 
 func FuzzManifest(f *testing.F) {
-	for _, seed := range []string{webYAML, webJSON + webJSON, sliceYAML + "---\n" + webYAML, "---\n...\n", "kind: List\napiVersion: v1\nitems: [1, null, {}]", "&a [*a]"} {
+	for _, seed := range []string{webYAML, webJSON + webJSON, sliceYAML + "---\n" + webYAML, "---\n...\n",
+		"kind: List\napiVersion: v1\nitems: [1, null, {}]", "&a [*a]"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
@@ -150,11 +160,13 @@ func (f *follower) await(want map[string]string, errors int, partial bool) {
 	for deadline := time.Now().Add(30 * time.Second); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
 		changes := f.inbox.Take()
 		for key, service := range changes.Services.Items {
-			if delete(f.services, key.Name); service != nil {
+			delete(f.services, key.Name)
+			if service != nil {
 				f.services[key.Name] = service.ClusterIPs[0].String()
 			}
 		}
-		if f.condition = changes.Condition; maps.Equal(f.services, want) && len(f.condition.Errors) == errors && f.condition.Partial == partial {
+		f.condition = changes.Condition
+		if maps.Equal(f.services, want) && len(f.condition.Errors) == errors && f.condition.Partial == partial {
 			return
 		}
 	}

@@ -56,7 +56,8 @@ func oneOf[Word ~string](c *checker, field string, value Word, words ...Word) {
 
 func checkName(meta metav1.Object) []complaint {
 	var c checker
-	c.require(len(validation.IsDNS1123Subdomain(meta.GetName())) == 0, "metadata.name", meta.GetName(), "a lower-case DNS name")
+	c.require(len(validation.IsDNS1123Subdomain(meta.GetName())) == 0, "metadata.name", meta.GetName(),
+		"a lower-case DNS name")
 	if namespace := meta.GetNamespace(); namespace != "" {
 		c.require(len(validation.IsDNS1123Label(namespace)) == 0, "metadata.namespace", namespace, "a lower-case DNS label")
 	}
@@ -66,12 +67,16 @@ func checkName(meta metav1.Object) []complaint {
 func checkService(service *corev1.Service) []complaint {
 	spec := &service.Spec
 	var c checker
-	oneOf(&c, "spec.type", spec.Type, corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer, corev1.ServiceTypeExternalName)
-	if spec.Type == corev1.ServiceTypeExternalName || spec.ClusterIP == corev1.ClusterIPNone || slices.Contains(spec.ClusterIPs, corev1.ClusterIPNone) {
+	oneOf(&c, "spec.type", spec.Type, corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort,
+		corev1.ServiceTypeLoadBalancer, corev1.ServiceTypeExternalName)
+	if spec.Type == corev1.ServiceTypeExternalName || spec.ClusterIP == corev1.ClusterIPNone ||
+		slices.Contains(spec.ClusterIPs, corev1.ClusterIPNone) {
 		return c
 	}
 	if spec.ClusterIP == "" && len(spec.ClusterIPs) == 0 {
-		return append(c, complaint{"spec", "it is not served until you add spec.clusterIP, which a cluster would allocate", true})
+		return append(c, complaint{
+			"spec", "it is not served until you add spec.clusterIP, which a cluster would allocate", true,
+		})
 	}
 	if spec.ClusterIP != "" {
 		c.frontends("spec.clusterIP", spec.ClusterIP)
@@ -83,9 +88,11 @@ func checkService(service *corev1.Service) []complaint {
 		c.require(ok, "spec.loadBalancerSourceRanges", text, "a CIDR such as 192.0.2.0/24")
 	}
 	oneOf(&c, "spec.sessionAffinity", spec.SessionAffinity, corev1.ServiceAffinityNone, corev1.ServiceAffinityClientIP)
-	oneOf(&c, "spec.externalTrafficPolicy", spec.ExternalTrafficPolicy, corev1.ServiceExternalTrafficPolicyCluster, corev1.ServiceExternalTrafficPolicyLocal)
+	oneOf(&c, "spec.externalTrafficPolicy", spec.ExternalTrafficPolicy, corev1.ServiceExternalTrafficPolicyCluster,
+		corev1.ServiceExternalTrafficPolicyLocal)
 	if policy := spec.InternalTrafficPolicy; policy != nil {
-		oneOf(&c, "spec.internalTrafficPolicy", *policy, corev1.ServiceInternalTrafficPolicyCluster, corev1.ServiceInternalTrafficPolicyLocal)
+		oneOf(&c, "spec.internalTrafficPolicy", *policy, corev1.ServiceInternalTrafficPolicyCluster,
+			corev1.ServiceInternalTrafficPolicyLocal)
 	}
 	c.servicePorts(spec)
 	return c
@@ -99,12 +106,15 @@ func (c *checker) servicePorts(spec *corev1.ServiceSpec) {
 		c.port(field+"port", port.Port)
 		c.protocol(field+"protocol", port.Protocol)
 		c.require(!names[port.Name], field+"name", port.Name, "different from the other ports' names")
-		c.require(port.Name == "" || len(validation.IsDNS1123Label(port.Name)) == 0, field+"name", port.Name, "a lower-case DNS label")
+		c.require(port.Name == "" || len(validation.IsDNS1123Label(port.Name)) == 0, field+"name", port.Name,
+			"a lower-case DNS label")
 		names[port.Name] = true
 		if port.NodePort != 0 {
 			c.port(field+"nodePort", port.NodePort)
 		} else if spec.Type == corev1.ServiceTypeNodePort {
-			*c = append(*c, complaint{field, "it has no NodePort until you add " + field + "nodePort, which a cluster would allocate", true})
+			*c = append(*c, complaint{
+				field, "it has no NodePort until you add " + field + "nodePort, which a cluster would allocate", true,
+			})
 		}
 	}
 }
@@ -115,11 +125,14 @@ func checkSlice(slice *discoveryv1.EndpointSlice) []complaint {
 		return nil
 	}
 	family, known := object.ReadAddressType(slice.AddressType)
-	if c.require(known, "addressType", string(slice.AddressType), "IPv4 or IPv6"); !known {
+	c.require(known, "addressType", string(slice.AddressType), "IPv4 or IPv6")
+	if !known {
 		return c
 	}
 	if slice.Labels[discoveryv1.LabelServiceName] == "" {
-		c = append(c, complaint{"metadata", "it belongs to no Service until you add the label " + discoveryv1.LabelServiceName, true})
+		c = append(c, complaint{
+			"metadata", "it belongs to no Service until you add the label " + discoveryv1.LabelServiceName, true,
+		})
 	}
 	for i, port := range slice.Ports {
 		slice.Ports[i].Name = cmp.Or(port.Name, new("")) // the API server's default
@@ -133,7 +146,8 @@ func checkSlice(slice *discoveryv1.EndpointSlice) []complaint {
 	for i, endpoint := range slice.Endpoints {
 		text := cmp.Or(endpoint.Addresses...)
 		if addr, ok := object.ParseEndpoint(text); !ok || model.FamilyOf(addr) != family {
-			c.require(false, fmt.Sprintf("endpoints[%d].addresses", i), text, "a unicast "+family.String()+" address, neither loopback nor link-local")
+			c.require(false, fmt.Sprintf("endpoints[%d].addresses", i), text,
+				"a unicast "+family.String()+" address, neither loopback nor link-local")
 		}
 	}
 	return c

@@ -41,7 +41,8 @@ func ReadPod(pod *corev1.Pod, nodeName string) *Pod {
 		HostNetwork:   pod.Spec.HostNetwork,
 		ClusterSearch: pod.Spec.DNSPolicy != corev1.DNSNone && pod.Spec.DNSPolicy != corev1.DNSDefault,
 	}
-	if kept.Ndots = defaultNdots; kept.ClusterSearch {
+	kept.Ndots = defaultNdots
+	if kept.ClusterSearch {
 		kept.Ndots = clusterNdots
 	}
 	if config := pod.Spec.DNSConfig; config != nil {

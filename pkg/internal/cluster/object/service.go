@@ -136,9 +136,13 @@ func readServicePorts(ports []corev1.ServicePort) []ServicePort {
 	kept := make([]ServicePort, 0, len(ports))
 	for _, port := range ports {
 		protocol, known := ReadProtocol(port.Protocol)
-		repeated := slices.ContainsFunc(kept, func(p ServicePort) bool { return p.Name == port.Name && p.Protocol == protocol })
+		repeated := slices.ContainsFunc(kept, func(p ServicePort) bool {
+			return p.Name == port.Name && p.Protocol == protocol
+		})
 		if number := portNumber(port.Port); known && number != 0 && !repeated {
-			kept = append(kept, ServicePort{Name: port.Name, Protocol: protocol, Port: number, NodePort: portNumber(port.NodePort)})
+			kept = append(kept, ServicePort{
+				Name: port.Name, Protocol: protocol, Port: number, NodePort: portNumber(port.NodePort),
+			})
 		}
 	}
 	return kept
@@ -149,7 +153,8 @@ func readAffinity(spec *corev1.ServiceSpec) time.Duration {
 		return 0
 	}
 	seconds := corev1.DefaultClientIPServiceAffinitySeconds
-	if config := spec.SessionAffinityConfig; config != nil && config.ClientIP != nil && ptr.Deref(config.ClientIP.TimeoutSeconds, 0) > 0 {
+	if config := spec.SessionAffinityConfig; config != nil && config.ClientIP != nil &&
+		ptr.Deref(config.ClientIP.TimeoutSeconds, 0) > 0 {
 		seconds = *config.ClientIP.TimeoutSeconds
 	}
 	return time.Duration(seconds) * time.Second

@@ -72,7 +72,8 @@ func ReadSlice(slice *discoveryv1.EndpointSlice, nodeName string) *Slice {
 		Endpoints: make([]Endpoint, 0, len(slice.Endpoints)),
 	}
 	for i := range slice.Endpoints {
-		if endpoint, ok := readEndpoint(&slice.Endpoints[i], slice.Namespace, nodeName); ok && model.FamilyOf(endpoint.Addr) == family {
+		if endpoint, ok := readEndpoint(&slice.Endpoints[i], slice.Namespace, nodeName); ok &&
+			model.FamilyOf(endpoint.Addr) == family {
 			kept.Endpoints = append(kept.Endpoints, endpoint)
 		}
 	}

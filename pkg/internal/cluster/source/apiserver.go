@@ -47,7 +47,10 @@ func (s *APIServer) Run(ctx context.Context, inbox *Inbox) {
 	progress := newProgress(inbox, s.log)
 	ownSlices := query{labels: discoveryv1.LabelServiceName + ",!" + corev1.IsHeadlessService}
 	ownNode := query{fields: fields.OneTermEqualSelector("metadata.name", s.nodeName).String()}
-	ownPods := query{fields: fields.OneTermEqualSelector("spec.nodeName", s.nodeName).String() + ",status.phase!=Succeeded,status.phase!=Failed"}
+	ownPods := query{
+		fields: fields.OneTermEqualSelector("spec.nodeName", s.nodeName).String() +
+			",status.phase!=Succeeded,status.phase!=Failed",
+	}
 
 	var group sync.WaitGroup
 	group.Go(func() { follow(ctx, ServiceKind, s.client.Core, query{}, s.nodeName, progress) })
@@ -119,7 +122,8 @@ func (p *progress) failed(resource Resource, err error) {
 			if state.err == nil {
 				p.log.Warn("cannot watch the API server; the last state keeps serving", "resource", resource, "error", err)
 			}
-			if state.err = err; apierrors.IsForbidden(err) {
+			state.err = err
+			if apierrors.IsForbidden(err) {
 				state.refusals++
 			}
 		}

@@ -36,15 +36,31 @@ func TestTheConditionFollowsTheWatches(t *testing.T) {
 		then func(*progress)
 		want string
 	}{
-		"all are listed":                   {refuse(0), "listed, unread [], forbidden [], 0 errors"},
-		"the pods are late":                {func(p *progress) { list(p, ServiceCIDRs) }, "waiting, unread [pods], forbidden [], 0 errors"},
-		"an old server has no ServiceCIDR": {func(p *progress) { list(p, Pods); p.failed(ServiceCIDRs, absent) }, "listed, unread [], forbidden [], 0 errors"},
-		"a missing grant holds nothing up": {func(p *progress) { list(p, ServiceCIDRs); p.failed(Pods, forbidden) }, "listed, unread [pods], forbidden [pods], 0 errors"},
-		"a starting server refuses":        {refuse(refusalsToLose - 1), "listed, unread [], forbidden [], 1 errors"},
-		"a grant is lost":                  {refuse(refusalsToLose), "listed, unread [pods], forbidden [pods], 0 errors"},
-		"a list alone does not restore it": {func(p *progress) { refuse(refusalsToLose)(p); list(p, Pods) }, "listed, unread [pods], forbidden [pods], 0 errors"},
-		"a watch does":                     {func(p *progress) { refuse(refusalsToLose)(p); p.watching(Pods) }, "listed, unread [], forbidden [], 0 errors"},
-		"an outage keeps the state":        {func(p *progress) { refuse(0)(p); p.failed(Services, down) }, "listed, unread [], forbidden [], 1 errors"},
+		"all are listed": {refuse(0), "listed, unread [], forbidden [], 0 errors"},
+		"the pods are late": {
+			func(p *progress) { list(p, ServiceCIDRs) }, "waiting, unread [pods], forbidden [], 0 errors",
+		},
+		"an old server has no ServiceCIDR": {
+			func(p *progress) { list(p, Pods); p.failed(ServiceCIDRs, absent) },
+			"listed, unread [], forbidden [], 0 errors",
+		},
+		"a missing grant holds nothing up": {
+			func(p *progress) { list(p, ServiceCIDRs); p.failed(Pods, forbidden) },
+			"listed, unread [pods], forbidden [pods], 0 errors",
+		},
+		"a starting server refuses": {refuse(refusalsToLose - 1), "listed, unread [], forbidden [], 1 errors"},
+		"a grant is lost":           {refuse(refusalsToLose), "listed, unread [pods], forbidden [pods], 0 errors"},
+		"a list alone does not restore it": {
+			func(p *progress) { refuse(refusalsToLose)(p); list(p, Pods) },
+			"listed, unread [pods], forbidden [pods], 0 errors",
+		},
+		"a watch does": {
+			func(p *progress) { refuse(refusalsToLose)(p); p.watching(Pods) },
+			"listed, unread [], forbidden [], 0 errors",
+		},
+		"an outage keeps the state": {
+			func(p *progress) { refuse(0)(p); p.failed(Services, down) }, "listed, unread [], forbidden [], 1 errors",
+		},
 	} {
 		inbox := NewInbox(func() {})
 		p := newProgress(inbox, slog.New(slog.DiscardHandler))
@@ -53,7 +69,8 @@ func TestTheConditionFollowsTheWatches(t *testing.T) {
 		p.stop()
 		got := inbox.Take().Condition
 		state := map[bool]string{true: "listed", false: "waiting"}[got.Listed]
-		if text := fmt.Sprintf("%s, unread %v, forbidden %v, %d errors", state, got.Unread, got.Forbidden, len(got.Errors)); text != c.want {
+		if text := fmt.Sprintf("%s, unread %v, forbidden %v, %d errors", state, got.Unread, got.Forbidden,
+			len(got.Errors)); text != c.want {
 			t.Errorf("%s: got %q, want %q", name, text, c.want)
 		}
 	}

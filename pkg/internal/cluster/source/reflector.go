@@ -21,7 +21,9 @@ import (
 
 // reconnect spaces out the attempts on an API server that fails. With the jitter
 // they end up 10 to 20 s apart, which spreads a large cluster's nodes.
-var reconnect = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 10 * time.Second, Steps: math.MaxInt32}
+var reconnect = wait.Backoff{
+	Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 10 * time.Second, Steps: math.MaxInt32,
+}
 
 const (
 	// calmAfter is how long a watch must last for the back-off to start afresh.
@@ -37,20 +39,26 @@ type query struct {
 }
 
 // follow lists and watches one kind until ctx ends.
-func follow[A any, P APIObject[A], T any](ctx context.Context, k Kind[A, P, T], client *rest.RESTClient, q query, nodeName string, progress *progress) {
+func follow[A any, P APIObject[A], T any](
+	ctx context.Context, k Kind[A, P, T], client *rest.RESTClient, q query, nodeName string, progress *progress,
+) {
 	requests := &requester{client: client, resource: k.Resource, query: q, progress: progress}
-	lister := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{ListWithContextFunc: requests.list, WatchFuncWithContext: requests.watch}, requests)
+	lister := cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{ListWithContextFunc: requests.list,
+		WatchFuncWithContext: requests.watch}, requests)
 	store := &forwarder[A, P, T]{kind: k, nodeName: nodeName, progress: progress}
 	backoff := reconnect
-	reflector := cache.NewReflectorWithOptions(lister, P(new(A)), store, cache.ReflectorOptions{Name: string(k.Resource), Backoff: &backoff})
+	reflector := cache.NewReflectorWithOptions(lister, P(new(A)), store, cache.ReflectorOptions{
+		Name: string(k.Resource), Backoff: &backoff,
+	})
 	// The reflector's own loop would log a missing grant as an error for ever.
 	// This one ends only with ctx, so its error says nothing.
-	_ = reconnect.DelayWithReset(clock.RealClock{}, calmAfter).Until(ctx, true, true, func(ctx context.Context) (bool, error) {
-		if err := reflector.ListAndWatchWithContext(ctx); err != nil {
-			progress.log.Debug("watch ended", "resource", k.Resource, "error", err)
-		}
-		return false, nil
-	})
+	_ = reconnect.DelayWithReset(clock.RealClock{}, calmAfter).Until(ctx, true, true,
+		func(ctx context.Context) (bool, error) {
+			if err := reflector.ListAndWatchWithContext(ctx); err != nil {
+				progress.log.Debug("watch ended", "resource", k.Resource, "error", err)
+			}
+			return false, nil
+		})
 }
 
 // requester makes a reflector's requests, and tells progress how they went.
@@ -74,7 +82,8 @@ func (r *requester) list(ctx context.Context, options metav1.ListOptions) (runti
 func (r *requester) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	options.Watch = true
 	events, err := r.request(options).Watch(ctx)
-	if r.report(ctx, err); err == nil {
+	r.report(ctx, err)
+	if err == nil {
 		r.progress.watching(r.resource)
 	}
 	return events, err
@@ -83,7 +92,8 @@ func (r *requester) watch(ctx context.Context, options metav1.ListOptions) (watc
 func (r *requester) request(options metav1.ListOptions) *rest.Request {
 	options.LabelSelector, options.FieldSelector = r.query.labels, r.query.fields
 	plural, _, _ := strings.Cut(string(r.resource), ".")
-	return r.client.Get().Resource(plural).SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
+	return r.client.Get().Resource(plural).SpecificallyVersionedParams(&options, metav1.ParameterCodec,
+		metav1.SchemeGroupVersion)
 }
 
 // report passes on any error but an expired version, which only calls for a new list.

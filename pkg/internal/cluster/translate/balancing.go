@@ -69,7 +69,8 @@ func parseWeight(text string) (uint16, error) {
 func readAnnotation[T model.Algorithm | model.ProxyVersion | time.Duration | uint16](
 	value *T, name, text string, parse func(string) (T, error),
 ) error {
-	if text = strings.TrimSpace(text); text == "" {
+	text = strings.TrimSpace(text)
+	if text == "" {
 		return nil
 	}
 	parsed, err := parse(text)

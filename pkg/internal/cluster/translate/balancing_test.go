@@ -21,8 +21,14 @@ func TestBalancingAnnotations(t *testing.T) {
 		{object.Balancing{Algorithm: "random"}, model.Balancing{}, ""},
 		{object.Balancing{Algorithm: " Round-Robin\n"}, model.Balancing{Algorithm: model.RoundRobin}, ""},
 		{object.Balancing{Algorithm: "mh", Proxy: "V2"}, model.Balancing{Algorithm: model.SourceHash, Proxy: 2}, ""},
-		{object.Balancing{Algorithm: "sh", SlowStart: "1m30s", Hold: "0s"}, model.Balancing{Algorithm: model.SourceHash, SlowStart: 90 * time.Second}, ""},
-		{object.Balancing{Algorithm: "sed", Hold: "10m"}, model.Balancing{Algorithm: fallback, Hold: 10 * time.Minute}, `"sed", not random,`},
+		{
+			object.Balancing{Algorithm: "sh", SlowStart: "1m30s", Hold: "0s"},
+			model.Balancing{Algorithm: model.SourceHash, SlowStart: 90 * time.Second}, "",
+		},
+		{
+			object.Balancing{Algorithm: "sed", Hold: "10m"},
+			model.Balancing{Algorithm: fallback, Hold: 10 * time.Minute}, `"sed", not random,`,
+		},
 		{object.Balancing{Hold: "10m1s", Proxy: "v1"}, model.Balancing{Algorithm: fallback, Proxy: 1}, "from 0s to 10m"},
 		{object.Balancing{SlowStart: "-1s"}, model.Balancing{Algorithm: fallback}, "from 0s to 60m"},
 		{object.Balancing{Proxy: "true"}, model.Balancing{Algorithm: fallback}, "not v1 or v2"},

@@ -32,7 +32,8 @@ var clusterDNS = DNSPattern{namespace: "kube-system", name: wildcard}
 func ParseDNSServices(entries []string) ([]DNSPattern, error) {
 	var patterns []DNSPattern
 	for _, entry := range entries {
-		if entry = strings.TrimSpace(entry); entry == "" {
+		entry = strings.TrimSpace(entry)
+		if entry == "" {
 			continue
 		}
 		pattern, ok := parseDNSPattern(entry)
@@ -53,7 +54,8 @@ func parseDNSPattern(entry string) (DNSPattern, bool) {
 	case !qualified:
 		return DNSPattern{wildcard, wildcard, entry}, isLabel(entry)
 	}
-	valid := (namespace == wildcard || isLabel(namespace)) && (name == wildcard || isLabel(name)) && (!hasPort || isLabel(port))
+	valid := (namespace == wildcard || isLabel(namespace)) && (name == wildcard || isLabel(name)) &&
+		(!hasPort || isLabel(port))
 	return DNSPattern{namespace, name, port}, valid
 }
 

@@ -61,7 +61,9 @@ func candidates(key model.PortKey, from []*object.Slice) []candidate {
 			weight, _ := readWeight(slice)
 			all = slices.Grow(all, len(slice.Endpoints))
 			for i := range slice.Endpoints {
-				all = append(all, candidate{Endpoint: &slice.Endpoints[i], port: port.Port, weight: weight, order: int32(len(all))})
+				all = append(all, candidate{
+					Endpoint: &slice.Endpoints[i], port: port.Port, weight: weight, order: int32(len(all)),
+				})
 			}
 		}
 	}

@@ -38,17 +38,20 @@ func checkPort(key model.PortKey, from []*object.Slice) error {
 		}
 	}
 	if someSlice == nil {
-		return fmt.Errorf("no endpoints, and only a cluster acts on a selector: add an EndpointSlice with addressType %s and the label %s: %s",
+		return fmt.Errorf("no endpoints, and only a cluster acts on a selector: add an EndpointSlice with "+
+			"addressType %s and the label %s: %s",
 			key.Family, discoveryv1.LabelServiceName, key.Service.Name)
 	}
-	return fmt.Errorf("no endpoints for a port: add a port with name %q and protocol %s to EndpointSlice %s", key.Name, key.Protocol, someSlice.Name)
+	return fmt.Errorf("no endpoints for a port: add a port with name %q and protocol %s to EndpointSlice %s", key.Name,
+		key.Protocol, someSlice.Name)
 }
 
 // CheckNode says what the settings need from the Node and it does not have.
 func (v *View) CheckNode() error {
 	switch {
 	case v.settings.DetectLocal == ByNodeCIDR && len(v.Node.Pods.Ranges) == 0:
-		return errors.New("no spec.podCIDRs, which --detect-local-mode=NodeCIDR needs: no traffic counts as a pod's until they appear")
+		return errors.New("no spec.podCIDRs, which --detect-local-mode=NodeCIDR needs: no traffic counts as a pod's " +
+			"until they appear")
 	case v.settings.NodePortAddresses.primary && len(v.Node.IPs) == 0:
 		return errors.New("no InternalIP or ExternalIP in status.addresses, which --nodeport-addresses=primary needs")
 	}

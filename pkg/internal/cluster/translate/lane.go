@@ -49,5 +49,6 @@ func CheckLaneAnnotation(annotation string) error {
 	if annotation == "" || laneWish(annotation) != AutoLane {
 		return nil
 	}
-	return fmt.Errorf("annotation %s is %.*q, not relay or direct; the default applies", object.LaneAnnotation, maxQuoted, annotation)
+	return fmt.Errorf("annotation %s is %.*q, not relay or direct; the default applies", object.LaneAnnotation,
+		maxQuoted, annotation)
 }

@@ -22,7 +22,8 @@ type NodePortAddresses struct {
 func ParseNodePortAddresses(entries []string) (NodePortAddresses, error) {
 	var parsed NodePortAddresses
 	for _, entry := range entries {
-		switch entry = strings.TrimSpace(entry); entry {
+		entry = strings.TrimSpace(entry)
+		switch entry {
 		case "":
 		case "all":
 			parsed.all = true

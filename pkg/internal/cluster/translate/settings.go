@@ -18,7 +18,8 @@ type Settings struct {
 	NodePortAddresses  NodePortAddresses
 	LocalhostNodePorts bool
 	MasqueradeAll      bool
-	// NoExternalIPs leaves spec.externalIPs unserved, since any user who may write a Service can claim an address with it.
+	// NoExternalIPs leaves spec.externalIPs unserved, since any user who may write
+	// a Service can claim an address with it.
 	NoExternalIPs bool
 	// DropUnallocated is true in kube-proxy's nftables mode. See model.Node.
 	DropUnallocated bool

@@ -15,12 +15,15 @@ import (
 func podAddr(n int) netip.Addr { return netip.AddrFrom4([4]byte{10, 244, 1, byte(n)}) }
 
 func sliceOf(endpoints ...object.Endpoint) *object.Slice {
-	return &object.Slice{Family: model.IPv4, Ports: []object.SlicePort{{Protocol: model.TCP, Port: 8080}}, Endpoints: endpoints}
+	return &object.Slice{
+		Family: model.IPv4, Ports: []object.SlicePort{{Protocol: model.TCP, Port: 8080}}, Endpoints: endpoints,
+	}
 }
 
 func portOf(view *View, lane string, from ...*object.Slice) model.Port {
 	service := &object.Service{
-		ClusterIPs: []netip.Addr{netip.MustParseAddr("10.96.0.1")}, Ports: []object.ServicePort{{Protocol: model.TCP, Port: 80}}, Lane: lane,
+		ClusterIPs: []netip.Addr{netip.MustParseAddr("10.96.0.1")},
+		Ports:      []object.ServicePort{{Protocol: model.TCP, Port: 80}}, Lane: lane,
 	}
 	return view.Service(model.ServiceName{Name: "web"}, service, from).Ports[0]
 }
@@ -28,7 +31,9 @@ func portOf(view *View, lane string, from ...*object.Slice) model.Port {
 func randomEndpoints(random *rand.Rand) (endpoints []object.Endpoint) {
 	toss, hinted := func() bool { return random.IntN(2) == 0 }, random.IntN(3)
 	for n := range random.IntN(6) {
-		e := object.Endpoint{Addr: podAddr(n), Runs: object.Place(random.IntN(3)), Ready: toss(), Serving: toss(), Terminating: toss()}
+		e := object.Endpoint{
+			Addr: podAddr(n), Runs: object.Place(random.IntN(3)), Ready: toss(), Serving: toss(), Terminating: toss(),
+		}
 		if hinted > 0 {
 			e.ForZones = []unique.Handle[string]{unique.Make([]string{"here", "there"}[random.IntN(2)])}
 		}
@@ -46,14 +51,23 @@ func TestTheSetsKeepTheirPromises(t *testing.T) {
 	for range 5000 {
 		port := portOf(view, "", sliceOf(randomEndpoints(random)...))
 		exists := func(test func(model.Endpoint) bool) bool { return slices.ContainsFunc(port.Endpoints, test) }
-		anyReady, readyHere := exists(func(e model.Endpoint) bool { return e.Ready }), exists(func(e model.Endpoint) bool { return e.Ready && e.OnNode })
+		anyReady, readyHere := exists(func(e model.Endpoint) bool { return e.Ready }),
+			exists(func(e model.Endpoint) bool { return e.Ready && e.OnNode })
 		for promise, broken := range map[string]bool{
-			"hints never empty the cluster set":   exists(usable) && len(port.Members(model.ClusterSet)) == 0,
-			"only usable endpoints serve":         exists(func(e model.Endpoint) bool { return (e.InCluster || e.InLocal) && !usable(e) }),
-			"the unready are a last resort":       exists(func(e model.Endpoint) bool { return !e.Ready && (e.InCluster && anyReady || e.InLocal && readyHere) }),
-			"the local set is on the node":        exists(func(e model.Endpoint) bool { return e.InLocal && !e.OnNode }),
-			"hints do not narrow the local set":   exists(func(e model.Endpoint) bool { return e.Ready && e.OnNode && !e.InLocal }),
-			"a terminating local one is not idle": !readyHere && exists(func(e model.Endpoint) bool { return usable(e) && e.OnNode && !e.InLocal }),
+			"hints never empty the cluster set": exists(usable) && len(port.Members(model.ClusterSet)) == 0,
+			"only usable endpoints serve": exists(func(e model.Endpoint) bool {
+				return (e.InCluster || e.InLocal) && !usable(e)
+			}),
+			"the unready are a last resort": exists(func(e model.Endpoint) bool {
+				return !e.Ready && (e.InCluster && anyReady || e.InLocal && readyHere)
+			}),
+			"the local set is on the node": exists(func(e model.Endpoint) bool { return e.InLocal && !e.OnNode }),
+			"hints do not narrow the local set": exists(func(e model.Endpoint) bool {
+				return e.Ready && e.OnNode && !e.InLocal
+			}),
+			"a terminating local one is not idle": !readyHere && exists(func(e model.Endpoint) bool {
+				return usable(e) && e.OnNode && !e.InLocal
+			}),
 		} {
 			if broken {
 				t.Fatalf("%s: %+v", promise, port.Endpoints)
@@ -90,11 +104,14 @@ func TestWhatOutranksWhatInTheChoiceOfLane(t *testing.T) {
 		"the annotation over auto":     {AutoLane, "relay", Surroundings{}, model.Relay, model.ReasonAnnotation, false},
 		"the annotation over the flag": {DirectLane, "relay", Surroundings{}, model.Relay, model.ReasonAnnotation, false},
 		"a wrong annotation":           {DirectLane, "Relay", Surroundings{}, model.Direct, model.ReasonDefault, false},
-		"the node over the annotation": {RelayLane, "relay", Surroundings{Node: &object.Node{Lane: "direct"}}, model.Direct, model.ReasonNode, false},
+		"the node over the annotation": {
+			RelayLane, "relay", Surroundings{Node: &object.Node{Lane: "direct"}}, model.Direct, model.ReasonNode, false,
+		},
 	} {
 		port := portOf(NewView(&Settings{DefaultLane: c.flag}, c.around), c.annotation, sliceOf())
 		if port.Lane != c.lane || port.LaneReason != c.reason || port.Adaptive != c.adaptive {
-			t.Errorf("%s: %s for %s, adaptive %t; want %s for %s, %t", name, port.Lane, port.LaneReason, port.Adaptive, c.lane, c.reason, c.adaptive)
+			t.Errorf("%s: %s for %s, adaptive %t; want %s for %s, %t", name, port.Lane, port.LaneReason, port.Adaptive,
+				c.lane, c.reason, c.adaptive)
 		}
 	}
 }

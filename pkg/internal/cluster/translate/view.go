@@ -65,7 +65,8 @@ func (v *View) Agrees(other *View) bool {
 // primaryIPs returns the first address of each family, IPv4 first.
 func primaryIPs(bind netip.Addr, node *object.Node) []netip.Addr {
 	candidates := node.Addrs
-	if bind = bind.Unmap(); bind.IsValid() && !bind.IsUnspecified() {
+	bind = bind.Unmap()
+	if bind.IsValid() && !bind.IsUnspecified() {
 		candidates = slices.Concat([]netip.Addr{bind}, candidates)
 	}
 	var ips []netip.Addr

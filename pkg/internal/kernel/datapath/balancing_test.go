@@ -25,7 +25,9 @@ func (r *rig) balance(protocol model.Protocol, balancing model.Balancing, endpoi
 		Lane: model.Direct, Frontends: []model.Frontend{{Kind: model.ClusterIP, Addr: balancedFrontend}},
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(endpoints), netip.AddrPort.Compare) {
-		port.Endpoints = append(port.Endpoints, model.Endpoint{Addr: addr, Ready: true, InCluster: true, Weight: uint16(endpoints[addr])})
+		port.Endpoints = append(port.Endpoints, model.Endpoint{
+			Addr: addr, Ready: true, InCluster: true, Weight: uint16(endpoints[addr]),
+		})
 	}
 	if failures := r.Apply([]*model.Service{{Name: name, Ports: []model.Port{port}}}); len(failures) > 0 {
 		r.t.Fatal(failures)
@@ -101,7 +103,8 @@ func TestSourceHashMovesOnlyTheClientsOfAnEndpointThatLeaves(t *testing.T) {
 		moved := 0
 		for client, was := range before {
 			now := r.draw(port, client)
-			if moved += count(now != was); (now != was) != (was == leaving) {
+			moved += count(now != was)
+			if (now != was) != (was == leaving) {
 				t.Fatalf("%s went from %s to %s when %s left", client, was, now, leaving)
 			}
 		}
@@ -136,7 +139,8 @@ func TestNodesBeginRoundRobinAtDifferentPlaces(t *testing.T) {
 	endpoints, firsts := g.endpoints(100, 100), map[netip.AddrPort]bool{}
 	for range 10 {
 		r.balance(model.TCP, model.Balancing{}, endpoints)
-		firsts[r.draw(r.balance(model.TCP, model.Balancing{Algorithm: model.RoundRobin}, endpoints), balancedFrontend.Addr())] = true
+		firsts[r.draw(r.balance(model.TCP, model.Balancing{Algorithm: model.RoundRobin}, endpoints),
+			balancedFrontend.Addr())] = true
 	}
 	if len(firsts) < 4 {
 		t.Errorf("ten starts began at only %v", firsts)
@@ -217,7 +221,8 @@ func TestPagesStayRightThroughChanges(t *testing.T) {
 	var pages []bpf.CPageOfEndpoints
 	for step := range 2000 {
 		// The set grows and shrinks in waves.
-		if addrs := slices.SortedFunc(maps.Keys(wanted), netip.AddrPort.Compare); len(addrs) > 0 && g.IntN(10) < 2+step/250%2*7 {
+		if addrs := slices.SortedFunc(maps.Keys(wanted), netip.AddrPort.Compare); len(addrs) > 0 &&
+			g.IntN(10) < 2+step/250%2*7 {
 			delete(wanted, addrs[g.IntN(len(addrs))])
 		} else {
 			maps.Copy(wanted, g.endpoints(1, 1, 2, 7))
@@ -229,7 +234,8 @@ func TestPagesStayRightThroughChanges(t *testing.T) {
 			changed += count(index >= len(old) || page != old[index])
 			for at := range page.Count {
 				addr := fromEndpoint(page.Endpoints[at])
-				if listed[addr] += page.Weight; page.Seeds[at] != seedOf(addr) {
+				listed[addr] += page.Weight
+				if page.Seeds[at] != seedOf(addr) {
 					t.Fatalf("step %d: %s has another's seed", step, addr)
 				}
 			}
@@ -253,7 +259,8 @@ func TestAPlainPortLeavesNoBalancingBehind(t *testing.T) {
 func BenchmarkDraw(b *testing.B) {
 	r, g := newRig(b), newGenerator()
 	for _, algorithm := range []model.Algorithm{model.Random, model.RoundRobin, model.LeastConnection, model.SourceHash} {
-		for name, endpoints := range map[string]weights{"2": g.endpoints(2, 1), "5000": g.endpoints(5000, 1), "5000-weighted": g.endpoints(5000, 1, 2)} {
+		for name, endpoints := range map[string]weights{"2": g.endpoints(2, 1), "5000": g.endpoints(5000, 1),
+			"5000-weighted": g.endpoints(5000, 1, 2)} {
 			port := r.balance(model.TCP, model.Balancing{Algorithm: algorithm}, endpoints)
 			b.Run(algorithm.String()+"/"+name, func(b *testing.B) {
 				for i := uint32(0); b.Loop(); i++ {

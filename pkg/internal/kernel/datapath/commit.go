@@ -29,10 +29,12 @@ func (d *Datapath) Commit() (report Report, err error) {
 		if name != bpf.CMapFlowRecords && name != bpf.CMapFlowHomes {
 			return
 		}
-		if _, err := binary.Decode(value, binary.NativeEndian, &entry); err != nil || name == bpf.CMapFlowHomes && !isLive(&entry.Flow) {
+		if _, err := binary.Decode(value, binary.NativeEndian, &entry); err != nil || name == bpf.CMapFlowHomes &&
+			!isLive(&entry.Flow) {
 			return
 		}
-		if lost++; lost <= mostLostFlows {
+		lost++
+		if lost <= mostLostFlows {
 			report.LostFlows = append(report.LostFlows, identify(&entry.Flow, d.serviceName(entry.Flow.Target.PortId)))
 		}
 	})

@@ -44,7 +44,8 @@ func (c control) call(operation bpf.COperation, message *bpf.CMessage) error {
 	data := unsafe.Pointer(&e.message)
 	e.run = testRun{program: uint32(c.program.FD()), sizeIn: size, sizeOut: size, in: data, out: data}
 	// The call never sleeps, so the scheduler need not know of it.
-	_, _, errno := unix.RawSyscall(unix.SYS_BPF, unix.BPF_PROG_TEST_RUN, uintptr(unsafe.Pointer(&e.run)), unsafe.Sizeof(e.run))
+	_, _, errno := unix.RawSyscall(unix.SYS_BPF, unix.BPF_PROG_TEST_RUN, uintptr(unsafe.Pointer(&e.run)),
+		unsafe.Sizeof(e.run))
 	runtime.KeepAlive(c.program)
 	if errno != 0 {
 		return fmt.Errorf("call the flow table: %w", errno)

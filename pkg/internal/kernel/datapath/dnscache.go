@@ -83,7 +83,9 @@ func fromAnswer(key bpf.CDnsQuestion, value bpf.CDnsAnswer) *dnscache.Answer {
 	query[1] = 0
 	answer := &dnscache.Answer{
 		Key: dnscache.Key(query), Header: value.Header, Records: value.Records[:value.Size],
-		Shuffle:      dnscache.Shuffle{First: int(value.FirstAddress), Count: int(value.AddressCount), Size: int(value.AddressSize)},
+		Shuffle: dnscache.Shuffle{
+			First: int(value.FirstAddress), Count: int(value.AddressCount), Size: int(value.AddressSize),
+		},
 		EchoesCookie: value.EchoesCookie,
 		Received:     fromKernelTime(value.Received), Life: time.Duration(value.Seconds) * time.Second,
 	}

@@ -98,7 +98,8 @@ func (r dnsRig) check(t *testing.T, query packet) bool {
 	for at := before.Add(-tick); at.Before(time.Now().Add(2 * tick)); at = at.Add(tick) {
 		reply := query.between(query.to, query.from)
 		reply.payload = answer.AppendReply(nil, query.payload, at)
-		if want = reply.frame(); query.from.Addr().Is4() {
+		want = reply.frame()
+		if query.from.Addr().Is4() {
 			const dontFragmentAt = 6
 			want[ethernetSize+dontFragmentAt] = 0x40
 			sumIPv4(want[ethernetSize : ethernetSize+20])
@@ -134,14 +135,16 @@ func TestDNSHitsAreWhatGoWouldAnswer(t *testing.T) {
 	for i := range runs {
 		msg, query := g.dnsQuery(), r.queries[model.Families()[i%2]]
 		r.keep(msg, 1+g.IntN(7), nil)
-		msg.Id, msg.Question[0].Name = uint16(g.Uint32()), strings.Replace(strings.ToUpper(msg.Question[0].Name), "Z", "z", 3)
+		msg.Id, msg.Question[0].Name = uint16(g.Uint32()),
+			strings.Replace(strings.ToUpper(msg.Question[0].Name), "Z", "z", 3)
 		if opt := msg.IsEdns0(); opt != nil && len(opt.Option) > 0 {
 			opt.Option[0] = &dns.EDNS0_COOKIE{Code: dns.EDNS0COOKIE, Cookie: fmt.Sprintf("%x", g.bytes(8))}
 		}
 		var err error
 		query.payload, err = msg.Pack()
 		must(t, err)
-		if query.unsummed = query.from.Addr().Is4() && i%3 == 0; !r.check(t, query) {
+		query.unsummed = query.from.Addr().Is4() && i%3 == 0
+		if !r.check(t, query) {
 			t.Fatalf("no hit for\n%v", msg)
 		}
 	}
@@ -154,7 +157,8 @@ func TestDNSMisses(t *testing.T) {
 	r := newDNSRig(t)
 	query := r.queries[model.IPv4]
 	query.payload = r.keep(new(dns.Msg).SetQuestion("example.", dns.TypeHTTPS), 1, nil)
-	expired := r.keep(new(dns.Msg).SetQuestion("expired.", dns.TypeA), 1, func(a *dnscache.Answer) { a.Life = 10 * time.Second })
+	expired := r.keep(new(dns.Msg).SetQuestion("expired.", dns.TypeA), 1,
+		func(a *dnscache.Answer) { a.Life = 10 * time.Second })
 	for name, edit := range map[string]func(*packet){
 		"another client": func(p *packet) { p.from = netip.AddrPortFrom(p.from.Addr().Next(), 4000) },
 		"an expired one": func(p *packet) { p.payload = expired },
@@ -164,7 +168,8 @@ func TestDNSMisses(t *testing.T) {
 		"another type": func(p *packet) { p.payload = bytes.Replace(p.payload, []byte{0, 'A'}, []byte{0, 'a'}, 1) },
 	} {
 		other := query
-		if edit(&other); r.check(t, other) {
+		edit(&other)
+		if r.check(t, other) {
 			t.Errorf("%s was answered", name)
 		}
 	}
@@ -238,7 +243,8 @@ func FuzzDNSQuery(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, payload []byte, ipv6 bool) {
 		query := r.queries[model.Families()[count(ipv6)]]
-		if query.payload = payload; len(payload) < 1400 {
+		query.payload = payload
+		if len(payload) < 1400 {
 			r.check(t, query)
 		}
 	})

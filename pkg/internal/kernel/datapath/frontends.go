@@ -46,7 +46,8 @@ func (w *Writer) claimFrontends(service *model.Service) (conflict, err error) {
 				return nil, err
 			}
 			if winner := w.claims[key][0].service; winner != service.Name && conflict == nil {
-				conflict = fmt.Errorf("%w on %s %s, which belongs to %s", model.ErrUnservable, port.Key.Protocol, frontend.Addr, winner)
+				conflict = fmt.Errorf("%w on %s %s, which belongs to %s", model.ErrUnservable, port.Key.Protocol,
+					frontend.Addr, winner)
 			}
 		}
 	}

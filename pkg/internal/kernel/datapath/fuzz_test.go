@@ -75,7 +75,8 @@ func FuzzReturn(f *testing.F) {
 	})
 }
 
-// announced reads a SYN's options as RFC 9293 and RFC 7323 describe them. relayable is false with a signature or Multipath TCP.
+// announced reads a SYN's options as RFC 9293 and RFC 7323 describe them.
+// relayable is false with a signature or Multipath TCP.
 func announced(options []byte) (a contract.Announcement, relayable bool) {
 	relayable = true
 	for len(options) >= 2 && options[0] != 0 {

@@ -27,7 +27,8 @@ type grower func(name string, entries int, copyTo func(*ebpf.Map) error) (*ebpf.
 // grow is a grower, and runs under the Writer's lock.
 func (d *Datapath) grow(name string, entries int, copyTo func(*ebpf.Map) error) (*ebpf.Map, error) {
 	spec := d.specs[name].Copy()
-	if spec.MaxEntries = fullSizes[name]; entries <= middleSize {
+	spec.MaxEntries = fullSizes[name]
+	if entries <= middleSize {
 		spec.MaxEntries = middleSize
 	}
 	grown, err := ebpf.NewMap(spec)

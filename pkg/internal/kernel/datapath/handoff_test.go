@@ -137,7 +137,8 @@ func TestAForgedResetDoesNotStopAHandOff(t *testing.T) {
 func TestOnlyASegmentThatTheRelayCouldAcceptCounts(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	r.openRelay()
-	for ahead, want := range map[uint32]contract.Outcome{100: contract.StaysClosing, 1 << 20: contract.Taken, 1<<30 - 100: contract.Taken} {
+	for ahead, want := range map[uint32]contract.Outcome{100: contract.StaysClosing, 1 << 20: contract.Taken,
+		1<<30 - 100: contract.Taken} {
 		c := r.splice(g)
 		r.expectVerdict("data", arriving, c.client.say(ahead, 0, "x").frame(), redirect)
 		r.expectVerdict("a reset", arriving, c.client.say(ahead+1, 0, "").with(rst).frame(), redirect)

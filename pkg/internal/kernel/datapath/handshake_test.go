@@ -200,10 +200,12 @@ func TestAFlowLastsForAsLongAsGoWaitsForItsEndpoint(t *testing.T) {
 	n, g := newNetwork(t), newGenerator()
 	h := n.hold(g)
 	h.dial(h.connection.route.endpoint, false)
-	if n.makeIdle(h.id, time.Minute); !n.isAlive(h.id) {
+	n.makeIdle(h.id, time.Minute)
+	if !n.isAlive(h.id) {
 		t.Error("the flow expired within its attempt")
 	}
-	if h.setDeadline(-time.Second); n.isAlive(h.id) {
+	h.setDeadline(-time.Second)
+	if n.isAlive(h.id) {
 		t.Error("the flow outlived its attempt")
 	}
 }

@@ -112,9 +112,11 @@ func (r *Reader) Slowest(port model.PortID) (slowest netip.AddrPort, took time.D
 	if r.maps[bpf.CMapServices].Lookup(uint64(port), &service) != nil {
 		return slowest, 0
 	}
-	for _, addr := range append(r.choices(uint64(port), &service, model.ClusterSet), r.choices(uint64(port), &service, model.LocalSet)...) {
+	for _, addr := range append(r.choices(uint64(port), &service, model.ClusterSet),
+		r.choices(uint64(port), &service, model.LocalSet)...) {
 		var member bpf.CMember
-		_ = r.maps[bpf.CMapMembers].Lookup(&bpf.CMemberKey{PortId: uint64(port), Endpoint: toEndpoint(addr)}, &member) // or it has just left
+		// Or it has just left.
+		_ = r.maps[bpf.CMapMembers].Lookup(&bpf.CMemberKey{PortId: uint64(port), Endpoint: toEndpoint(addr)}, &member)
 		if mean := time.Duration(member.HandshakeUs) * time.Microsecond; mean > took {
 			slowest, took = addr, mean
 		}

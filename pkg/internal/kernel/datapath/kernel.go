@@ -198,7 +198,8 @@ func (k *kernel) Pin(port model.PortID, client netip.Addr, endpoint netip.AddrPo
 func (k *kernel) Avoid(port model.PortID, endpoint netip.AddrPort, client netip.Addr, duration time.Duration) {
 	message := aimedAt(endpoint)
 	message.Call.Decision.Target.PortId, message.Call.Milliseconds = uint64(port), uint32(duration.Milliseconds())
-	if message.Call.Everyone = !client.IsValid(); client.IsValid() {
+	message.Call.Everyone = !client.IsValid()
+	if client.IsValid() {
 		message.Call.Tuple.Src = toAddress(client)
 	}
 	if err := k.call(bpf.COperationOP_AVOID, &message); err != nil {

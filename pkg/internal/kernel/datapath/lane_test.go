@@ -45,10 +45,12 @@ func TestAnAdaptivePortGoesDirectWhileItIsBusy(t *testing.T) {
 		r.editService(way.port, func(s *bpf.CService) { s.Adaptive = true })
 		for second, c := range []struct{ flows, relayed int }{{60, 60}, {99, 99}, {150, 100}, {150, 0}, {60, 0}, {60, 60}} {
 			if relayed := r.relayed(g, way, c.flows); relayed != c.relayed {
-				t.Errorf("%s, second %d: %d of %d flows were relayed, want %d", protocol, second, relayed, c.flows, c.relayed)
+				t.Errorf("%s, second %d: %d of %d flows were relayed, want %d", protocol, second, relayed, c.flows,
+					c.relayed)
 			}
 			r.editService(way.port, func(s *bpf.CService) {
-				if s.NewFlows = 0; s.BusyUntil != 0 {
+				s.NewFlows = 0
+				if s.BusyUntil != 0 {
 					s.BusyUntil -= 1000
 				}
 			})

@@ -57,8 +57,10 @@ func readMeters(maps map[string]*ebpf.Map) (map[model.PortID]*Meter, error) {
 	meters := map[model.PortID]*Meter{}
 	return meters, each(maps, bpf.CMapMeters, func(id uint64, m bpf.CMeter) {
 		meter := &Meter{
-			Flows: m.Flows, Retries: m.Retries, FailedFlows: m.FailedFlows, Payload: m.Payload, Refusals: m.Refusals, Drops: m.Drops,
-			FailedDials: map[contract.Cause]uint64{}, Handshakes: m.Handshakes, HandshakeTime: time.Duration(m.HandshakesUs) * time.Microsecond,
+			Flows: m.Flows, Retries: m.Retries, FailedFlows: m.FailedFlows, Payload: m.Payload, Refusals: m.Refusals,
+			Drops:       m.Drops,
+			FailedDials: map[contract.Cause]uint64{}, Handshakes: m.Handshakes,
+			HandshakeTime: time.Duration(m.HandshakesUs) * time.Microsecond,
 		}
 		for number, cause := range causes {
 			meter.FailedDials[cause] = m.DialFailures[number]

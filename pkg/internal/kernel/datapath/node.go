@@ -151,7 +151,8 @@ func linkEntry(link *hostnet.Link, pods model.PodDetector) bpf.CLink {
 		routedName, entry.BridgeIfindex = link.Bridge.Name, uint32(link.Bridge.Index)
 		copy(entry.BridgeMac[:], link.Bridge.MAC)
 	}
-	detected := routedName == pods.Bridge || pods.InterfacePrefix != "" && strings.HasPrefix(routedName, pods.InterfacePrefix)
+	detected := routedName == pods.Bridge || pods.InterfacePrefix != "" &&
+		strings.HasPrefix(routedName, pods.InterfacePrefix)
 	entry.Flags = uint16(bpf.CLinkFlagLINK_KNOWN | flagIf(link.MAC != nil, bpf.CLinkFlagLINK_ETHERNET) |
 		flagIf(link.Loopback, bpf.CLinkFlagLINK_LOOPBACK) |
 		flagIf(link.Bridge != nil, bpf.CLinkFlagLINK_BRIDGED) |
@@ -168,7 +169,9 @@ func (w *Writer) writeSettings() error {
 	settings.Epoch++
 	settings.MasqueradeAll = w.node.MasqueradeAll
 	for i, family := range model.Families() {
-		hasRange := slices.ContainsFunc(pods.Ranges, func(p netip.Prefix) bool { return model.FamilyOf(p.Addr()) == family })
+		hasRange := slices.ContainsFunc(pods.Ranges, func(p netip.Prefix) bool {
+			return model.FamilyOf(p.Addr()) == family
+		})
 		settings.DetectsPods[i] = hasRange || pods.Bridge != "" || pods.InterfacePrefix != ""
 	}
 	if w.host != nil {

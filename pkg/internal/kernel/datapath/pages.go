@@ -67,7 +67,8 @@ func layPages(old []bpf.CPageOfEndpoints, weights map[netip.AddrPort]uint32) []b
 		for index < len(pages) && !hasRoom(&pages[index], weight) {
 			index++
 		}
-		if searched[weight] = index; index == len(pages) {
+		searched[weight] = index
+		if index == len(pages) {
 			pages = append(pages, bpf.CPageOfEndpoints{})
 		}
 		place(&pages[index], addr, weight, seedOf(addr))

@@ -33,18 +33,23 @@ func (r *Reader) Ports() ([]Port, error) {
 	ports := make([]Port, 0, len(byID))
 	for _, port := range byID {
 		slices.SortFunc(port.Spare, netip.AddrPort.Compare)
-		slices.SortFunc(port.Frontends, func(a, b model.Frontend) int { return cmp.Or(cmp.Compare(a.Kind, b.Kind), a.Addr.Compare(b.Addr)) })
+		slices.SortFunc(port.Frontends, func(a, b model.Frontend) int {
+			return cmp.Or(cmp.Compare(a.Kind, b.Kind), a.Addr.Compare(b.Addr))
+		})
 		ports = append(ports, *port)
 	}
 	slices.SortFunc(ports, func(a, b Port) int {
-		return cmp.Or(cmp.Compare(a.Key.String(), b.Key.String()), cmp.Compare(a.Key.Protocol, b.Key.Protocol), cmp.Compare(a.Key.Family, b.Key.Family))
+		return cmp.Or(cmp.Compare(a.Key.String(), b.Key.String()), cmp.Compare(a.Key.Protocol, b.Key.Protocol),
+			cmp.Compare(a.Key.Family, b.Key.Family))
 	})
 	return ports, err
 }
 
 func (r *Reader) describePort(id uint64, service *bpf.CService) *Port {
 	port := &Port{
-		ID: model.PortID(id), Key: model.PortKey{Protocol: model.Protocol(service.Protocol), Family: model.Family(service.Family)},
+		ID: model.PortID(id), Key: model.PortKey{
+			Protocol: model.Protocol(service.Protocol), Family: model.Family(service.Family),
+		},
 		Cluster: r.choices(id, service, model.ClusterSet), Local: r.choices(id, service, model.LocalSet),
 		InternalLocal: service.InternalLocal, ExternalLocal: service.ExternalLocal,
 		Affinity: time.Duration(service.AffinitySeconds) * time.Second, Lane: model.Lane(count(service.Direct)),

@@ -31,7 +31,8 @@ func OpenReader(pinDir string) (*Reader, error) {
 		return nil, err
 	}
 	return &Reader{
-		maps: current.Maps, control: control{current.Programs[bpf.CProgSluiceControl]}, current: current, names: map[uint64]string{},
+		maps: current.Maps, control: control{current.Programs[bpf.CProgSluiceControl]}, current: current,
+		names: map[uint64]string{},
 	}, nil
 }
 
@@ -108,16 +109,21 @@ func (r *Reader) describe(message *bpf.CMessage) Flow {
 	flow.Legs[translatedLeg] = message.Call.Tuple
 	f := identify(flow, r.serviceName(flow.Target.PortId))
 	f.Carrier, f.State = carriers[flow.Carrier], flowStates[message.Call.State]
-	finished := has(&flow.Sides[clientSide].Peer, bpf.CStreamFlagSTREAM_FIN) && has(&flow.Sides[endpointSide].Peer, bpf.CStreamFlagSTREAM_FIN)
+	finished := has(&flow.Sides[clientSide].Peer, bpf.CStreamFlagSTREAM_FIN) &&
+		has(&flow.Sides[endpointSide].Peer, bpf.CStreamFlagSTREAM_FIN)
 	f.Open = !finished && bpf.CFlowState(message.Call.State) != bpf.CFlowStateSTATE_CLOSED
-	f.Age, f.Idle = elapsed(flow.Created, now), elapsed(max(flow.Sides[clientSide].Seen, flow.Sides[endpointSide].Seen), now)
+	f.Age, f.Idle = elapsed(flow.Created, now),
+		elapsed(max(flow.Sides[clientSide].Seen, flow.Sides[endpointSide].Seen), now)
 	f.BytesOut, f.BytesIn = flow.Sides[clientSide].Bytes, flow.Sides[endpointSide].Bytes
 	return f
 }
 
 // identify fills in who talks to what. It is safe with a record from any release.
 func identify(flow *bpf.CFlow, service string) Flow {
-	f := Flow{Protocol: model.Protocol(flow.Legs[originalLeg].Protocol), Service: service, Port: model.PortID(flow.Target.PortId)}
+	f := Flow{
+		Protocol: model.Protocol(flow.Legs[originalLeg].Protocol), Service: service,
+		Port: model.PortID(flow.Target.PortId),
+	}
 	f.Client, f.Frontend = legEnds(flow, originalLeg)
 	f.Source, f.Endpoint = legEnds(flow, translatedLeg)
 	if !f.Endpoint.IsValid() && flow.Target.Number != 0 {

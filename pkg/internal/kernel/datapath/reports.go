@@ -47,8 +47,10 @@ func bootTime() time.Time { return time.Now().Round(0).Add(-time.Duration(kernel
 
 func (r *Reader) describeReport(report *bpf.CReport, boot time.Time) Event {
 	e := Event{
-		Time: boot.Add(time.Duration(report.Time)), Protocol: model.Protocol(report.Tuple.Protocol), Service: r.serviceName(report.PortId),
-		Reason: reasons[bpf.CReason(report.Reason)].name, Cause: causes[bpf.CCause(report.Cause)], Ending: endings[bpf.CEnding(report.Ending)],
+		Time: boot.Add(time.Duration(report.Time)), Protocol: model.Protocol(report.Tuple.Protocol),
+		Service: r.serviceName(report.PortId),
+		Reason:  reasons[bpf.CReason(report.Reason)].name, Cause: causes[bpf.CCause(report.Cause)],
+		Ending:   endings[bpf.CEnding(report.Ending)],
 		Duration: time.Duration(report.Duration), Handshake: time.Duration(report.HandshakeUs) * time.Microsecond,
 		BytesOut: report.Bytes[clientSide], BytesIn: report.Bytes[endpointSide],
 	}

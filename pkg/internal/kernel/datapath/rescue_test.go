@@ -70,7 +70,8 @@ func TestGoSeesADirectHandshakeThroughAndNoMore(t *testing.T) {
 			t.Fatalf("the progress is %d", progress)
 		}
 	}
-	if stats := n.stats(); stats.Flows[Direct] != connections || stats.Flows[InGo]+stats.Flows[HandedOff] > 0 || stats.Retries != connections {
+	if stats := n.stats(); stats.Flows[Direct] != connections || stats.Flows[InGo]+stats.Flows[HandedOff] > 0 ||
+		stats.Retries != connections {
 		t.Errorf("the counts are %v, with %d retries", stats.Flows, stats.Retries)
 	}
 }

@@ -68,7 +68,8 @@ func (w *Writer) checkRoom(service *model.Service) error {
 			choices += count(endpoint.InCluster) + count(endpoint.InLocal) + count(endpoint.InSpare)
 		}
 	}
-	return cmp.Or(w.services.reserve(ports), w.frontends.reserve(frontends), w.members.reserve(members), w.choices.reserve(choices))
+	return cmp.Or(w.services.reserve(ports), w.frontends.reserve(frontends), w.members.reserve(members),
+		w.choices.reserve(choices))
 }
 
 func count(condition bool) int {
@@ -194,7 +195,8 @@ func (w *Writer) retire(old, current *model.Service, withRanges bool) error {
 		if withRanges {
 			kept = sourceRanges(port)
 		}
-		if err := errors.Join(w.retirePort(&old.Ports[i], port), w.retireRanges(sourceRanges(&old.Ports[i]), kept)); err != nil {
+		if err := errors.Join(w.retirePort(&old.Ports[i], port),
+			w.retireRanges(sourceRanges(&old.Ports[i]), kept)); err != nil {
 			return err
 		}
 	}
@@ -215,7 +217,8 @@ func (w *Writer) retirePort(old, current *model.Port) error {
 	id := old.Key.ID()
 	w.touchPort(id, old.Key.Protocol)
 	if current.Key != old.Key {
-		if err := errors.Join(w.services.remove(uint64(id)), w.removeBalancing(id), w.trimChoices(id, [3]uint32{})); err != nil {
+		if err := errors.Join(w.services.remove(uint64(id)), w.removeBalancing(id),
+			w.trimChoices(id, [3]uint32{})); err != nil {
 			return err
 		}
 	}

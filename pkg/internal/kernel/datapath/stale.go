@@ -56,7 +56,8 @@ func (d *Datapath) deleteStaleUDP() error {
 	}
 	old := d.kernel.format1.Load()
 	deleted, err := d.kernel.conntrack.DeleteUDP(func(client, frontend, endpoint netip.AddrPort) bool {
-		return d.isStale(client.Addr(), frontend, endpoint, gone) && (old == nil || !old.Has(toTuple(model.UDP, client, frontend)))
+		return d.isStale(client.Addr(), frontend, endpoint, gone) &&
+			(old == nil || !old.Has(toTuple(model.UDP, client, frontend)))
 	})
 	if deleted > 0 {
 		d.log.Debug("deleted stale UDP entries from conntrack", "entries", deleted)

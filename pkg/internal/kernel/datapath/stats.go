@@ -16,7 +16,8 @@ func (r *Reader) Stats() (Stats, error) {
 	stats, err := readCounters(r.maps[bpf.CMapCounters])
 	tally := func(name string, walk func(map[string]*ebpf.Map, string) (int, error)) {
 		entries, walkErr := walk(r.maps, name)
-		stats.Maps, err = append(stats.Maps, MapFill{name, entries, capacityOf(name, r.maps[name])}), errors.Join(err, walkErr)
+		stats.Maps, err = append(stats.Maps, MapFill{name, entries, capacityOf(name, r.maps[name])}),
+			errors.Join(err, walkErr)
 	}
 	tally(bpf.CMapFlowRecords, func(maps map[string]*ebpf.Map, _ string) (flows int, err error) {
 		err = eachFlow(maps, func(*bpf.CFlow) { flows++ })
@@ -55,7 +56,8 @@ func readCounters(m *ebpf.Map) (Stats, error) {
 		stats.DNSHits += counters.DnsHits
 		for _, family := range model.Families() {
 			for number, protocol := range [...]model.Protocol{model.TCP, model.UDP, model.SCTP} {
-				stats.LocalhostRefusals[Transport{family, protocol}] += counters.LocalhostRefusals[3*familyIndex(family)+number]
+				stats.LocalhostRefusals[Transport{family,
+					protocol}] += counters.LocalhostRefusals[3*familyIndex(family)+number]
 			}
 		}
 		for number, carrier := range carriers {

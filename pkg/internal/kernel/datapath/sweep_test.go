@@ -39,10 +39,17 @@ func TestExpiry(t *testing.T) {
 		"reset by the client":   {after(segment{client, rst, 101, 0}), short},
 		"sent a forged reset":   {after(segment{endpoint, rst, 9999, 0}, segment{client, rst, 9999, 0}), long},
 		"sent a forged SYN":     {after(segment{client, syn, 9999, 0}), long},
-		"sent a segment beyond the window, and a reset after it":          {after(segment{client, fin | ack, 1 << 20, 501}, segment{client, rst, 1 << 20, 0}), long},
-		"sent a segment that acknowledges too much, and a reset after it": {after(segment{client, fin | ack, 60000, 1 << 20}, segment{client, rst, 60000, 0}), long},
-		"reset after packets that no hook saw":                            {after(segment{client, ack, 1 << 20, 501}, segment{endpoint, fin | ack, 501, 1 << 20}, segment{client, fin | ack, 1 << 20, 502}, segment{client, rst, 1<<20 + 1, 0}), short},
-		"talking on past a reset":                                         {after(segment{client, rst, 101, 0}, clientFIN), long},
+		"sent a segment beyond the window, and a reset after it": {
+			after(segment{client, fin | ack, 1 << 20, 501}, segment{client, rst, 1 << 20, 0}), long,
+		},
+		"sent a segment that acknowledges too much, and a reset after it": {
+			after(segment{client, fin | ack, 60000, 1 << 20}, segment{client, rst, 60000, 0}), long,
+		},
+		"reset after packets that no hook saw": {
+			after(segment{client, ack, 1 << 20, 501}, segment{endpoint, fin | ack, 501, 1 << 20},
+				segment{client, fin | ack, 1 << 20, 502}, segment{client, rst, 1<<20 + 1, 0}), short,
+		},
+		"talking on past a reset": {after(segment{client, rst, 101, 0}, clientFIN), long},
 	} {
 		way := g.route(r, model.TCP, model.Direct)
 		way.first.seq = 100
@@ -56,7 +63,8 @@ func TestExpiry(t *testing.T) {
 			r.expectVerdict(name, s.at, p.frame(), next)
 		}
 		for idle, want := range map[time.Duration]bool{c.limit - 5*time.Second: true, c.limit + time.Second: false} {
-			if r.makeIdle(id, idle); r.isAlive(id) != want {
+			r.makeIdle(id, idle)
+			if r.isAlive(id) != want {
 				t.Errorf("a flow that is %s and idle for %s: alive is %t", name, idle, !want)
 			}
 		}
@@ -78,7 +86,8 @@ func TestOnlyAnSCTPAbortWithAVerificationTagEndsAFlow(t *testing.T) {
 		p.flags, p.seq = abort, tag
 		r.expectVerdict("the ABORT", arriving, p.frame(), next)
 		id := r.find(way).ID
-		if r.makeIdle(id, time.Minute); r.isAlive(id) == ends {
+		r.makeIdle(id, time.Minute)
+		if r.isAlive(id) == ends {
 			t.Errorf("after an ABORT with tag %d, alive is %t", tag, ends)
 		}
 	}
@@ -92,7 +101,8 @@ func TestADNSFlowExpiresSoon(t *testing.T) {
 		way.first.to, way.port = way.frontend, r.serve(way, model.Direct, way.endpoint)
 		r.open(way)
 		id := r.find(way).ID
-		if r.makeIdle(id, 6*time.Second); r.isAlive(id) != alive {
+		r.makeIdle(id, 6*time.Second)
+		if r.isAlive(id) != alive {
 			t.Errorf("on port %d, alive is %t", port, !alive)
 		}
 	}
@@ -189,7 +199,9 @@ func TestTheSweepMeetsEveryFlow(t *testing.T) {
 func TestEveryLiveFlowIsFoundFromBothEnds(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	s := sweeper{Datapath: r.Datapath, end: r.slots()}
-	services := []route{g.route(r, model.UDP, model.Direct), g.route(r, model.TCP, model.Direct), g.route(r, model.TCP, model.Direct)}
+	services := []route{
+		g.route(r, model.UDP, model.Direct), g.route(r, model.TCP, model.Direct), g.route(r, model.TCP, model.Direct),
+	}
 	var ways []route
 	ids := map[netip.AddrPort]contract.FlowID{}
 	for range 5 {

@@ -99,7 +99,9 @@ func frontendEnds(key bpf.CFrontendKey) (model.Protocol, netip.AddrPort) {
 	return model.Protocol(key.Protocol), netip.AddrPortFrom(fromAddress(key.Address), key.Port)
 }
 
-func (w *Writer) setTableFrontend(key bpf.CFrontendKey, kind model.FrontendKind, id model.PortID, internalLocal, externalLocal bool) {
+func (w *Writer) setTableFrontend(
+	key bpf.CFrontendKey, kind model.FrontendKind, id model.PortID, internalLocal, externalLocal bool,
+) {
 	protocol, addr := frontendEnds(key)
 	if bpf.CAddressFlag(w.addresses.entries[key.Address])&bpf.CAddressFlagADDRESS_CACHE != 0 {
 		w.table.DeleteFrontend(protocol, addr)

@@ -44,7 +44,8 @@ func OpenTail(pinDir string, resume bool) (*Tail, error) {
 	var remembered bpf.CTallies
 	err = errors.Join(t.maps[bpf.CMapTallies].Lookup(uint32(0), &t.limit),
 		t.maps[bpf.CMapWatchedUntil].Lookup(uint32(0), &until), t.maps[bpf.CMapLogged].Lookup(uint32(0), &remembered))
-	if t.position = t.limit; resume && kernelTime() < until && remembered != (bpf.CTallies{}) {
+	t.position = t.limit
+	if resume && kernelTime() < until && remembered != (bpf.CTallies{}) {
 		t.position = remembered
 	}
 	if err = errors.Join(err, t.extendLease()); err != nil {
@@ -104,7 +105,8 @@ func readLog(log *ebpf.Map, from, to uint32) (reports []bpf.CReport, lost int) {
 		var report, again bpf.CReport
 		index := sequence % size
 		// A writer clears the sequence number first, so a report that reads the same twice was whole.
-		if log.Lookup(&index, &report) == nil && report.Sequence == sequence+1 && log.Lookup(&index, &again) == nil && again == report {
+		if log.Lookup(&index, &report) == nil && report.Sequence == sequence+1 && log.Lookup(&index, &again) == nil &&
+			again == report {
 			reports = append(reports, report)
 		}
 	}

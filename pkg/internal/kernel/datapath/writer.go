@@ -69,7 +69,8 @@ func (w *Writer) Reload() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.node, w.nodeRanges, w.pruned = new(model.Node), nil, false
-	w.applied, w.claims, w.uses = map[model.ServiceName][]*model.Service{}, map[bpf.CFrontendKey][]claim{}, map[bpf.CAddress]addressUse{}
+	w.applied, w.claims, w.uses = map[model.ServiceName][]*model.Service{}, map[bpf.CFrontendKey][]claim{},
+		map[bpf.CAddress]addressUse{}
 	err := errors.Join(
 		w.settings.open(w, bpf.CMapSettings), w.links.open(w, bpf.CMapLinks), w.summaries.open(w, bpf.CMapLinkSummaries),
 		w.addresses.open(w, bpf.CMapAddresses), w.ranges.open(w, bpf.CMapRanges),
@@ -163,7 +164,8 @@ func (w *Writer) Prune() error {
 		w.touched.ports[id] = true
 	}
 	if err := errors.Join(
-		w.frontends.prune(), w.refreshAddresses(), w.services.prune(), w.balancings.prune(), w.pages.prune(), w.choices.prune(),
+		w.frontends.prune(), w.refreshAddresses(), w.services.prune(), w.balancings.prune(), w.pages.prune(),
+		w.choices.prune(),
 	); err != nil {
 		return err
 	}

@@ -175,12 +175,18 @@ func TestAServiceWithTooManySourceRangesAdmitsNoOneAndStopsNoOther(t *testing.T)
 		service := &model.Service{Name: model.ServiceName{Namespace: "test", Name: name}}
 		for i := range ports {
 			port := model.Port{
-				Key:       model.PortKey{Service: service.Name, Name: fmt.Sprint(i), Protocol: model.TCP, Family: model.IPv4},
-				Frontends: []model.Frontend{{Kind: model.LoadBalancer, Addr: netip.AddrPortFrom(netip.AddrFrom4([4]byte{34, 0, 0, name[0]}), uint16(1+i))}},
+				Key: model.PortKey{Service: service.Name, Name: fmt.Sprint(i), Protocol: model.TCP, Family: model.IPv4},
+				Frontends: []model.Frontend{
+					{
+						Kind: model.LoadBalancer,
+						Addr: netip.AddrPortFrom(netip.AddrFrom4([4]byte{34, 0, 0, name[0]}), uint16(1+i)),
+					},
+				},
 				Endpoints: []model.Endpoint{{Addr: netip.MustParseAddrPort("33.0.0.1:80"), Ready: true, InCluster: true}},
 			}
 			for j := range ranges {
-				port.SourceRanges = append(port.SourceRanges, netip.PrefixFrom(netip.AddrFrom4([4]byte{32, byte(j >> 8), byte(j)}), 24))
+				port.SourceRanges = append(port.SourceRanges,
+					netip.PrefixFrom(netip.AddrFrom4([4]byte{32, byte(j >> 8), byte(j)}), 24))
 			}
 			service.Ports = append(service.Ports, port)
 		}
@@ -189,7 +195,8 @@ func TestAServiceWithTooManySourceRangesAdmitsNoOneAndStopsNoOther(t *testing.T)
 	r := newRig(t)
 	expect := func(service *model.Service, verdict string) {
 		t.Helper()
-		got, err := r.read().Explain(model.TCP, netip.MustParseAddr("32.0.0.1"), loopbackIndex, service.Ports[0].Frontends[0].Addr)
+		got, err := r.read().Explain(model.TCP, netip.MustParseAddr("32.0.0.1"), loopbackIndex,
+			service.Ports[0].Frontends[0].Addr)
 		if got.Verdict != verdict {
 			t.Errorf("%s: %+v, %v; want %s", service.Name, got, err, verdict)
 		}
@@ -197,8 +204,10 @@ func TestAServiceWithTooManySourceRangesAdmitsNoOneAndStopsNoOther(t *testing.T)
 	modest, vast, other := guarded("vast", 100, 1), guarded("vast", 100, 2700), guarded("other", 1, 10)
 	for _, version := range []*model.Service{modest, vast, modest} {
 		failures := r.Apply([]*model.Service{version, other})
-		if expect(other, "direct"); version == modest {
-			if expect(modest, "direct"); len(failures) > 0 {
+		expect(other, "direct")
+		if version == modest {
+			expect(modest, "direct")
+			if len(failures) > 0 {
 				t.Errorf("the failures are %v", failures)
 			}
 			continue

@@ -22,7 +22,8 @@ func CheckBPFFS(dir string) error {
 	if err != nil || uint32(stat.Type) != unix.BPF_FS_MAGIC {
 		return &Unmet{
 			Problem: fmt.Sprintf("no bpffs is mounted at %q", dir),
-			Fix:     fmt.Sprintf("run `mount -t bpf bpf %s` on the node (a pod needs it as a hostPath volume), or name one with --bpffs", dir),
+			Fix: fmt.Sprintf("run `mount -t bpf bpf %s` on the node (a pod needs it as a hostPath volume), or name "+
+				"one with --bpffs", dir),
 		}
 	}
 	if stat.Flags&unix.ST_RDONLY != 0 {

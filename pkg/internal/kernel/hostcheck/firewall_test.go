@@ -43,7 +43,8 @@ func TestThePriorityCountsOnlyWhereTheTagTravels(t *testing.T) {
 		{"netdev", "filter hook egress device lo priority -500", false},
 	} {
 		n := newNode(t)
-		n.apply(fmt.Sprintf("table %s wall { chain base { type %s; meta priority set 0x10002; }; }", test.family, test.base))
+		n.apply(fmt.Sprintf("table %s wall { chain base { type %s; meta priority set 0x10002; }; }", test.family,
+			test.base))
 		var want []string
 		if test.early {
 			want = []string{test.family + " wall base"}
@@ -65,7 +66,8 @@ func TestThePriorityIsFollowedThroughJumps(t *testing.T) {
 		chain pre { type filter hook prerouting priority mangle; jump middle; }
 		chain post { type filter hook postrouting priority mangle; jump late; }
 	}`)
-	expectChains(t, "nft", inside(n, ReadFirewall).Priority, "inet wall by-goto", "inet wall by-map", "inet wall by-named-map")
+	expectChains(t, "nft", inside(n, ReadFirewall).Priority, "inet wall by-goto", "inet wall by-map",
+		"inet wall by-named-map")
 
 	for program, prefix := range iptablesPrograms {
 		n := newNode(t)

@@ -14,7 +14,8 @@ import (
 func FuzzNetlinkReply(f *testing.F) {
 	rule := nl.NewRtAttr(unix.NLA_F_NESTED|unix.NFTA_LIST_ELEM, nil)
 	rule.AddChild(textAttribute(unix.NFTA_EXPR_NAME, "meta"))
-	rule.AddRtAttr(unix.NLA_F_NESTED|unix.NFTA_EXPR_DATA, nil).AddRtAttr(unix.NFTA_META_KEY, nl.BEUint32Attr(unix.NFT_META_SKUID))
+	rule.AddRtAttr(unix.NLA_F_NESTED|unix.NFTA_EXPR_DATA, nil).AddRtAttr(unix.NFTA_META_KEY,
+		nl.BEUint32Attr(unix.NFT_META_SKUID))
 	f.Add(rule.Serialize())
 	f.Add(append(append([]byte{unix.AF_INET6}, make([]byte, 71)...), 5, 0, 11, 0, 0))
 	f.Fuzz(func(t *testing.T, reply []byte) {

@@ -61,8 +61,9 @@ func checkFeatures(probed []feature) error {
 		switch {
 		case errors.Is(feature.err, unix.EPERM):
 			return &Unmet{
-				Problem: "the kernel refuses " + feature.name + " to this process, as it does in a user namespace or under a seccomp filter",
-				Fix:     privilegeFix,
+				Problem: "the kernel refuses " + feature.name +
+					" to this process, as it does in a user namespace or under a seccomp filter",
+				Fix: privilegeFix,
 			}
 		case errors.Is(feature.err, ebpf.ErrNotSupported), errors.Is(feature.err, unix.ENOSYS):
 			missing = append(missing, feature.name)

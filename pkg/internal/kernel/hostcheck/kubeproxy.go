@@ -59,7 +59,8 @@ func hasKubeProxyTable(family model.Family) (bool, error) {
 }
 
 func hasNftServicesChain(family model.Family) (bool, error) {
-	return hasNftRule(family, textAttribute(unix.NFTA_RULE_TABLE, "nat"), textAttribute(unix.NFTA_RULE_CHAIN, servicesChain))
+	return hasNftRule(family, textAttribute(unix.NFTA_RULE_TABLE, "nat"),
+		textAttribute(unix.NFTA_RULE_CHAIN, servicesChain))
 }
 
 // hasNftRule starts to list the rules in a place, and hangs up after the first reply.

@@ -33,7 +33,8 @@ func (l Listener) Holds(protocol model.Protocol, to netip.AddrPort) bool {
 // The kernel leaves connections out, so their number does not matter.
 func LoopbackListeners() ([]Listener, error) {
 	listeners, err := allListeners()
-	return slices.DeleteFunc(listeners, func(l Listener) bool { return !l.Addr.Addr().IsLoopback() && !l.Addr.Addr().IsUnspecified() }), err
+	return slices.DeleteFunc(listeners,
+		func(l Listener) bool { return !l.Addr.Addr().IsLoopback() && !l.Addr.Addr().IsUnspecified() }), err
 }
 
 // ListeningPorts returns the TCP ports that have a listener on any address.

@@ -57,7 +57,9 @@ func TestAFunctionThatTheKernelLacks(t *testing.T) {
 
 func TestEachLackIsNamedAndEachFixOnce(t *testing.T) {
 	lacking := fmt.Errorf("probe: %w", ebpf.ErrNotSupported)
-	err := checkFeatures([]feature{{"a", "boot", lacking}, {"b", "unused", nil}, {"c", "boot", unix.ENOSYS}, {"d", "load", lacking}})
+	err := checkFeatures([]feature{
+		{"a", "boot", lacking}, {"b", "unused", nil}, {"c", "boot", unix.ENOSYS}, {"d", "load", lacking},
+	})
 	expectUnmet(t, err, "lacks a, c, d", "boot; load")
 	expectUnmet(t, checkFeatures([]feature{{"a", "boot", unix.EPERM}}), "refuses a", privilegeFix)
 }

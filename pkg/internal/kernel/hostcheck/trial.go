@@ -56,7 +56,8 @@ func inNewNamespace(f func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
-		// The main thread cannot end, and /proc/self shows its namespace. Holding it sends the next goroutine to another.
+		// The main thread cannot end, and /proc/self shows its namespace. Holding
+		// it sends the next goroutine to another.
 		if unix.Gettid() == unix.Getpid() {
 			defer runtime.UnlockOSThread()
 			done <- inNewNamespace(f)

@@ -142,7 +142,8 @@ func (in *inside) keepRouting(inner netlink.Link) (changed bool, err error) {
 	for _, family := range families(KernelHasIPv6()) {
 		everywhere := toIPNet(netip.PrefixFrom(family.Unspecified(), 0))
 		deliver := &netlink.Route{
-			Table: deliveryTable, Dst: everywhere, Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST, LinkIndex: loopbackIndex,
+			Table: deliveryTable, Dst: everywhere, Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST,
+			LinkIndex: loopbackIndex,
 		}
 		send := &netlink.Route{
 			Dst: everywhere, Gw: gateways[family].AsSlice(), Flags: unix.RTNH_F_ONLINK, LinkIndex: inner.Attrs().Index,

@@ -12,7 +12,7 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// link makes a device that is up, has Ethernet headers and no peer in another namespace.
+// linkOf makes a device that is up, has Ethernet headers and no peer in another namespace.
 func linkOf(index int, kind string, edits ...func(*netlink.LinkAttrs)) *device {
 	attrs := &netlink.LinkAttrs{Index: index, Name: kind, EncapType: "ether", Flags: net.FlagUp, NetNsID: -1}
 	for _, edit := range edits {
@@ -30,7 +30,7 @@ func TestWhichLinksGetThePrograms(t *testing.T) {
 		*device
 		want bool
 	}{
-		"loopback":                    {linkOf(loopbackIndex, "device", func(a *netlink.LinkAttrs) { a.EncapType = "loopback" }), true},
+		"loopback":                    {linkOf(loopbackIndex, "device"), true},
 		"a bridge":                    {v.devices[bridge], false},
 		"a bridge's port":             {linkOf(other, "veth", func(a *netlink.LinkAttrs) { a.MasterIndex = bridge }), true},
 		"a team's port":               {linkOf(other, "device", func(a *netlink.LinkAttrs) { a.MasterIndex = team }), false},
@@ -50,7 +50,9 @@ func TestWhichLinksGetThePrograms(t *testing.T) {
 
 func TestWhichAddressTheNodesClientsSendFrom(t *testing.T) {
 	const dummy, uplink, dead = 2, 3, 4
-	devices := map[int]*device{dummy: linkOf(dummy, "dummy"), uplink: linkOf(uplink, "device"), dead: linkOf(dead, "device", down)}
+	devices := map[int]*device{
+		dummy: linkOf(dummy, "dummy"), uplink: linkOf(uplink, "device"), dead: linkOf(dead, "device", down),
+	}
 	on := func(link int, text string) address {
 		return address{addr: netip.MustParseAddr(text), link: link, source: true}
 	}
@@ -58,10 +60,12 @@ func TestWhichAddressTheNodesClientsSendFrom(t *testing.T) {
 		addresses []address
 		want      string
 	}{
-		"an uplink's beats a dummy's":           {[]address{on(dummy, "10.0.0.1"), on(uplink, "10.0.0.2")}, "10.0.0.2 by 3"},
-		"the Node's beats both":                 {[]address{on(uplink, "10.0.0.2"), on(dummy, "10.0.0.9")}, "10.0.0.9 by 2"},
-		"a link that is down carries no route":  {[]address{on(dead, "10.0.0.3")}, "10.0.0.3 by 2"},
-		"link-local and IPv6 addresses fail it": {[]address{on(uplink, "169.254.0.1"), on(uplink, "fd00::1")}, "invalid IP by 0"},
+		"an uplink's beats a dummy's":          {[]address{on(dummy, "10.0.0.1"), on(uplink, "10.0.0.2")}, "10.0.0.2 by 3"},
+		"the Node's beats both":                {[]address{on(uplink, "10.0.0.2"), on(dummy, "10.0.0.9")}, "10.0.0.9 by 2"},
+		"a link that is down carries no route": {[]address{on(dead, "10.0.0.3")}, "10.0.0.3 by 2"},
+		"link-local and IPv6 addresses fail it": {
+			[]address{on(uplink, "169.254.0.1"), on(uplink, "fd00::1")}, "invalid IP by 0",
+		},
 	} {
 		v := inventory{devices: devices, addresses: c.addresses}
 		way, _ := v.clientRoute(model.IPv4, []netip.Addr{netip.MustParseAddr("10.0.0.9")})

@@ -15,7 +15,8 @@ import (
 	"github.com/sluice-proxy/sluice/internal/netlab"
 )
 
-// The tests in inventory_test.go touch no network, and `make test-unit` runs them without root. The others still make their own namespaces.
+// The tests in inventory_test.go touch no network, and `make test-unit` runs them
+// without root. The others still make their own namespaces.
 func TestMain(m *testing.M) {
 	if os.Getenv("SLUICE_NO_NAMESPACES") != "" {
 		os.Exit(m.Run())
@@ -81,7 +82,10 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	t.Helper()
-	r := &rig{t: t, node: newPlace(t, "node"), router: newPlace(t, "router"), relay: newPlace(t, "relay"), pinDir: t.TempDir()}
+	r := &rig{
+		t: t, node: newPlace(t, "node"), router: newPlace(t, "router"), relay: newPlace(t, "relay"),
+		pinDir: t.TempDir(),
+	}
 	r.newAttacher = bestAttacher
 	unmount, err := netlab.MountBPF(r.pinDir)
 	must(t, err)

@@ -123,7 +123,9 @@ func TestRoutesPreferTheNodesPrimaryAddress(t *testing.T) {
 	h := r.attach()
 	r.apply(h, serviceRanges)
 	r.expectRoutes(rangeRoute4, rangeRoute6)
-	r.apply(h, &model.Node{ServiceRanges: serviceRanges.ServiceRanges, IPs: []netip.Addr{netip.MustParseAddr("198.51.100.2")}})
+	r.apply(h, &model.Node{
+		ServiceRanges: serviceRanges.ServiceRanges, IPs: []netip.Addr{netip.MustParseAddr("198.51.100.2")},
+	})
 	r.expectRoutes("10.96.0.0/16 from 198.51.100.2", rangeRoute6)
 }
 

@@ -34,7 +34,8 @@ func setSysctls(settings []setting) (changed bool, err error) {
 			continue
 		}
 		if err := os.WriteFile(sysctlRoot+s.name, []byte(s.value), 0); err != nil {
-			return false, fmt.Errorf("set sysctl: %w (sluice needs a writable /proc/sys/net, as a privileged container has)", err)
+			return false, fmt.Errorf("set sysctl: %w (sluice needs a writable /proc/sys/net, as a privileged "+
+				"container has)", err)
 		}
 		changed = true
 	}

@@ -109,7 +109,9 @@ func (t *tcx) attach(h hook, _ queueing, program *ebpf.Program) error {
 }
 
 func attachAtHead(h hook, program *ebpf.Program) (link.Link, error) {
-	return link.AttachTCX(link.TCXOptions{Interface: h.link, Attach: h.direction.attachType(), Program: program, Anchor: link.Head()})
+	return link.AttachTCX(link.TCXOptions{
+		Interface: h.link, Attach: h.direction.attachType(), Program: program, Anchor: link.Head(),
+	})
 }
 
 func (t *tcx) create(h hook, program *ebpf.Program) error {

@@ -1,4 +1,5 @@
-// Package kubeproxy removes what a stopped kube-proxy has left in the kernel, in any of its modes. It needs no other program.
+// Package kubeproxy removes what a stopped kube-proxy has left in the kernel, in
+// any of its modes. It needs no other program.
 package kubeproxy
 
 import (
@@ -14,7 +15,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
 
-// RemoveRules leaves the rules of the kubelet, the CNI and any policy engine, although some of those begin with KUBE- too.
+// RemoveRules leaves the rules of the kubelet, the CNI and any policy engine,
+// although some of those begin with KUBE- too.
 func RemoveRules() error {
 	// The sets of the ipvs mode can go only after the rules that use them.
 	return errors.Join(removeFromNftables(), removeFromLegacy(), removeIPVS())
@@ -22,7 +24,8 @@ func RemoveRules() error {
 
 var (
 	chainNames = []string{
-		"KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-NODEPORTS", "KUBE-FORWARD", "KUBE-PROXY-FIREWALL", "KUBE-PROXY-CANARY",
+		"KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-NODEPORTS", "KUBE-FORWARD", "KUBE-PROXY-FIREWALL",
+		"KUBE-PROXY-CANARY",
 		"KUBE-NODE-PORT", "KUBE-LOAD-BALANCER", "KUBE-SOURCE-RANGES-FIREWALL", "KUBE-IPVS-FILTER", "KUBE-IPVS-OUT-FILTER",
 	}
 	chainPrefixes = []string{"KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-"}
@@ -34,7 +37,8 @@ var (
 const markChain, masqueradeChain = "KUBE-MARK-MASQ", "KUBE-POSTROUTING"
 
 func isOwn(chain string) bool {
-	return slices.Contains(chainNames, chain) || slices.ContainsFunc(chainPrefixes, func(p string) bool { return strings.HasPrefix(chain, p) })
+	return slices.Contains(chainNames, chain) ||
+		slices.ContainsFunc(chainPrefixes, func(p string) bool { return strings.HasPrefix(chain, p) })
 }
 
 // chooseChains picks kube-proxy's. The two that masquerade stay if others use them, as the CNI's portmap plugin can.
@@ -89,7 +93,9 @@ func flushVirtualServers() error {
 }
 
 // setPrefixes leave out kube-router's sets, which begin with KUBE-SRC- and KUBE-DST-.
-var setPrefixes = []string{"LOOP-BACK", "CLUSTER-IP", "EXTERNAL-IP", "LOAD-BALANCER", "NODE-PORT", "HEALTH-CHECK", "IPVS-IPS"}
+var setPrefixes = []string{
+	"LOOP-BACK", "CLUSTER-IP", "EXTERNAL-IP", "LOAD-BALANCER", "NODE-PORT", "HEALTH-CHECK", "IPVS-IPS",
+}
 
 func removeSets() error {
 	sets, err := netlink.IpsetListAll()

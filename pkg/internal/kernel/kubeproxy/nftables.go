@@ -76,7 +76,9 @@ func removeChains(conn *nftables.Conn, table *nftables.Table) error {
 }
 
 // foreignJumps returns the rules outside kube-proxy's chains that jump, and for each where to.
-func foreignJumps(conn *nftables.Conn, table *nftables.Table, chains []*nftables.Chain) (rules []*nftables.Rule, jumps []xtables.Jump, err error) {
+func foreignJumps(
+	conn *nftables.Conn, table *nftables.Table, chains []*nftables.Chain,
+) (rules []*nftables.Rule, jumps []xtables.Jump, err error) {
 	for _, chain := range chains {
 		if isOwn(chain.Name) {
 			continue

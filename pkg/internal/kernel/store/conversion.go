@@ -30,7 +30,8 @@ func (c conversion) convertValue(sourceValue []byte) (value []byte, ok bool) {
 	value = make([]byte, c.target.valueBytes())
 	ok = holdsData(c.target.Type()) && c.source.copies == c.target.copies
 	for i := 0; ok && i < c.target.copies; i++ {
-		ok = c.values.convert(sourceValue[i*c.source.stride:][:c.source.value.size], value[i*c.target.stride:][:c.target.value.size])
+		ok = c.values.convert(sourceValue[i*c.source.stride:][:c.source.value.size],
+			value[i*c.target.stride:][:c.target.value.size])
 	}
 	return value, ok
 }

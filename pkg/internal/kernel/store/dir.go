@@ -24,7 +24,7 @@ func Dir(bpffs string) (string, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return "", fmt.Errorf("inspect %s: %w", bpffs, err)
 	}
-	if err != nil || uint32(mount.Type) != unix.BPF_FS_MAGIC { //nolint:gosec // magic numbers have 32 bits
+	if err != nil || uint32(mount.Type) != unix.BPF_FS_MAGIC {
 		return "", fmt.Errorf("%s is %w (run `mount -t bpf bpf %[1]s`, or set --bpffs)", bpffs, ErrNoBPFFS)
 	}
 	var namespace unix.Stat_t

@@ -69,11 +69,16 @@ func sizeOf(typ btf.Type) uint32 {
 }
 
 func mapSpec(kind ebpf.MapType, key, value btf.Type, capacity, flags uint32) *ebpf.MapSpec {
-	return &ebpf.MapSpec{Type: kind, Key: key, Value: value, KeySize: sizeOf(key), ValueSize: sizeOf(value), MaxEntries: capacity, Flags: flags}
+	return &ebpf.MapSpec{
+		Type: kind, Key: key, Value: value, KeySize: sizeOf(key), ValueSize: sizeOf(value), MaxEntries: capacity,
+		Flags: flags,
+	}
 }
 
 func collection(capacity uint32, key, value, counter btf.Type) *ebpf.CollectionSpec {
-	prefix := packed(member("bits", unsigned(4)), member("addr", &btf.Array{Index: unsigned(4), Type: unsigned(1), Nelems: 4}))
+	prefix := packed(member("bits", unsigned(4)), member("addr", &btf.Array{
+		Index: unsigned(4), Type: unsigned(1), Nelems: 4,
+	}))
 	return &ebpf.CollectionSpec{Maps: map[string]*ebpf.MapSpec{
 		"flows":    mapSpec(ebpf.Hash, key, value, capacity, unix.BPF_F_NO_PREALLOC),
 		"pins":     mapSpec(ebpf.LRUHash, key, counter, capacity, 0),
@@ -90,14 +95,16 @@ func collection(capacity uint32, key, value, counter btf.Type) *ebpf.CollectionS
 func firstLayout(capacity uint32) *ebpf.CollectionSpec {
 	return collection(capacity,
 		packed(member("addr", unsigned(4)), member("port", unsigned(4))),
-		packed(member("lock", spinLock()), member("offset", signed(4)), member("bytes", unsigned(4)), member("dropped", unsigned(4))),
+		packed(member("lock", spinLock()), member("offset", signed(4)), member("bytes", unsigned(4)),
+			member("dropped", unsigned(4))),
 		unsigned(4))
 }
 
 func secondLayout(capacity uint32) *ebpf.CollectionSpec {
 	return collection(capacity,
 		packed(member("port", unsigned(2)), member("zone", unsigned(2)), member("addr", unsigned(4))),
-		packed(member("bytes", unsigned(8)), member("offset", signed(8)), member("added", unsigned(4)), member("lock", spinLock())),
+		packed(member("bytes", unsigned(8)), member("offset", signed(8)), member("added", unsigned(4)),
+			member("lock", spinLock())),
 		unsigned(8))
 }
 
@@ -135,7 +142,9 @@ func commit(t *testing.T, s *Store) Report {
 }
 
 func flowV1(i int) (keyV1, valueV1) {
-	return keyV1{Addr: uint32(0x0a000000 + i), Port: uint32(i)}, valueV1{Offset: int32(-i), Bytes: uint32(1000 + i), Dropped: 7}
+	return keyV1{Addr: uint32(0x0a000000 + i), Port: uint32(i)}, valueV1{
+		Offset: int32(-i), Bytes: uint32(1000 + i), Dropped: 7,
+	}
 }
 
 func flowV2(i int) (keyV2, valueV2) {

@@ -135,7 +135,8 @@ func inUse(path string, ids []ebpf.MapID) (bool, error) {
 		if err != nil {
 			return false, fmt.Errorf("list programs: %w", err)
 		}
-		if !ignored[id] && slices.ContainsFunc(mapsOfProgram(id), func(m ebpf.MapID) bool { return slices.Contains(ids, m) }) {
+		if !ignored[id] && slices.ContainsFunc(mapsOfProgram(id),
+			func(m ebpf.MapID) bool { return slices.Contains(ids, m) }) {
 			return true, nil
 		}
 	}

@@ -101,7 +101,7 @@ func (f field) write(data []byte, value uint64) {
 		at := f.offset + done
 		bits := min(8-at%8, f.width-done)
 		mask := byte(0xff) >> (8 - bits) << (at % 8)
-		data[at/8] = data[at/8]&^mask | byte(value>>done)<<(at%8)&mask //nolint:gosec // one byte at a time
+		data[at/8] = data[at/8]&^mask | byte(value>>done)<<(at%8)&mask
 		done += bits
 	}
 }
@@ -110,7 +110,7 @@ func (f field) write(data []byte, value uint64) {
 func (f field) clip(value uint64) uint64 {
 	spare := 64 - f.width
 	if f.signed {
-		return uint64(int64(value<<spare) >> spare) //nolint:gosec // extends the sign
+		return uint64(int64(value<<spare) >> spare)
 	}
 	return value << spare >> spare
 }

@@ -46,17 +46,30 @@ func TestConvert(t *testing.T) {
 		from, to btf.Type
 		in, want []byte // want is nil where the entry is lost
 	}{
-		"array grows":        {packed(member("a", bytes(2)), b), packed(member("a", bytes(3)), b), []byte{1, 2, 3}, []byte{1, 2, 0, 3}},
-		"bit fields swap":    {flags("a", "b"), flags("b", "a"), []byte{0b0110}, []byte{0b1001}},
-		"nested fields swap": {packed(member("in", packed(a, b))), packed(member("in", packed(b, a))), []byte{1, 2}, []byte{2, 1}},
-		"anonymous union":    {packed(a, b), packed(b, member("", &btf.Union{Size: 1, Members: []btf.Member{a}})), []byte{1, 2}, []byte{2, 1}},
-		"typedef":            {&btf.Typedef{Name: "u8", Type: unsigned(1)}, &btf.Volatile{Type: unsigned(2)}, []byte{0xff}, []byte{0xff, 0}},
-		"sign extends":       {signed(1), signed(2), []byte{0xfe}, []byte{0xfe, 0xff}},
-		"negative narrows":   {signed(2), signed(1), []byte{0xfe, 0xff}, []byte{0xfe}},
-		"enum widens":        {&btf.Enum{Size: 1}, &btf.Enum{Size: 4}, []byte{3}, []byte{3, 0, 0, 0}},
-		"128 bits move":      {packed(member("n", unsigned(16)), a), packed(a, member("n", unsigned(16))), append(slices.Repeat([]byte{7}, 16), 1), append([]byte{1}, slices.Repeat([]byte{7}, 16)...)},
-		"too large":          {unsigned(2), unsigned(1), []byte{0, 1}, nil},
-		"nothing in common":  {packed(a), packed(b), []byte{1}, nil},
+		"array grows": {
+			packed(member("a", bytes(2)), b), packed(member("a", bytes(3)), b), []byte{1, 2, 3}, []byte{1, 2, 0, 3},
+		},
+		"bit fields swap": {flags("a", "b"), flags("b", "a"), []byte{0b0110}, []byte{0b1001}},
+		"nested fields swap": {
+			packed(member("in", packed(a, b))), packed(member("in", packed(b, a))), []byte{1, 2}, []byte{2, 1},
+		},
+		"anonymous union": {
+			packed(a, b), packed(b, member("", &btf.Union{Size: 1, Members: []btf.Member{a}})), []byte{1, 2},
+			[]byte{2, 1},
+		},
+		"typedef": {
+			&btf.Typedef{Name: "u8", Type: unsigned(1)}, &btf.Volatile{Type: unsigned(2)}, []byte{0xff},
+			[]byte{0xff, 0},
+		},
+		"sign extends":     {signed(1), signed(2), []byte{0xfe}, []byte{0xfe, 0xff}},
+		"negative narrows": {signed(2), signed(1), []byte{0xfe, 0xff}, []byte{0xfe}},
+		"enum widens":      {&btf.Enum{Size: 1}, &btf.Enum{Size: 4}, []byte{3}, []byte{3, 0, 0, 0}},
+		"128 bits move": {
+			packed(member("n", unsigned(16)), a), packed(a, member("n", unsigned(16))),
+			append(slices.Repeat([]byte{7}, 16), 1), append([]byte{1}, slices.Repeat([]byte{7}, 16)...),
+		},
+		"too large":         {unsigned(2), unsigned(1), []byte{0, 1}, nil},
+		"nothing in common": {packed(a), packed(b), []byte{1}, nil},
 	} {
 		got := make([]byte, sizeOf(c.to))
 		if !newConverter(layoutOf(c.from, sizeOf(c.from)), layoutOf(c.to, sizeOf(c.to))).convert(c.in, got) {

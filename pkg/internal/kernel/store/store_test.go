@@ -54,7 +54,8 @@ func TestSecondLayoutKeepsEveryEntry(t *testing.T) {
 		pins[newKey], ranges[prefixOf(i)] = uint64(i), uint64(i)
 		check(t, errors.Join(old.maps["pins"].Put(oldKey, uint32(i)), old.maps["ranges"].Put(prefixOf(i), uint32(i))))
 	}
-	check(t, errors.Join(old.maps["links"].Put(uint32(3), uint32(33)), old.maps["beat"].Put(uint32(0), uint32(44)), old.maps["counters"].Put(uint32(2), perCPU)))
+	check(t, errors.Join(old.maps["links"].Put(uint32(3), uint32(33)), old.maps["beat"].Put(uint32(0), uint32(44)),
+		old.maps["counters"].Put(uint32(2), perCPU)))
 
 	s := open(t, dir, secondLayout(many+1), 2)
 	equal(t, "report", commit(t, s), Report{
@@ -134,7 +135,8 @@ func TestWhatDoesNotFitIsCounted(t *testing.T) {
 		old := started(t, dir, 4096, 100)
 		for i := range 100 {
 			key, _ := flowV1(i)
-			check(t, errors.Join(old.maps["pins"].Put(key, uint32(1)), old.maps["ranges"].Put(prefixOf(i), uint32(1)), old.maps["links"].Put(uint32(i), uint32(1))))
+			check(t, errors.Join(old.maps["pins"].Put(key, uint32(1)), old.maps["ranges"].Put(prefixOf(i), uint32(1)),
+				old.maps["links"].Put(uint32(i), uint32(1))))
 		}
 		s := open(t, dir, firstLayout(60), 1)
 		report := commit(t, s)
@@ -271,7 +273,8 @@ func TestKillAtAnyPointIsRepaired(t *testing.T) {
 		bufio.NewScanner(output).Scan()
 		time.Sleep(time.Duration(random.Int64N(int64(10 * time.Millisecond))))
 		check(t, child.Process.Kill())
-		if _ = child.Wait(); child.ProcessState.Exited() {
+		_ = child.Wait()
+		if child.ProcessState.Exited() {
 			t.Fatal("a start after a kill failed")
 		}
 		if len(pinnedNames(t, dir)) > 2 {

@@ -44,16 +44,16 @@ func lookupBatch(m *ebpf.Map, from, next, keys, values []byte, count int, flags 
 	}{
 		from: unsafe.SliceData(from), next: unsafe.SliceData(next),
 		keys: unsafe.SliceData(keys), values: unsafe.SliceData(values),
-		count: uint32(count), fd: descriptor(m), flags: flags, //nolint:gosec // a small constant
+		count: uint32(count), fd: descriptor(m), flags: flags,
 	}
 	err := bpf(m, unix.BPF_MAP_LOOKUP_BATCH, &attr)
 	return int(attr.count), err
 }
 
-func descriptor(m *ebpf.Map) uint32 { return uint32(m.FD()) } //nolint:gosec // the kernel rejects a closed map's -1
+func descriptor(m *ebpf.Map) uint32 { return uint32(m.FD()) }
 
 func bpf[Attr any](m *ebpf.Map, command uintptr, attr *Attr) error {
-	_, _, errno := unix.Syscall(unix.SYS_BPF, command, uintptr(unsafe.Pointer(attr)), unsafe.Sizeof(*attr)) //nolint:gosec // bpf(2) takes a pointer
+	_, _, errno := unix.Syscall(unix.SYS_BPF, command, uintptr(unsafe.Pointer(attr)), unsafe.Sizeof(*attr))
 	runtime.KeepAlive(m)
 	if errno != 0 {
 		return errno

@@ -59,7 +59,8 @@ func (c *Catalog) endpoints(name string) []Endpoint {
 			for _, e := range port.Endpoints {
 				endpoints = append(endpoints, Endpoint{
 					Port: id, Address: e.Addr.String(),
-					Ready: e.Ready, Serving: e.Serving, Terminating: e.Terminating, OnNode: e.OnNode, Owner: ownerOf(e.Owner),
+					Ready: e.Ready, Serving: e.Serving, Terminating: e.Terminating, OnNode: e.OnNode,
+					Owner: ownerOf(e.Owner),
 				})
 			}
 		}

@@ -41,7 +41,9 @@ func FetchLostFlows(ctx context.Context, stateDir string) ([]LostFlow, error) {
 }
 
 // FetchName asks what a name resolves to for a client, whose address may be invalid.
-func FetchName(ctx context.Context, stateDir string, client netip.Addr, name string, qtype uint16) (contract.NameExplanation, error) {
+func FetchName(
+	ctx context.Context, stateDir string, client netip.Addr, name string, qtype uint16,
+) (contract.NameExplanation, error) {
 	query := url.Values{"client": {client.String()}, "name": {name}, "type": {fmt.Sprint(qtype)}}
 	return fetch[contract.NameExplanation](ctx, stateDir, nameRoute+"?"+query.Encode())
 }

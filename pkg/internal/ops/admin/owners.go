@@ -78,7 +78,8 @@ func findEndpoint(service *model.Service, addr netip.Addr) *model.Endpoint {
 	}
 	for i := range service.Ports {
 		endpoints := service.Ports[i].Endpoints
-		at, found := slices.BinarySearchFunc(endpoints, addr, func(e model.Endpoint, addr netip.Addr) int { return e.Addr.Addr().Compare(addr) })
+		at, found := slices.BinarySearchFunc(endpoints, addr,
+			func(e model.Endpoint, addr netip.Addr) int { return e.Addr.Addr().Compare(addr) })
 		if found {
 			return &endpoints[at]
 		}
@@ -94,7 +95,8 @@ func (c *Catalog) Owners(_ context.Context, subjects []Subject) []report.Owner {
 	for i, subject := range subjects {
 		subject.Service, _, _ = strings.Cut(subject.Service, ":")
 		namespace, name, _ := strings.Cut(subject.Service, "/")
-		if endpoint := findEndpoint(c.services[model.ServiceName{Namespace: namespace, Name: name}], subject.Addr); endpoint != nil {
+		if endpoint := findEndpoint(c.services[model.ServiceName{Namespace: namespace, Name: name}],
+			subject.Addr); endpoint != nil {
 			owners[i] = ownerOf(endpoint.Owner)
 		} else {
 			owners[i] = cmp.Or(c.clientOwner(subject.Addr), c.departed.find(subject))

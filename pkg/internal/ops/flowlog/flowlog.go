@@ -71,8 +71,11 @@ func (f *Follower) Run(ctx context.Context, sink *Sink) error {
 }
 
 func (f *Follower) lines(ctx context.Context, events []datapath.Event, lost int) (lines []report.Event) {
-	if f.countLost(lost); lost > 0 {
-		lines = append(lines, report.Event{Time: time.Now().UTC().Truncate(time.Millisecond), Event: "lost", Lost: lost, Node: f.Node})
+	f.countLost(lost)
+	if lost > 0 {
+		lines = append(lines, report.Event{
+			Time: time.Now().UTC().Truncate(time.Millisecond), Event: "lost", Lost: lost, Node: f.Node,
+		})
 	}
 	for _, line := range Describe(ctx, f.Owners, f.Filter, events) {
 		if line.End != "" && f.Filter.Sample > 1 {

@@ -43,7 +43,11 @@ func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf fu
 			Service: ends.Service, Protocol: ends.Protocol.String(),
 			Client: AddrText(ends.Client), Frontend: AddrText(ends.Frontend), Endpoint: AddrText(ends.Endpoint),
 		}
-		asked[i] = [2]int{indexOf(admin.Subject{Addr: ends.Client.Addr()}), indexOf(admin.Subject{Service: ends.Service, Addr: ends.Endpoint.Addr()})}
+		asked[i] = [2]int{
+			indexOf(admin.Subject{Addr: ends.Client.Addr()}), indexOf(admin.Subject{
+				Service: ends.Service, Addr: ends.Endpoint.Addr(),
+			}),
+		}
 	}
 	found := owners(ctx, subjects)
 	for i := range parties {
@@ -65,7 +69,8 @@ func AddrText(addr netip.AddrPort) string {
 // Describe returns the events that the filter selects, before any sampling. It reuses the memory of its argument.
 func Describe(ctx context.Context, owners Owners, filter *report.Filter, events []datapath.Event) []report.Event {
 	events = slices.DeleteFunc(events, func(e datapath.Event) bool {
-		return !filter.Admits(e.Service, e.Protocol.String(), e.Client, e.Frontend, e.Endpoint) || !filter.AdmitsCarrier(string(e.Carrier))
+		return !filter.Admits(e.Service, e.Protocol.String(), e.Client, e.Frontend, e.Endpoint) ||
+			!filter.AdmitsCarrier(string(e.Carrier))
 	})
 	parties := NameParties(ctx, owners, events, func(e *datapath.Event) Ends {
 		return Ends{e.Service, e.Protocol, e.Client, e.Frontend, e.Endpoint}
@@ -78,9 +83,11 @@ func Describe(ctx context.Context, owners Owners, filter *report.Filter, events 
 		}
 		if filter.AdmitsNames(&parties[i]) {
 			lines = append(lines, report.Event{
-				Time: e.Time.UTC().Truncate(time.Millisecond), Event: kind, Parties: &parties[i], End: e.Ending, Carrier: string(e.Carrier),
-				Reason: string(e.Reason), Cause: string(e.Cause), BytesOut: e.BytesOut, BytesIn: e.BytesIn,
-				DurationSeconds: float64(e.Duration.Milliseconds()) / 1e3, HandshakeSeconds: float64(e.Handshake.Microseconds()) / 1e6,
+				Time: e.Time.UTC().Truncate(time.Millisecond), Event: kind, Parties: &parties[i], End: e.Ending,
+				Carrier: string(e.Carrier),
+				Reason:  string(e.Reason), Cause: string(e.Cause), BytesOut: e.BytesOut, BytesIn: e.BytesIn,
+				DurationSeconds:  float64(e.Duration.Milliseconds()) / 1e3,
+				HandshakeSeconds: float64(e.Handshake.Microseconds()) / 1e6,
 			})
 		}
 	}

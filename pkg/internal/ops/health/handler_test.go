@@ -28,7 +28,8 @@ func TestAChangeThatWaitsForTwoSyncPeriodsFailsTheProbes(t *testing.T) {
 		handler := Handler(tracker, counted, nil)
 		expect := func(when string, want lastCodes) {
 			t.Helper()
-			if got := (lastCodes{get(t, handler, "/healthz").Code, get(t, handler, "/livez").Code}); got != want || *counted != want {
+			if got := (lastCodes{get(t, handler, "/healthz").Code, get(t, handler, "/livez").Code}); got != want ||
+				*counted != want {
 				t.Errorf("%s the codes are %v, counted as %v; want %v", when, got, *counted, want)
 			}
 		}
@@ -54,7 +55,8 @@ func TestAChangeThatWaitsForTwoSyncPeriodsFailsTheProbes(t *testing.T) {
 func TestReadyzSaysWhatIsMissing(t *testing.T) {
 	missing := errors.New("no list of Services yet")
 	handler := Handler(NewTracker(time.Second), new(lastCodes), func() error { return missing })
-	if response := get(t, handler, "/readyz"); response.Code != http.StatusServiceUnavailable || response.Body.String() != "no list of Services yet\n" {
+	if response := get(t, handler, "/readyz"); response.Code != http.StatusServiceUnavailable ||
+		response.Body.String() != "no list of Services yet\n" {
 		t.Errorf("it answered %d %q", response.Code, response.Body)
 	}
 	missing = nil

@@ -54,7 +54,8 @@ func (n *NodePorts) SetNode(node *model.Node) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	changed := !slices.Equal(n.node.NodePortRanges, node.NodePortRanges)
-	if n.node = node; changed {
+	n.node = node
+	if changed {
 		n.publish()
 	}
 	return nil
@@ -112,7 +113,9 @@ func (n *NodePorts) publish() {
 	for _, name := range slices.Backward(slices.SortedFunc(maps.Keys(n.checks), compareNames)) {
 		check := n.checks[name]
 		for family, local := range check.local {
-			site := httpd.Site{Name: "the health check of " + name.String(), Handler: answer{n.tracker, name, local}, OneFamily: true}
+			site := httpd.Site{
+				Name: "the health check of " + name.String(), Handler: answer{n.tracker, name, local}, OneFamily: true,
+			}
 			for _, addr := range addresses[family] {
 				sites[netip.AddrPortFrom(addr, check.port)] = site
 			}

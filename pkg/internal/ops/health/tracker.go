@@ -82,7 +82,9 @@ type FamilyReport struct {
 func (t *Tracker) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	report := Report{CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage, Status: map[string]FamilyReport{}}
+	report := Report{
+		CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage, Status: map[string]FamilyReport{},
+	}
 	for family, p := range t.families {
 		healthy := p.queued.IsZero() || report.CurrentTime.Sub(p.queued) < t.timeout
 		report.Status[family.String()] = FamilyReport{LastUpdated: p.synced, Healthy: healthy}

@@ -60,9 +60,12 @@ func writePage[P statusPage | flagsPage](w http.ResponseWriter, r *http.Request,
 func Statusz(started time.Time, paths []string) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		build, up := version.Get(), time.Since(started).Truncate(time.Second)
-		page := statusPage{headOf(r, "Statusz"), metav1.NewTime(started), int64(up.Seconds()), build.Go, build.Version, paths}
-		writePage(w, r, page, fmt.Sprintf("sluice statusz\n\nStarted: %s\nUp: %s\nGo version: %s\nBinary version: %s\nPaths: %s\n",
-			started.Format(time.UnixDate), up, build.Go, build.Version, strings.Join(paths, " ")))
+		page := statusPage{
+			headOf(r, "Statusz"), metav1.NewTime(started), int64(up.Seconds()), build.Go, build.Version, paths,
+		}
+		writePage(w, r, page,
+			fmt.Sprintf("sluice statusz\n\nStarted: %s\nUp: %s\nGo version: %s\nBinary version: %s\nPaths: %s\n",
+				started.Format(time.UnixDate), up, build.Go, build.Version, strings.Join(paths, " ")))
 	})
 }
 

@@ -49,7 +49,7 @@ func Duplicate(listener syscall.Conn) (net.Listener, error) {
 	if err = errors.Join(closed, err); err != nil {
 		return nil, err
 	}
-	file := os.NewFile(uintptr(copied), "listener") //nolint:gosec // not negative
+	file := os.NewFile(uintptr(copied), "listener")
 	defer file.Close()
 	return net.FileListener(file)
 }

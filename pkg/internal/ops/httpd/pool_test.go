@@ -33,9 +33,10 @@ func must(t *testing.T, err error) {
 // openPool serves its name at address.
 func openPool(t *testing.T, name string, inherited Listeners, onFault func(Fault)) *Pool {
 	pool := NewPool(slog.New(slog.DiscardHandler), onFault)
-	pool.Set(map[netip.AddrPort]Site{address: {Name: name, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_, _ = io.WriteString(w, name)
-	})}})
+	pool.Set(map[netip.AddrPort]Site{address: {Name: name,
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(w, name)
+		})}})
 	pool.Open(inherited)
 	t.Cleanup(pool.Close)
 	return pool
@@ -139,7 +140,8 @@ func TestExportNeverMakesAListenerBlock(t *testing.T) {
 		listeners.Close()
 	}
 	done.Store(true)
-	if watcher.Wait(); blocked.Load() {
+	watcher.Wait()
+	if blocked.Load() {
 		t.Error("the listener was in blocking mode")
 	}
 }

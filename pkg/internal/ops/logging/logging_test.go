@@ -19,7 +19,8 @@ func TestARepeatedMessageIsLimitedAndCounted(t *testing.T) {
 		log.Warn("rare")
 		time.Sleep(time.Second)
 		log.Warn("noisy")
-		for text, want := range map[string]int{"msg=noisy": 51, "msg=noisy suppressed=950\n": 1, "msg=rare": 1, "level=DEBUG msg=flow": 1000} {
+		for text, want := range map[string]int{"msg=noisy": 51, "msg=noisy suppressed=950\n": 1, "msg=rare": 1,
+			"level=DEBUG msg=flow": 1000} {
 			if got := strings.Count(out.String(), text); got != want {
 				t.Errorf("%q appears %d times, want %d", text, got, want)
 			}
@@ -45,7 +46,8 @@ func TestAUsersTextCannotForgeALine(t *testing.T) {
 	for _, format := range []Format{Text, JSON} {
 		var out strings.Builder
 		New(&out, Options{Format: format}).Warn(hostile, "service", hostile)
-		if line := strings.TrimSuffix(out.String(), "\n"); !strings.Contains(line, "forged") || strings.ContainsAny(line, "\n\r\x1b") {
+		if line := strings.TrimSuffix(out.String(), "\n"); !strings.Contains(line, "forged") ||
+			strings.ContainsAny(line, "\n\r\x1b") {
 			t.Errorf("as %s it wrote %q", format, line)
 		}
 	}

@@ -17,7 +17,8 @@ func Controller(status func() controller.Status) prometheus.Collector {
 			single(gauge, rules+"endpoint_changes_pending", "Changes to EndpointSlices that wait to be applied.",
 				func(s figures) int { return s.PendingSlices }),
 			// kube-proxy gave this gauge a counter's name. Untyped, it passes promtool.
-			labelled(prometheus.UntypedValue, rules+"no_local_endpoints_total", "Ports with a Local traffic policy and no endpoint on this node.",
+			labelled(prometheus.UntypedValue, rules+"no_local_endpoints_total",
+				"Ports with a Local traffic policy and no endpoint on this node.",
 				[]string{"traffic_policy", familyLabel}, func(s figures, emit emit) {
 					for _, count := range s.NoLocalEndpoints {
 						emit(float64(count.Ports), count.Policy, count.Family)

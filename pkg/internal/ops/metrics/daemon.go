@@ -21,15 +21,17 @@ func Daemon(read func() Lifecycle) prometheus.Collector {
 	return scraped[Lifecycle]{
 		read: func() (Lifecycle, bool) { return read(), true },
 		metrics: []metric[Lifecycle]{
-			keyed(gauge, "sluice_state", "1 for the state that the daemon is in.", "state", func(l Lifecycle) map[string]int {
-				return map[string]int{
-					"starting": oneIf(l.Phase == admin.Starting),
-					"standby":  oneIf(l.Phase == admin.StandingBy),
-					"active":   oneIf(l.Phase == admin.Serving || l.Phase == admin.HandingOver),
-					"stopping": oneIf(l.Phase == admin.Stopping),
-				}
-			}),
-			keyed(counter, "sluice_takeovers_total", "Takeovers that this daemon made, and those from it that failed.", "result",
+			keyed(gauge, "sluice_state", "1 for the state that the daemon is in.", "state",
+				func(l Lifecycle) map[string]int {
+					return map[string]int{
+						"starting": oneIf(l.Phase == admin.Starting),
+						"standby":  oneIf(l.Phase == admin.StandingBy),
+						"active":   oneIf(l.Phase == admin.Serving || l.Phase == admin.HandingOver),
+						"stopping": oneIf(l.Phase == admin.Stopping),
+					}
+				}),
+			keyed(counter, "sluice_takeovers_total", "Takeovers that this daemon made, and those from it that failed.",
+				"result",
 				func(l Lifecycle) map[string]uint64 {
 					return map[string]uint64{"succeeded": l.TookOver, "failed": l.FailedTakeovers}
 				}),

@@ -8,17 +8,22 @@ import (
 
 func dnsMetrics() []metric[Traffic] {
 	return []metric[Traffic]{
-		keyed(counter, "sluice_dns_queries_total", "DNS queries that the relay followed, or forwarded untouched.", "handling",
+		keyed(counter, "sluice_dns_queries_total", "DNS queries that the relay followed, or forwarded untouched.",
+			"handling",
 			func(t Traffic) map[string]uint64 {
-				return map[string]uint64{"followed": t.Relay.DNS.Queries, "opaque": t.Relay.DNS.Opaque, "overflow": t.Relay.DNS.Overflow}
+				return map[string]uint64{
+					"followed": t.Relay.DNS.Queries, "opaque": t.Relay.DNS.Opaque, "overflow": t.Relay.DNS.Overflow,
+				}
 			}),
-		labelled(counter, "sluice_dns_walks_total", "Walks through a client's search suffixes.", []string{"kind", "result"}, func(t Traffic, emit emit) {
-			for kind, walks := range map[string]contract.DNSWalks{"retry": t.Relay.DNS.Retries, "shortcut": t.Relay.DNS.Shortcuts} {
-				emit(float64(walks.Found), kind, "found")
-				emit(float64(walks.Absent), kind, "absent")
-				emit(float64(walks.Failed), kind, "failed")
-			}
-		}),
+		labelled(counter, "sluice_dns_walks_total", "Walks through a client's search suffixes.",
+			[]string{"kind", "result"}, func(t Traffic, emit emit) {
+				for kind, walks := range map[string]contract.DNSWalks{"retry": t.Relay.DNS.Retries,
+					"shortcut": t.Relay.DNS.Shortcuts} {
+					emit(float64(walks.Found), kind, "found")
+					emit(float64(walks.Absent), kind, "absent")
+					emit(float64(walks.Failed), kind, "failed")
+				}
+			}),
 		single(counter, "sluice_dns_probes_total", "Queries that walks sent to endpoints.",
 			func(t Traffic) uint64 { return t.Relay.DNS.Probes }),
 		single(counter, "sluice_dns_hedges_total", "Unanswered queries that were sent to a further endpoint.",

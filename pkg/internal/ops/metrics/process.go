@@ -27,7 +27,8 @@ func RegisterProcess(registerer prometheus.Registerer) {
 		ConstLabels: prometheus.Labels{"version": build.Version, "commit": build.Commit},
 	}).Set(1)
 	factory.NewGauge(prometheus.GaugeOpts{
-		Name: "kubernetes_build_info", Help: "Always 1; the labels name the release of Kubernetes whose libraries the build has.",
+		Name:        "kubernetes_build_info",
+		Help:        "Always 1; the labels name the release of Kubernetes whose libraries the build has.",
 		ConstLabels: kubernetesBuild(build),
 	}).Set(1)
 

@@ -31,7 +31,8 @@ type Proxy struct {
 func NewProxy(registerer prometheus.Registerer) *Proxy {
 	factory := promauto.With(registerer)
 	histogram := func(name, help string, buckets []float64) *prometheus.HistogramVec {
-		return factory.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, []string{familyLabel})
+		return factory.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets},
+			[]string{familyLabel})
 	}
 	timestamp := func(name, help string) *prometheus.GaugeVec {
 		return factory.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, []string{familyLabel})
@@ -44,16 +45,23 @@ func NewProxy(registerer prometheus.Registerer) *Proxy {
 	programmingBuckets := slices.Concat([]float64{0.25, 0.5},
 		prometheus.LinearBuckets(1, 1, 59), prometheus.LinearBuckets(60, 5, 12), prometheus.LinearBuckets(120, 30, 7))
 	p := &Proxy{
-		syncs:           histogram(rules+"duration_seconds", "Time that a sync took.", syncBuckets),
-		fullSyncs:       histogram("kubeproxy_sync_full_proxy_rules_duration_seconds", "Time that a sync of every Service took.", syncBuckets),
-		partialSyncs:    histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds", "Time that a sync of only the changes took.", syncBuckets),
-		programming:     histogram("kubeproxy_network_programming_duration_seconds", "Time from an endpoint's change in the cluster until this node served it.", programmingBuckets),
-		lastSync:        timestamp(rules+"last_timestamp_seconds", "When the last sync succeeded."),
-		lastQueued:      timestamp(rules+"last_queued_timestamp_seconds", "When a sync was last asked for."),
-		serviceChanges:  factory.NewCounter(prometheus.CounterOpts{Name: rules + "service_changes_total", Help: "Changes to Services."}),
-		endpointChanges: factory.NewCounter(prometheus.CounterOpts{Name: rules + "endpoint_changes_total", Help: "Changes to EndpointSlices."}),
-		healthz:         answers("kubeproxy_proxy_healthz_total", "Answers from /healthz."),
-		livez:           answers("kubeproxy_proxy_livez_total", "Answers from /livez."),
+		syncs: histogram(rules+"duration_seconds", "Time that a sync took.", syncBuckets),
+		fullSyncs: histogram("kubeproxy_sync_full_proxy_rules_duration_seconds",
+			"Time that a sync of every Service took.", syncBuckets),
+		partialSyncs: histogram("kubeproxy_sync_partial_proxy_rules_duration_seconds",
+			"Time that a sync of only the changes took.", syncBuckets),
+		programming: histogram("kubeproxy_network_programming_duration_seconds",
+			"Time from an endpoint's change in the cluster until this node served it.", programmingBuckets),
+		lastSync:   timestamp(rules+"last_timestamp_seconds", "When the last sync succeeded."),
+		lastQueued: timestamp(rules+"last_queued_timestamp_seconds", "When a sync was last asked for."),
+		serviceChanges: factory.NewCounter(prometheus.CounterOpts{
+			Name: rules + "service_changes_total", Help: "Changes to Services.",
+		}),
+		endpointChanges: factory.NewCounter(prometheus.CounterOpts{
+			Name: rules + "endpoint_changes_total", Help: "Changes to EndpointSlices.",
+		}),
+		healthz: answers("kubeproxy_proxy_healthz_total", "Answers from /healthz."),
+		livez:   answers("kubeproxy_proxy_livez_total", "Answers from /livez."),
 	}
 	// A series that is there from the start lets a rate show its first event.
 	for _, family := range model.Families() {

@@ -26,9 +26,11 @@ func relayMetrics() []metric[Traffic] {
 					emit(float64(traffic.BytesIn), protocol, "in")
 				}
 			}),
-		keyed(counter, "sluice_relay_failures_total", "Connections that the relay reset and datagrams that it dropped.", "reason",
+		keyed(counter, "sluice_relay_failures_total", "Connections that the relay reset and datagrams that it dropped.",
+			"reason",
 			func(t Traffic) map[contract.Failure]uint64 { return t.Relay.Failures }),
-		single(counter, "sluice_relay_overloads_total", "Times that the relay was full or behind, and sent new flows direct.",
+		single(counter, "sluice_relay_overloads_total",
+			"Times that the relay was full or behind, and sent new flows direct.",
 			func(t Traffic) uint64 { return t.Relay.Overloads }),
 		single(counter, "sluice_relay_evictions_total", "UDP flows that left a full client cache.",
 			func(t Traffic) uint64 { return t.Relay.Evictions }),
@@ -77,31 +79,38 @@ func localhostMetrics() []metric[Traffic] {
 		})
 	}
 	return []metric[Traffic]{
-		labelled(gauge, "sluice_localhost_nodeports", "Localhost NodePorts that sluice serves, and those that a host process holds.",
+		labelled(gauge, "sluice_localhost_nodeports",
+			"Localhost NodePorts that sluice serves, and those that a host process holds.",
 			[]string{familyLabel, "state"}, func(t Traffic, emit emit) {
 				for family, localhost := range t.Relay.Localhost {
 					emit(float64(localhost.Served), family.String(), "served")
 					emit(float64(localhost.Held), family.String(), "held")
 				}
 			}),
-		total("sluice_localhost_flows_total", "Flows to localhost NodePorts.", func(l contract.Localhost) uint64 { return l.Flows }),
-		total("sluice_localhost_failures_total", "Flows to localhost NodePorts that failed.", func(l contract.Localhost) uint64 { return l.Failures }),
+		total("sluice_localhost_flows_total", "Flows to localhost NodePorts.",
+			func(l contract.Localhost) uint64 { return l.Flows }),
+		total("sluice_localhost_failures_total", "Flows to localhost NodePorts that failed.",
+			func(l contract.Localhost) uint64 { return l.Failures }),
 
 		// kube-proxy's names for the same things.
-		labelled(gauge, upstream+"listeners", "Localhost NodePorts that are served.", []string{familyLabel}, func(t Traffic, emit emit) {
-			for family, localhost := range t.Relay.Localhost {
-				emit(float64(localhost.Served), family.String())
-			}
-		}),
-		total(upstream+"listener_creation_failures_total", "Times that a host process was found to hold a localhost NodePort.",
+		labelled(gauge, upstream+"listeners", "Localhost NodePorts that are served.", []string{familyLabel},
+			func(t Traffic, emit emit) {
+				for family, localhost := range t.Relay.Localhost {
+					emit(float64(localhost.Served), family.String())
+				}
+			}),
+		total(upstream+"listener_creation_failures_total",
+			"Times that a host process was found to hold a localhost NodePort.",
 			func(l contract.Localhost) uint64 { return l.Conflicts }),
-		labelled(counter, upstream+"rejected_packets_total", "First packets for a localhost NodePort that the relay could not take.",
+		labelled(counter, upstream+"rejected_packets_total",
+			"First packets for a localhost NodePort that the relay could not take.",
 			[]string{familyLabel, "protocol"}, func(t Traffic, emit emit) {
 				for transport, packets := range t.Kernel.LocalhostRefusals {
 					emit(float64(packets), transport.Family.String(), transport.Protocol.String())
 				}
 			}),
-		single(counter, "kubeproxy_iptables_localhost_nodeports_accepted_packets_total", "First packets for an IPv4 localhost NodePort that were accepted.",
+		single(counter, "kubeproxy_iptables_localhost_nodeports_accepted_packets_total",
+			"First packets for an IPv4 localhost NodePort that were accepted.",
 			func(t Traffic) uint64 { return t.Relay.Localhost[model.IPv4].Flows }),
 	}
 }

@@ -52,7 +52,9 @@ func single[S any, N number](kind prometheus.ValueType, name, help string, value
 }
 
 // keyed defines a metric with one sample for each key of a map.
-func keyed[S any, K ~string, N number](kind prometheus.ValueType, name, help, label string, values func(S) map[K]N) metric[S] {
+func keyed[S any, K ~string, N number](
+	kind prometheus.ValueType, name, help, label string, values func(S) map[K]N,
+) metric[S] {
 	return labelled(kind, name, help, []string{label}, func(figures S, emit emit) {
 		for key, value := range values(figures) {
 			emit(float64(value), string(key))
@@ -74,7 +76,9 @@ func labelled[S any](kind prometheus.ValueType, name, help string, labels []stri
 }
 
 // durations defines a histogram without labels. It has a count for each upper bound, and one for all the rest.
-func durations[S any](name, help string, read func(S) (bounds []time.Duration, counts []uint64, sum time.Duration)) metric[S] {
+func durations[S any](
+	name, help string, read func(S) (bounds []time.Duration, counts []uint64, sum time.Duration),
+) metric[S] {
 	desc := prometheus.NewDesc(name, help, nil, nil)
 	return metric[S]{desc, func(figures S, out chan<- prometheus.Metric) {
 		bounds, counts, sum := read(figures)
@@ -82,7 +86,9 @@ func durations[S any](name, help string, read func(S) (bounds []time.Duration, c
 	}}
 }
 
-func histogram(desc *prometheus.Desc, bounds []time.Duration, counts []uint64, sum time.Duration, labels ...string) prometheus.Metric {
+func histogram(
+	desc *prometheus.Desc, bounds []time.Duration, counts []uint64, sum time.Duration, labels ...string,
+) prometheus.Metric {
 	buckets, total := map[float64]uint64{}, uint64(0)
 	for i, bound := range bounds {
 		total += counts[i]

@@ -18,15 +18,18 @@ func serviceMetrics() []metric[Traffic] {
 	}
 	return []metric[Traffic]{
 		total("sluice_service_flows_total", "A Service's flows.", func(m *datapath.Meter) uint64 { return m.Flows }),
-		total("sluice_service_bytes_total", "A Service's payload, both ways.", func(m *datapath.Meter) uint64 { return m.Payload }),
+		total("sluice_service_bytes_total", "A Service's payload, both ways.",
+			func(m *datapath.Meter) uint64 { return m.Payload }),
 		total("sluice_service_dial_retries_total", "A Service's connections that moved on to another endpoint.",
 			func(m *datapath.Meter) uint64 { return m.Retries }),
-		total("sluice_service_failures_total", "A Service's flows that failed.", func(m *datapath.Meter) uint64 { return m.FailedFlows }),
+		total("sluice_service_failures_total", "A Service's flows that failed.",
+			func(m *datapath.Meter) uint64 { return m.FailedFlows }),
 		total("sluice_service_refused_packets_total", "First packets for a Service that were refused.",
 			func(m *datapath.Meter) uint64 { return m.Refusals }),
 		total("sluice_service_dropped_packets_total", "First packets for a Service that were dropped.",
 			func(m *datapath.Meter) uint64 { return m.Drops }),
-		labelled(counter, "sluice_service_failed_dials_total", "Attempts that a Service's endpoints failed.", append(labels, "cause"),
+		labelled(counter, "sluice_service_failed_dials_total", "Attempts that a Service's endpoints failed.",
+			append(labels, "cause"),
 			func(t Traffic, emit emit) {
 				for service, meter := range t.Services {
 					for cause, count := range meter.FailedDials {

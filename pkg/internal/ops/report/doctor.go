@@ -31,7 +31,8 @@ func (d *Diagnosis) OK() bool {
 // WriteText implements Report.
 func (d *Diagnosis) WriteText(t *Table) {
 	for _, check := range d.Checks {
-		if t.Row(check.Result, check.Name, check.Detail); check.Fix != "" {
+		t.Row(check.Result, check.Name, check.Detail)
+		if check.Fix != "" {
 			t.Row("", "", "fix: "+check.Fix)
 		}
 	}

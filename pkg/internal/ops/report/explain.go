@@ -61,7 +61,8 @@ func (e *Explanation) WriteText(t *Table) {
 		if e.Choice != "" {
 			t.Row("  Choice:", e.label(e.Choice)+": "+e.ChoiceRule)
 		}
-		t.Row("  They see:", map[bool]string{true: "an address of this node", false: "the client's address, unless one is the client itself"}[e.Masquerade])
+		t.Row("  They see:", map[bool]string{true: "an address of this node",
+			false: "the client's address, unless one is the client itself"}[e.Masquerade])
 	}
 }
 

@@ -56,10 +56,12 @@ func (*Flows) OK() bool { return true }
 // WriteText implements Report.
 func (r *Flows) WriteText(t *Table) {
 	ofCluster := len(r.Flows) > 0 && r.Flows[0].Node != ""
-	t.nodeRow(ofCluster, "NODE", "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "SEEN AS", "ENDPOINT", "CARRIER", "STATE", "AGE", "OUT", "IN")
+	t.nodeRow(ofCluster, "NODE", "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "SEEN AS", "ENDPOINT", "CARRIER", "STATE",
+		"AGE", "OUT", "IN")
 	for i := range r.Flows {
 		f := &r.Flows[i]
-		t.nodeRow(ofCluster, f.Node, OrDash(f.Service), f.Protocol, f.client(), f.Frontend, OrDash(f.Source), f.endpoint(), f.Carrier, f.State,
+		t.nodeRow(ofCluster, f.Node, OrDash(f.Service), f.Protocol, f.client(), f.Frontend, OrDash(f.Source),
+			f.endpoint(), f.Carrier, f.State,
 			secondsText(f.AgeSeconds), strconv.FormatUint(f.BytesOut, 10), strconv.FormatUint(f.BytesIn, 10))
 	}
 }
@@ -88,7 +90,8 @@ func (r *Failures) WriteText(t *Table) {
 	t.nodeRow(ofCluster, "NODE", "AGO", "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "ENDPOINT", "CAUSE", "REASON")
 	for i := range r.Failures {
 		f := &r.Failures[i]
-		t.nodeRow(ofCluster, f.Node, secondsText(f.AgeSeconds), OrDash(f.Service), f.Protocol, f.client(), f.Frontend, f.endpoint(),
+		t.nodeRow(ofCluster, f.Node, secondsText(f.AgeSeconds), OrDash(f.Service), f.Protocol, f.client(), f.Frontend,
+			f.endpoint(),
 			OrDash(describeCause(f.Cause)), f.Reason+": "+f.Description)
 	}
 }

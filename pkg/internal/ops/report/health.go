@@ -25,7 +25,8 @@ func (h Health) Describe() string {
 		text = "failing"
 	}
 	if h.Failures > 0 {
-		text += fmt.Sprintf(": %s, %s in a row since %s ago", describeCause(h.Cause), plural(h.Failures, "failure"), secondsText(h.FailingSeconds))
+		text += fmt.Sprintf(": %s, %s in a row since %s ago", describeCause(h.Cause), plural(h.Failures, "failure"),
+			secondsText(h.FailingSeconds))
 	}
 	return text
 }

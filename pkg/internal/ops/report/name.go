@@ -38,7 +38,8 @@ func (e *NameExplanation) WriteText(t *Table) {
 	t.Row()
 	t.Row("QUESTION", "ASKED BY", "RESULT", "FROM")
 	for _, step := range e.Steps {
-		t.Row(step.Name, map[bool]string{true: "sluice's retry", false: "the client"}[step.Retry], step.Rcode, describeSource(step))
+		t.Row(step.Name, map[bool]string{true: "sluice's retry", false: "the client"}[step.Retry], step.Rcode,
+			describeSource(step))
 	}
 	if slices.ContainsFunc(e.Steps, func(step contract.NameStep) bool { return step.Source == contract.FromServer }) {
 		t.Row()

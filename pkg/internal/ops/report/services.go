@@ -104,7 +104,8 @@ func (s *Services) WriteText(t *Table) {
 				failing = append(failing, cmp.Or(endpoint.Pod, endpoint.Address))
 			}
 		}
-		t.Row(p.Service, OrDash(p.Port), p.Protocol, Abridge(frontends, 2), Abridge(usable, 1), Abridge(failing, 2), p.Lane+" ("+p.LaneReason+")")
+		t.Row(p.Service, OrDash(p.Port), p.Protocol, Abridge(frontends, 2), Abridge(usable, 1), Abridge(failing, 2),
+			p.Lane+" ("+p.LaneReason+")")
 	}
 }
 

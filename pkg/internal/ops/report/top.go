@@ -34,7 +34,8 @@ type Load struct {
 type Suspect struct {
 	Address string `json:"address"`
 	Owner
-	// FailedDials counts those of the interval. Cause is also set for an endpoint that failed its last attempt before it.
+	// FailedDials counts those of the interval. Cause is also set for an endpoint
+	// that failed its last attempt before it.
 	FailedDials      int     `json:"failedDials,omitempty"`
 	Cause            string  `json:"cause,omitempty"`
 	HandshakeSeconds float64 `json:"handshakeSeconds,omitempty"`
@@ -42,9 +43,12 @@ type Suspect struct {
 
 // Add counts in the load of another port of the Service, or of another node. Call Rank afterwards.
 func (t *Top) Add(load Load) {
-	at, found := slices.BinarySearchFunc(t.Services, load.Service, func(l Load, name string) int { return cmp.Compare(l.Service, name) })
+	at, found := slices.BinarySearchFunc(t.Services, load.Service,
+		func(l Load, name string) int { return cmp.Compare(l.Service, name) })
 	if !found {
-		t.Services = slices.Insert(t.Services, at, Load{Service: load.Service, Handshakes: make([]uint64, len(t.HandshakeBounds)+1)})
+		t.Services = slices.Insert(t.Services, at, Load{
+			Service: load.Service, Handshakes: make([]uint64, len(t.HandshakeBounds)+1),
+		})
 	}
 	sum := &t.Services[at]
 	sum.Flows += load.Flows
@@ -69,7 +73,8 @@ func (l *Load) addSuspect(suspect Suspect) {
 	}
 	known := &l.Suspects[at]
 	known.FailedDials += suspect.FailedDials
-	known.Cause, known.HandshakeSeconds = cmp.Or(suspect.Cause, known.Cause), max(known.HandshakeSeconds, suspect.HandshakeSeconds)
+	known.Cause, known.HandshakeSeconds = cmp.Or(suspect.Cause, known.Cause),
+		max(known.HandshakeSeconds, suspect.HandshakeSeconds)
 }
 
 // Rank works out the percentiles, and puts the Services and endpoints with the most trouble first.
@@ -80,12 +85,13 @@ func (t *Top) Rank() {
 		load.HandshakeP99 = percentile(t.HandshakeBounds, load.Handshakes, 0.99)
 		slices.SortStableFunc(load.Suspects, func(a, b Suspect) int {
 			return cmp.Or(cmp.Compare(b.FailedDials, a.FailedDials), cmp.Compare(b.Cause, a.Cause),
-cmp.Compare(b.HandshakeSeconds, a.HandshakeSeconds))
+				cmp.Compare(b.HandshakeSeconds, a.HandshakeSeconds))
 		})
 		load.Suspects = append([]Suspect{}, load.Suspects[:min(len(load.Suspects), mostSuspects)]...)
 	}
 	slices.SortStableFunc(t.Services, func(a, b Load) int {
-		return cmp.Or(cmp.Compare(b.Failures, a.Failures), cmp.Compare(b.FailedDials, a.FailedDials), cmp.Compare(b.Flows, a.Flows))
+		return cmp.Or(cmp.Compare(b.Failures, a.Failures), cmp.Compare(b.FailedDials, a.FailedDials),
+			cmp.Compare(b.Flows, a.Flows))
 	})
 }
 
@@ -111,7 +117,8 @@ func (t *Top) WriteText(table *Table) {
 	table.Row("SERVICE", "NEW/S", "FAILED/S", "FAILED DIALS/S", "HANDSHAKE P99", "WORST ENDPOINT")
 	for i := range min(len(t.Services), t.Rows) {
 		load := &t.Services[i]
-		table.Row(load.Service, rateText(load.Flows), rateText(load.Failures), rateText(load.FailedDials), t.p99Text(load), load.worst())
+		table.Row(load.Service, rateText(load.Flows), rateText(load.Failures), rateText(load.FailedDials),
+			t.p99Text(load), load.worst())
 	}
 	if more := len(t.Services) - t.Rows; more > 0 {
 		table.Row(fmt.Sprintf("(and %d more)", more))

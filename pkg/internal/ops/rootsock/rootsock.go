@@ -85,7 +85,7 @@ func PeerIsRoot(conn *net.UnixConn) bool {
 	}
 	root := false
 	_ = raw.Control(func(fd uintptr) {
-		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) //nolint:gosec // descriptors are small
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
 		root = err == nil && peer.Uid == 0
 	})
 	return root

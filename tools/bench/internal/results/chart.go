@@ -92,8 +92,10 @@ func (p panel) draw(svg *strings.Builder) {
 			class = "sluice"
 		}
 		text("label", labelWidth-8, y+barHeight-3, contender)
-		fmt.Fprintf(svg, "<rect class=%q x=\"%d\" y=\"%d\" width=\"%.1f\" height=\"%d\"/>\n", class, labelWidth, y, length(got.median), barHeight)
-		fmt.Fprintf(svg, "<line x1=\"%.1f\" x2=\"%.1f\" y1=\"%d\" y2=\"%[3]d\"/>\n", labelWidth+length(got.least), labelWidth+length(got.most), y+barHeight/2)
+		fmt.Fprintf(svg, "<rect class=%q x=\"%d\" y=\"%d\" width=\"%.1f\" height=\"%d\"/>\n", class, labelWidth, y,
+			length(got.median), barHeight)
+		fmt.Fprintf(svg, "<line x1=\"%.1f\" x2=\"%.1f\" y1=\"%d\" y2=\"%[3]d\"/>\n", labelWidth+length(got.least),
+			labelWidth+length(got.most), y+barHeight/2)
 		text("value", labelWidth+length(got.most)+6, y+barHeight-3, got.middle())
 	}
 }

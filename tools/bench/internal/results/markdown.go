@@ -43,7 +43,8 @@ func (r *Results) targetRows() [][]string {
 	for _, target := range r.Targets {
 		if got := r.reached(target); got.count > 0 {
 			rows = append(rows, []string{
-				target.Title, target.Contender, target.Against, fmt.Sprintf("%g×", target.AtLeast), got.times(), verdict(got, target.AtLeast),
+				target.Title, target.Contender, target.Against, fmt.Sprintf("%g×", target.AtLeast), got.times(),
+				verdict(got, target.AtLeast),
 			})
 		}
 	}

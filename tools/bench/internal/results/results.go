@@ -80,7 +80,8 @@ func (r *Results) Faults() []string {
 	for _, table := range r.Tables {
 		for _, run := range table.Runs {
 			if run.Fault != "" {
-				faults = append(faults, fmt.Sprintf("%s, %s, round %d: %s", table.Name, run.Contender, run.Round, run.Fault))
+				faults = append(faults,
+					fmt.Sprintf("%s, %s, round %d: %s", table.Name, run.Contender, run.Round, run.Fault))
 			}
 		}
 	}

@@ -41,7 +41,8 @@ func TestATargetIsJudgedRoundByRound(t *testing.T) {
 }
 
 func TestNumber(t *testing.T) {
-	for value, want := range map[float64]string{0: "0", 0.12345: "0.123", 9994: "9990", 9996: "10k", 123_456: "123k", 999_600: "1M"} {
+	for value, want := range map[float64]string{0: "0", 0.12345: "0.123", 9994: "9990", 9996: "10k", 123_456: "123k",
+		999_600: "1M"} {
 		if got := Number(value); got != want {
 			t.Errorf("%v is written %q, want %q", value, got, want)
 		}

@@ -15,7 +15,8 @@ import (
 func Dump[T any](what string, list func() ([]T, error)) (items []T, err error) {
 	const attempts = 10
 	for range attempts {
-		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+		items, err = list()
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			break
 		}
 	}

@@ -99,7 +99,8 @@ func (t Table) replace(s *Summary, entries []Entry, kept []int) error {
 	pin.Pin(&old[0])
 	defer pin.Unpin()
 	head := replacement{
-		Name: [32]byte(s[:]), ValidHooks: uint32(s.field(validHooksAt)), Count: uint32(len(kept)), Size: uint32(len(contents)),
+		Name: [32]byte(s[:]), ValidHooks: uint32(s.field(validHooksAt)), Count: uint32(len(kept)),
+		Size:     uint32(len(contents)),
 		OldCount: uint32(len(old)), OldCounters: uint64(uintptr(unsafe.Pointer(&old[0]))),
 	}
 	for hook := range builtInChains {
@@ -119,7 +120,8 @@ func (t Table) replace(s *Summary, entries []Entry, kept []int) error {
 	})
 }
 
-// compact joins the kept entries, and returns each old offset's new one. That of a removed entry leads to the next that is kept.
+// compact joins the kept entries, and returns each old offset's new one. That of a
+// removed entry leads to the next that is kept.
 func compact(entries []Entry, kept []int) (contents []byte, moved map[int]uint32) {
 	moved = make(map[int]uint32, len(entries))
 	size, next := 0, kept

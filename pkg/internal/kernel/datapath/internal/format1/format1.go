@@ -143,7 +143,8 @@ func (t *Table) findHooks() (map[bpf.CFormat1Program]*ebpf.Program, error) {
 	indexID, _ := index.ID()
 	hooks := map[bpf.CFormat1Program]*ebpf.Program{}
 	for id := ebpf.ProgramID(0); ; {
-		if id, err = ebpf.ProgramGetNextID(id); errors.Is(err, os.ErrNotExist) {
+		id, err = ebpf.ProgramGetNextID(id)
+		if errors.Is(err, os.ErrNotExist) {
 			return hooks, nil
 		} else if err != nil {
 			return nil, err
