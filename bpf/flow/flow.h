@@ -256,6 +256,13 @@ INLINE __u64 idle_limit(const struct flow *flow)
 	return 24 * HOUR;
 }
 
+// eBPF learns of the node's own flows only from a packet that conntrack takes for a first. So a resolver
+// on the node would lose DNS handling for good, if its flow's conntrack entry outlived the record.
+INLINE bool ends_with_conntrack(const struct flow *flow)
+{
+	return flow->dns && flow->from_node && !flow->dials_from_node && protocol_of(flow) == PROTO_UDP;
+}
+
 INLINE bool has_expired(const struct flow *flow)
 {
 	// Go may wait for an endpoint for longer than the client takes to send its SYN again.

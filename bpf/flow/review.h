@@ -99,7 +99,7 @@ INLINE bool needs_review(const struct packet *p, const struct flow *flow)
 // belongs reports whether the client's packet is still the flow's. If not, a new flow must start.
 GLOBAL bool belongs(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
-	if (!p || !flow || has_expired(flow))
+	if (!p || !flow || (has_expired(flow) && !ends_with_conntrack(flow)))
 		return false;
 	// The client has come to use the port that the relay borrowed from it, and has the better claim.
 	if (flow->branch) {

@@ -127,6 +127,8 @@ static long sweep_slot(__u32 index, struct sweep_context *context)
 		return 0;
 	report_unanswered(context->skb, entry);
 	if (has_expired(&entry->flow)) {
+		if (ends_with_conntrack(&entry->flow))
+			expire_conntrack(context->skb, &entry->flow.legs[ORIGINAL], 0);
 		destroy(&entry->flow);
 		return 0;
 	}

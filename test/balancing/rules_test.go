@@ -5,8 +5,8 @@ import (
 	"maps"
 	"math"
 	"net/netip"
+	"regexp"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -338,7 +338,8 @@ func TestEveryNodeHashesAClientAlike(t *testing.T) {
 			}
 			explained := s.Node2.CLI(t, "explain", web.NodePort(s.Node2.IP(family)).String(), "--from",
 				client.IP(family).String()).Stdout
-			if want := first.Local.String() + " (by the hash"; !strings.Contains(explained, want) {
+			want := regexp.MustCompile(`Choice: +` + regexp.QuoteMeta(first.Local.String()) + ` \(.*\): by the hash`)
+			if !want.MatchString(explained) {
 				t.Errorf("explain lacks %q:\n%s", want, explained)
 			}
 		}

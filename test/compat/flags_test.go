@@ -22,6 +22,14 @@ func TestFlags(t *testing.T) {
 			lab.Must(t, lab.Command(t, today.binary(t), match[1], match[2]+"="+match[3], "--help").Run())
 			offered = append(offered, fact)
 		}
+		// A flag of kube-proxy's that has gained an effect now shows its type. The help of hollow had that all along.
+		flag, ofRun := strings.CutPrefix(fact, "sluice run ")
+		if ofRun && !strings.Contains(flag, " ") && slices.ContainsFunc(offered, func(now string) bool {
+			return strings.HasPrefix(now, fact+" ") &&
+				slices.Contains(readFacts(t, "flags.txt"), strings.Replace(now, " run ", " hollow ", 1))
+		}) {
+			offered = append(offered, fact)
+		}
 		if tuned := tunedDefaults.Replace(fact); tuned != fact && slices.Contains(offered, tuned) {
 			offered = append(offered, fact)
 		}

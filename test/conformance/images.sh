@@ -30,7 +30,7 @@ echo "$digest" >"$registry/manifests/testing"
 mkdir -p "$root"/{etc,tmp,uploads,var,www}
 chmod 1777 "$root"/{tmp,uploads}
 mv "$dir/registry" "$root/var/"
-for program in bash conntrack curl dig getent ip iperf nslookup socat ss wget; do
+for program in bash conntrack curl dig getent ip nslookup socat ss wget; do
 	add "$(type -P $program)" /usr/bin/$program
 done
 add "$(type -P nc.openbsd)" /usr/bin/nc

@@ -82,6 +82,19 @@ func TestALastingSocketReturnsToTheRelay(t *testing.T) {
 	expect("NXDOMAIN")
 	s.start(t)
 	expect(wikiFound)
+
+	// conntrack remembers a silent flow for much longer than the flow table does.
+	lab.Eventually(t, "the flows to expire", func() error {
+		if flows := s.Node1.Metrics(t).Sum("sluice_map_entries", "map=flows"); flows > 0 || len(s.Node1.Flows(t)) > 0 {
+			return fmt.Errorf("the last sweep found %v", flows)
+		}
+		return nil
+	})
+	for _, client := range clients {
+		if reply, err := client.try(question("host-1.", dns.TypeA), lab.Patience); err != nil || len(reply.Answer) == 0 {
+			t.Errorf("after a silence, the short name gave %v, %v", reply, err)
+		}
+	}
 }
 
 // The pod may reach the name servers and nothing else, and the client never asks twice.

@@ -249,7 +249,8 @@ func TestMetricsAreCleanAndDocumented(t *testing.T) {
 	}
 	monitoring := read("../../deploy/monitoring/alerts.yaml") + read("../../deploy/monitoring/dashboard.json")
 	for _, name := range names.FindAllString(manual+monitoring, -1) {
-		if !strings.Contains(page.Body, name) {
+		// That one has series only while a connection is held, and the balancing tests check it.
+		if !strings.Contains(page.Body, name) && name != "sluice_held_connections" {
 			t.Errorf("the manual, an alert or the dashboard uses %s, which the daemon does not export", name)
 		}
 	}

@@ -66,8 +66,12 @@ func TestAFailingEndpointIsSkippedUnlessAllAre(t *testing.T) {
 		expectOutcome(t, client.Host, lab.TCP, to, lab.Refused)
 	}
 	failures := lab.Inspect[struct{ Failures []struct{ Reason string } }](t, l.Node1, "flows", "--failed").Failures
-	if len(failures) != 20 || failures[0].Reason != "relay-failed" {
-		t.Errorf("flows --failed lists %+v, want 20 times relay-failed", failures)
+	reasons := map[string]int{}
+	for _, failure := range failures {
+		reasons[failure.Reason]++
+	}
+	if reasons["relay-failed"] != 20 || reasons["dial-failed"] == 0 || len(reasons) != 2 {
+		t.Errorf("flows --failed lists %v, want 20 times relay-failed, and the dials that retries hid", reasons)
 	}
 	servers[0].Host.Serve(t, 8080)
 	if reply := client.Ask(t, lab.TCP, to); reply.Server != "web-0" {

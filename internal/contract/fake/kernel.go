@@ -39,10 +39,8 @@ func New() *Kernel {
 	}
 }
 
-// Named returns the endpoint that Calls has under a letter.
-func (k *Kernel) Named(letter rune) netip.AddrPort { return k.named[letter-'A'] }
-
-func (k *Kernel) nameOf(endpoint netip.AddrPort) rune {
+// NameOf returns the letter that Calls has for an endpoint, and gives it the next one if it has none.
+func (k *Kernel) NameOf(endpoint netip.AddrPort) rune {
 	if !slices.Contains(k.named, endpoint) {
 		k.named = append(k.named, endpoint)
 	}
@@ -88,7 +86,7 @@ func (k *Kernel) Find(_ model.Protocol, from, to netip.AddrPort) (contract.Flow,
 
 // Connect implements contract.Table.
 func (k *Kernel) Connect(flow *contract.Flow, endpoint netip.AddrPort) error {
-	aimed, err := k.aim(flow.ID, fmt.Sprintf("connect %c", k.nameOf(endpoint)), endpoint)
+	aimed, err := k.aim(flow.ID, fmt.Sprintf("connect %c", k.NameOf(endpoint)), endpoint)
 	if err == nil {
 		*flow = aimed
 	}
@@ -97,7 +95,7 @@ func (k *Kernel) Connect(flow *contract.Flow, endpoint netip.AddrPort) error {
 
 // Dial implements contract.Handshakes.
 func (k *Kernel) Dial(id contract.FlowID, syn *contract.Header, attempt contract.Attempt) (contract.Flow, error) {
-	call := fmt.Sprintf("%c for %s", k.nameOf(attempt.Endpoint), attempt.Timeout)
+	call := fmt.Sprintf("%c for %s", k.NameOf(attempt.Endpoint), attempt.Timeout)
 	if attempt.Last {
 		call = "last " + call
 	}

@@ -34,7 +34,7 @@ var clientAddresses = map[corev1.IPFamily]string{
 	corev1.IPv4Protocol: "198.51.100.10", corev1.IPv6Protocol: "2001:db8:b::10",
 }
 
-// loadBalancer gives each Service of that type an address, and routes it to a node whose health check passes.
+// loadBalancer gives each Service of that type an address, and routes it to nodes whose health check passes.
 type loadBalancer struct {
 	client kubernetes.Interface
 	nodes  []corev1.Node
@@ -42,8 +42,8 @@ type loadBalancer struct {
 	// last is the address of each family that was handed out last.
 	last  map[corev1.IPFamily]netip.Addr
 	given map[types.UID][]netip.Addr
-	// via is the node that each address is routed to.
-	via map[netip.Addr]string
+	// via holds the nodes that each address is routed to.
+	via map[netip.Addr][]string
 }
 
 func startLoadBalancer(ctx context.Context, client kubernetes.Interface, nodes []corev1.Node) error {
@@ -52,8 +52,14 @@ func startLoadBalancer(ctx context.Context, client kubernetes.Interface, nodes [
 			return err
 		}
 	}
+	// These belong to this network namespace. They make a route with several next hops choose by the ports too.
+	for _, family := range []string{"ipv4", "ipv6"} {
+		if err := os.WriteFile("/proc/sys/net/"+family+"/fib_multipath_hash_policy", []byte("1"), 0); err != nil {
+			return err
+		}
+	}
 	b := &loadBalancer{
-		client: client, nodes: nodes, given: map[types.UID][]netip.Addr{}, via: map[netip.Addr]string{},
+		client: client, nodes: nodes, given: map[types.UID][]netip.Addr{}, via: map[netip.Addr][]string{},
 		http: http.Client{Timeout: time.Second, Transport: &http.Transport{DisableKeepAlives: true}},
 		last: map[corev1.IPFamily]netip.Addr{
 			corev1.IPv4Protocol: netip.MustParseAddr("100.65.0.0"),
@@ -105,7 +111,7 @@ func (b *loadBalancer) reconcile(ctx context.Context, service *corev1.Service) (
 	case isOurs:
 		for _, addr := range b.given[service.UID] {
 			delete(b.via, addr)
-			err = errors.Join(err, ip("route", "replace", "blackhole", addr.String()))
+			err = errors.Join(err, ip("route", "flush", "exact", addr.String()))
 		}
 		delete(b.given, service.UID)
 		service.Finalizers = slices.DeleteFunc(service.Finalizers, func(name string) bool { return name == finalizer })
@@ -123,29 +129,42 @@ func (b *loadBalancer) addressesOf(service *corev1.Service) []netip.Addr {
 	return b.given[service.UID]
 }
 
-// route stays with a node for as long as that is healthy, since a move breaks connections and affinity.
+// route stays with one node for as long as that is healthy, since a move breaks connections and affinity.
+// Under a Local policy without affinity, only the load balancer can spread the flows, so it uses every healthy node.
 func (b *loadBalancer) route(service *corev1.Service, addr netip.Addr, family corev1.IPFamily) error {
 	port := fmt.Sprint(cmp.Or(service.Spec.HealthCheckNodePort, healthzPort))
-	candidates := []string{b.via[addr]}
+	spreads := service.Spec.HealthCheckNodePort != 0 && service.Spec.SessionAffinity != corev1.ServiceAffinityClientIP
+	isHealthy := func(node string) bool { return b.isHealthy(net.JoinHostPort(node, port)) }
+	if !spreads && len(b.via[addr]) == 1 && isHealthy(b.via[addr][0]) {
+		return nil
+	}
+	var all []string
 	for _, node := range b.nodes {
 		for _, address := range node.Status.Addresses {
 			if parsed, err := netip.ParseAddr(address.Address); err == nil && parsed.Is4() == addr.Is4() {
-				candidates = append(candidates, address.Address)
+				all = append(all, address.Address)
 			}
 		}
 	}
-	at := slices.IndexFunc(candidates, func(node string) bool {
-		return node != "" && b.isHealthy(net.JoinHostPort(node, port))
-	})
-	// With no healthy node, a cloud's load balancer too sends the traffic to some node.
-	if at < 0 && b.via[addr] == "" {
-		at = 1
+	via := slices.DeleteFunc(slices.Clone(all), func(node string) bool { return !isHealthy(node) })
+	switch {
+	case len(via) == 0 && b.via[addr] != nil:
+		return nil
+	case len(via) == 0:
+		// With no healthy node, a cloud's load balancer too sends the traffic to some node.
+		via = all[:1]
+	case !spreads:
+		via = via[:1]
 	}
-	if at <= 0 {
+	if slices.Equal(via, b.via[addr]) {
 		return nil
 	}
-	b.via[addr] = candidates[at]
-	return ip("route", "replace", addr.String(), "via", candidates[at], "src", clientAddresses[family])
+	b.via[addr] = via
+	command := []string{"route", "replace", addr.String(), "src", clientAddresses[family]}
+	for _, node := range via {
+		command = append(command, "nexthop", "via", node)
+	}
+	return ip(command...)
 }
 
 func (b *loadBalancer) isHealthy(address string) bool {

@@ -60,7 +60,7 @@ func newDialRig(t *testing.T, kernel *fake.Kernel, endpoints int) *dialRig {
 
 func newFakeKernel() *fake.Kernel {
 	kernel := fake.New()
-	kernel.SYN = clientSYN
+	kernel.SYN, kernel.Pins[greedy] = clientSYN, endpoint(0)
 	return kernel
 }
 
@@ -91,7 +91,7 @@ var steps = map[string]func(*dialRig){
 	"SYN again": func(r *dialRig) { r.report(contract.Opened, theFlow) },
 	// netfilter has sent such a SYN to an endpoint already.
 	"node's SYN": func(r *dialRig) {
-		r.kernel.nameOf(endpoint(0))
+		r.kernel.NameOf(endpoint(0))
 		r.kernel.Flows[theFlow] = contract.Flow{
 			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend,
 			Endpoint: endpoint(0), FromNode: true,
@@ -99,7 +99,7 @@ var steps = map[string]func(*dialRig){
 		r.report(contract.Opened, theFlow)
 	},
 	"direct SYN": func(r *dialRig) {
-		r.kernel.nameOf(endpoint(0))
+		r.kernel.NameOf(endpoint(0))
 		r.kernel.Flows[theFlow] = contract.Flow{
 			ID: theFlow, Port: web.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend,
 			Endpoint: endpoint(0), Attempt: 1, Rescued: true,

@@ -88,7 +88,7 @@ func (e *Explain) Define() *cobra.Command {
 	e.Protocol = AddWord(command, "protocol", "", "tcp", "the connection's protocol", report.Protocols...)
 	e.Type = AddWord(command, "type", "", "a", "the type of record to ask for", "a", "aaaa", "srv", "txt", "cname", "ptr")
 	command.Flags().StringVar(&e.From, "from", "",
-		"the `client`, as an IP address or as NAMESPACE/POD, if it is not the node")
+		"the client's `IP`, or its pod as NAMESPACE/POD, if it is not the node")
 	return command
 }
 

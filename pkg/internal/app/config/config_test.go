@@ -107,7 +107,7 @@ func TestFlagsThatNeedGoKeepBusyServicesInIt(t *testing.T) {
 	for args, want := range map[string]translate.LaneChoice{
 		"":                                      translate.AutoLane,
 		"--handoff=false":                       translate.RelayLane,
-		"--metrics-per-service":                 translate.RelayLane,
+		"--metrics-per-service":                 translate.AutoLane,
 		"--handoff=false --default-lane=direct": translate.DirectLane,
 	} {
 		c, err := load(t, "", args)

@@ -102,7 +102,7 @@ func (f *Flags) addServiceFlags(set *pflag.FlagSet) {
 		"local addresses that serve NodePorts: CIDRs, primary, localhost, all; unset means all, or primary,localhost "+
 			"in nftables mode")
 	set.StringVar(&d.IPVS.Scheduler, "ipvs-scheduler", "",
-		"in ipvs mode, the `scheduler` that takes the place of --lb-algorithm: rr, wrr, lc, wlc, sh, mh")
+		"in ipvs mode, the scheduler that takes the place of --lb-algorithm: rr, wrr, lc, wlc, sh, mh")
 	set.Var((*gatesValue)(&d.FeatureGates), "feature-gates",
 		"Name=true or Name=false, for each of kube-proxy's `gates`; only AllowServiceExternalIPs has an effect")
 	set.BoolVar(d.IPTables.LocalhostNodePorts, "iptables-localhost-nodeports", true, "serve NodePorts on 127.0.0.1 and ::1")

@@ -107,6 +107,10 @@ func TestAHandshakeIsMadeOfThePeersOwnSegments(t *testing.T) {
 		h := n.hold(g)
 		n.send(n.clients, h.first.frame())
 		n.expectNothing("the SYN again, while it is held")
+		// The copy is reported too, since a daemon that has restarted knows nothing of the first.
+		if again := n.expectEvent(contract.Opened); again.Flow.ID != h.id {
+			t.Fatalf("the copy is reported for the flow %d, want %d", again.Flow.ID, h.id)
+		}
 
 		h.dial(h.connection.route.endpoint, false)
 		n.request("the SYN again, while the relay dials", h.path, h.first)

@@ -69,6 +69,10 @@ func (r *rig) expectServed(services map[string]*model.Service) {
 				ID: port.Key.ID(), Key: port.Key, LaneReason: port.LaneReason, Affinity: port.Affinity,
 				Cluster: port.Members(model.ClusterSet), Local: port.Members(model.LocalSet),
 				InternalLocal: port.InternalLocal, ExternalLocal: port.ExternalLocal,
+				Members: map[netip.AddrPort]Member{},
+			}
+			for _, endpoint := range port.Endpoints {
+				p.Members[endpoint.Addr] = Member{Weight: endpoint.Weight}
 			}
 			for _, frontend := range port.Frontends {
 				if key := frontendKey(port.Key.Protocol, frontend.Addr); !taken[key] {

@@ -11,7 +11,7 @@ import (
 func TestARepeatedMessageIsLimitedAndCounted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var out strings.Builder
-		log := New(&out, Options{Verbosity: 3})
+		log := New(&out, Options{Verbosity: 4})
 		for i := range 1000 {
 			log.With("attempt", i).Warn("noisy")
 			log.Log(t.Context(), levelFlows, "flow")

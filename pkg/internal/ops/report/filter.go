@@ -45,22 +45,29 @@ func (f *Filter) AddFlags(set *pflag.FlagSet) {
 		return err
 	})
 	set.Uint16Var(&f.Port, "port", 0, "only flows with an end at this port")
-	set.Func("protocol", "only this `protocol`: "+strings.Join(Protocols, ", "), func(text string) error {
-		f.Protocol = strings.ToUpper(text)
-		return requireOneOf(text, Protocols)
-	})
-	set.Func("carrier", "only flows with this `carrier`: "+strings.Join(Carriers, ", "), func(text string) error {
-		f.Carrier = strings.ToLower(text)
-		return requireOneOf(text, Carriers)
-	})
+	set.Var(choice{&f.Protocol, Protocols, strings.ToUpper}, "protocol",
+		"only this protocol: "+strings.Join(Protocols, ", "))
+	set.Var(choice{&f.Carrier, Carriers, strings.ToLower}, "carrier",
+		"only flows with this carrier: "+strings.Join(Carriers, ", "))
 	set.BoolVar(&f.Failed, "failed", false, "only refusals, drops and failed dials")
 	set.UintVar(&f.Sample, "sample", 1, "with --follow, print one in `N` of the flows that end well, and every failure")
 }
 
-func requireOneOf(text string, choices []string) error {
-	if !slices.Contains(choices, strings.ToLower(text)) {
-		return errors.New("must be one of " + strings.Join(choices, ", "))
+// choice is a flag that takes one of a few words in either case, and stores it as the reports spell it.
+type choice struct {
+	value *string
+	words []string
+	spell func(string) string
+}
+
+func (c choice) String() string { return *c.value }
+func (choice) Type() string     { return "string" }
+
+func (c choice) Set(text string) error {
+	if !slices.Contains(c.words, strings.ToLower(text)) {
+		return errors.New("must be one of " + strings.Join(c.words, ", "))
 	}
+	*c.value = c.spell(text)
 	return nil
 }
 
