@@ -1,10 +1,8 @@
 package command
 
 import (
-	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -13,15 +11,9 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Word is a flag that takes one of a few words, in either case.
-type Word struct {
-	value   string
-	choices []string
-}
-
-// AddWord defines such a flag, with its completion.
-func AddWord(command *cobra.Command, name, shorthand, initial, usage string, choices ...string) *Word {
-	w := &Word{initial, choices}
+// AddWord defines a flag that takes one of the choices, with its completion.
+func AddWord(command *cobra.Command, name, shorthand, initial, usage string, choices ...string) report.Word {
+	w := report.Word{Value: &initial, Choices: choices, Spell: strings.ToLower}
 	command.Flags().VarP(w, name, shorthand, usage+": "+strings.Join(choices, ", "))
 	Complete(command, name, choices...)
 	return w
@@ -32,25 +24,10 @@ func Complete(command *cobra.Command, flag string, choices ...string) {
 	_ = command.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
 }
 
-func (w *Word) String() string { return w.value }
-
-// Type implements pflag.Value.
-func (*Word) Type() string { return "string" }
-
-// Set implements pflag.Value.
-func (w *Word) Set(text string) error {
-	text = strings.ToLower(text)
-	if !slices.Contains(w.choices, text) {
-		return errors.New("must be one of " + strings.Join(w.choices, ", "))
-	}
-	w.value = text
-	return nil
-}
-
 // Output prints a command's reports in the form that --output asks for.
 type Output struct {
 	command *cobra.Command
-	form    *Word
+	form    report.Word
 }
 
 // AddOutput defines --output.
@@ -59,7 +36,7 @@ func AddOutput(command *cobra.Command) Output {
 }
 
 // IsJSON is false for text.
-func (o Output) IsJSON() bool { return o.form.value == "json" }
+func (o Output) IsJSON() bool { return o.form.String() == "json" }
 
 // BadNews is the error of a tool that worked, and found something wrong.
 type BadNews struct{}

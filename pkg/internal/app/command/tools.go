@@ -78,7 +78,7 @@ func (f *Flows) Repeat(ctx context.Context, show func() error) error {
 // Explain holds the flags of `explain`.
 type Explain struct {
 	From           string
-	Protocol, Type *Word
+	Protocol, Type report.Word
 }
 
 // Define returns the command, without its action.

@@ -64,15 +64,7 @@ func (s *Status) OK() bool { return s.Healthy }
 
 // WriteText implements Report.
 func (s *Status) WriteText(t *report.Table) {
-	if s.Healthy {
-		t.Row("Health:", "ok")
-	}
-	for _, problem := range s.Problems {
-		t.Row("Problem:", problem)
-	}
-	for _, warning := range s.Warnings {
-		t.Row("Warning:", warning)
-	}
+	t.Verdict(s.Healthy, s.Problems, s.Warnings)
 	if s.Daemon != nil {
 		writeDaemon(t, s.Daemon)
 	}

@@ -200,7 +200,7 @@ type answer[T any] struct {
 }
 
 // ask runs a tool on every member, and reads the JSON that it prints.
-func ask[T any](ctx context.Context, f *fleet, commandLine func(member) []string) ([]answer[T], []Silence) {
+func ask[T any](ctx context.Context, f *fleet, commandLine []string) ([]answer[T], []Silence) {
 	reports, errs := make([]T, len(f.members)), make([]error, len(f.members))
 	var asking errgroup.Group
 	asking.SetLimit(nodesAtOnce)
@@ -209,7 +209,7 @@ func ask[T any](ctx context.Context, f *fleet, commandLine func(member) []string
 			ctx, cancel := context.WithTimeout(ctx, f.timeout)
 			defer cancel()
 			var out lockedBuffer
-			errs[i] = f.run(ctx, m, commandLine(m), nil, &out)
+			errs[i] = f.run(ctx, m, commandLine, nil, &out)
 			if errs[i] == nil {
 				errs[i] = json.Unmarshal(out.text.Bytes(), &reports[i])
 			}

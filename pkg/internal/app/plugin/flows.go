@@ -27,7 +27,7 @@ func (o *options) flowsCommand() *cobra.Command {
 		if flags.Follow {
 			return follow(ctx, f, remote.commandLine(nil, untilInputEnds), tool.OutOrStdout(), tool.ErrOrStderr())
 		}
-		commandLine := func(member) []string { return remote.commandLine(nil) }
+		commandLine := remote.commandLine(nil)
 		return flags.Repeat(ctx, func() error {
 			switch {
 			case flags.Filter.Failed:

@@ -39,9 +39,10 @@ func group[R report.Report](answers []answer[R], silences []Silence, c compariso
 			essence = c.essence(a.report)
 		}
 		text, _ := json.Marshal(essence) // it came from JSON
-		index, found := indexes[sha256.Sum256(text)]
+		key := sha256.Sum256(text)
+		index, found := indexes[key]
 		if !found {
-			indexes[sha256.Sum256(text)] = len(g.Groups)
+			indexes[key] = len(g.Groups)
 			g.Groups = append(g.Groups, Group[R]{[]string{a.node}, a.report})
 			continue
 		}

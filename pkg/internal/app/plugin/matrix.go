@@ -147,9 +147,7 @@ func (s *stage) probeFrom(ctx context.Context, own, next *site, onHost bool) (ro
 	}
 	text, _ := json.Marshal(plan) // it holds only text and numbers
 	one := &fleet{cluster: s.cluster, timeout: s.timeout, members: []member{memberFor(own.node.Name, pod)}}
-	answers, silences := ask[[]string](ctx, one, func(member) []string {
-		return []string{"sluice", "check-agent", "try", string(text)}
-	})
+	answers, silences := ask[[]string](ctx, one, []string{"sluice", "check-agent", "try", string(text)})
 	if len(silences) > 0 {
 		return nil, errors.New(silences[0].Error)
 	}

@@ -38,15 +38,7 @@ type nodeStatus struct {
 func (s *nodeStatus) OK() bool { return s.Healthy }
 
 func (s *nodeStatus) WriteText(t *report.Table) {
-	if s.Healthy {
-		t.Row("Health:", "ok")
-	}
-	for _, problem := range s.Problems {
-		t.Row("Problem:", problem)
-	}
-	for _, warning := range s.Warnings {
-		t.Row("Warning:", warning)
-	}
+	t.Verdict(s.Healthy, s.Problems, s.Warnings)
 	t.Row("Relay lane:", map[bool]string{true: "open", false: "closed"}[s.RelayOpen])
 	d := s.Daemon
 	if d == nil {

@@ -25,7 +25,7 @@ func showGroups[R report.Report](
 	if err != nil {
 		return err
 	}
-	answers, silences := ask[R](ctx, f, func(member) []string { return commandLine })
+	answers, silences := ask[R](ctx, f, commandLine)
 	// When every node has the same complaint, it is about the question.
 	if len(answers) == 0 && len(silences) == 1 {
 		return errors.New(silences[0].Error)

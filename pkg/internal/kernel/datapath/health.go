@@ -115,7 +115,7 @@ func (r *Reader) Slowest(port model.PortID) (slowest netip.AddrPort, took time.D
 	for _, addr := range append(r.choices(uint64(port), &service, model.ClusterSet),
 		r.choices(uint64(port), &service, model.LocalSet)...) {
 		var member bpf.CMember
-		// Or it has just left.
+		// An endpoint that has just left has no entry, and so no time.
 		_ = r.maps[bpf.CMapMembers].Lookup(&bpf.CMemberKey{PortId: uint64(port), Endpoint: toEndpoint(addr)}, &member)
 		if mean := time.Duration(member.HandshakeUs) * time.Microsecond; mean > took {
 			slowest, took = addr, mean

@@ -45,30 +45,12 @@ func (f *Filter) AddFlags(set *pflag.FlagSet) {
 		return err
 	})
 	set.Uint16Var(&f.Port, "port", 0, "only flows with an end at this port")
-	set.Var(choice{&f.Protocol, Protocols, strings.ToUpper}, "protocol",
+	set.Var(Word{&f.Protocol, Protocols, strings.ToUpper}, "protocol",
 		"only this protocol: "+strings.Join(Protocols, ", "))
-	set.Var(choice{&f.Carrier, Carriers, strings.ToLower}, "carrier",
+	set.Var(Word{&f.Carrier, Carriers, strings.ToLower}, "carrier",
 		"only flows with this carrier: "+strings.Join(Carriers, ", "))
 	set.BoolVar(&f.Failed, "failed", false, "only refusals, drops and failed dials")
 	set.UintVar(&f.Sample, "sample", 1, "with --follow, print one in `N` of the flows that end well, and every failure")
-}
-
-// choice is a flag that takes one of a few words in either case, and stores it as the reports spell it.
-type choice struct {
-	value *string
-	words []string
-	spell func(string) string
-}
-
-func (c choice) String() string { return *c.value }
-func (choice) Type() string     { return "string" }
-
-func (c choice) Set(text string) error {
-	if !slices.Contains(c.words, strings.ToLower(text)) {
-		return errors.New("must be one of " + strings.Join(c.words, ", "))
-	}
-	*c.value = c.spell(text)
-	return nil
 }
 
 func parseAddresses(text string) (netip.Prefix, error) {

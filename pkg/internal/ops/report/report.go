@@ -51,6 +51,19 @@ func (t *Table) Row(cells ...string) {
 	_, _ = io.WriteString(t.out, strings.Join(cells, "\t")+"\n") // Flush reports the error
 }
 
+// Verdict writes the rows with which a node's status begins.
+func (t *Table) Verdict(healthy bool, problems, warnings []string) {
+	if healthy {
+		t.Row("Health:", "ok")
+	}
+	for _, problem := range problems {
+		t.Row("Problem:", problem)
+	}
+	for _, warning := range warnings {
+		t.Row("Warning:", warning)
+	}
+}
+
 // nodeRow is Row with a first column that only the reports of a whole cluster have.
 func (t *Table) nodeRow(ofCluster bool, node string, cells ...string) {
 	if ofCluster {
