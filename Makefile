@@ -42,6 +42,8 @@ test: ## Install what is needed, and run every check that CI runs (as root)
 
 # Without cgo, the checks reuse what the build has compiled.
 lint test-release: export CGO_ENABLED = 0
+# A cache that checkouts share reports findings under another checkout's paths, which the exclusions do not match.
+lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/.tools/lint-cache
 lint: setup ## Check formatting, types and lint rules, and that generated files are current
 	@unformatted=$$(gofmt -l cmd internal pkg test tools userspace); [[ -z $$unformatted ]] || { echo "run gofmt on: $$unformatted"; exit 1; }
 	clang-format-19 --dry-run -Werror $(ebpf)
