@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -109,7 +110,7 @@ func TestPodsReachServicesUnderAnIPsecPolicy(t *testing.T) {
 	paths := slices.DeleteFunc(f.paths(t), func(p path) bool { return p.client != f.local.Host })
 	f.Node1.StartSluice(t)
 	tryAll(t, paths)
-	expectOutput(t, f.Node1.CLI(t, "doctor"), 0, "an IPsec policy could select a Service's packets")
+	expect.Output(t, f.Node1.CLI(t, "doctor"), 0, "an IPsec policy could select a Service's packets")
 }
 
 func TestFlowOffload(t *testing.T) {

@@ -11,42 +11,34 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
-
-func expectOutput(t *testing.T, result lab.Result, code int, texts ...string) {
-	t.Helper()
-	for _, text := range texts {
-		if result.Code != code || !strings.Contains(result.Stdout+result.Stderr, text) {
-			t.Errorf("want status %d and %q, got %s", code, text, result)
-		}
-	}
-}
 
 func TestToolsWorkWithAndWithoutTheDaemon(t *testing.T) {
 	t.Parallel()
 	l, web := nodePortLab(t)
 	node, client := l.Node1, l.Node1.AddPod(t, "client")
-	expectOutput(t, node.CLI(t, "status"), 1, "no state")
+	expect.Output(t, node.CLI(t, "status"), 1, "no state")
 	daemon := node.StartSluice(t)
 	conn, reply := node.OpenInKernel(t, client.Host, lab.TCP, web.ClusterIP(lab.IPv4))
-	expectOutput(t, node.CLI(t, "status"), 0, "ok", client.NodeLink, "relay for 1 Services")
-	expectOutput(t, node.CLI(t, "services", "web"), 0, "ready", "NodePort")
-	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String()), 0, "relayed", "an address of this node")
-	expectOutput(t, node.CLI(t, "doctor"), 0, "kernel")
-	expectOutput(t, node.CLI(t, "cleanup"), 1, "a daemon is running")
+	expect.Output(t, node.CLI(t, "status"), 0, "ok", client.NodeLink, "relay for 1 Services")
+	expect.Output(t, node.CLI(t, "services", "web"), 0, "ready", "NodePort")
+	expect.Output(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String()), 0, "relayed", "an address of this node")
+	expect.Output(t, node.CLI(t, "doctor"), 0, "kernel")
+	expect.Output(t, node.CLI(t, "cleanup"), 1, "a daemon is running")
 
 	daemon.Kill()
-	expectOutput(t, node.CLI(t, "status"), 2, "no daemon is running", "closed")
-	expectOutput(t, node.CLI(t, "services"), 0, "default/web", reply.Local.String())
-	expectOutput(t, node.CLI(t, "services", "other/web"), 1, "serves no Service")
-	expectOutput(t, node.CLI(t, "flows", "--service=web", "--carrier=handoff"), 0, conn.Source().String(),
+	expect.Output(t, node.CLI(t, "status"), 2, "no daemon is running", "closed")
+	expect.Output(t, node.CLI(t, "services"), 0, "default/web", reply.Local.String())
+	expect.Output(t, node.CLI(t, "services", "other/web"), 1, "serves no Service")
+	expect.Output(t, node.CLI(t, "flows", "--service=web", "--carrier=handoff"), 0, conn.Source().String(),
 		reply.Source.String())
-	expectOutput(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String(), "--from="+client.IPv4.String()), 0,
+	expect.Output(t, node.CLI(t, "explain", web.ClusterIP(lab.IPv4).String(), "--from="+client.IPv4.String()), 0,
 		"direct: the relay is stopped")
-	expectOutput(t, node.CLI(t, "explain", "192.0.2.99:80"), 0, "untouched")
-	expectOutput(t, node.CLI(t, "explain", "192.0.2.99"), 1, "not an address and port")
-	expectOutput(t, node.CLI(t, "explain", "web"), 1, "only the daemon can explain a name")
+	expect.Output(t, node.CLI(t, "explain", "192.0.2.99:80"), 0, "untouched")
+	expect.Output(t, node.CLI(t, "explain", "192.0.2.99"), 1, "not an address and port")
+	expect.Output(t, node.CLI(t, "explain", "web"), 1, "only the daemon can explain a name")
 	if flows := node.Flows(t, "--protocol=udp"); len(flows) > 0 {
 		t.Errorf("a filter for UDP gave %+v", flows)
 	}
@@ -92,7 +84,7 @@ func TestDoctorNamesEachDifferenceFromKubeProxy(t *testing.T) {
 	expectFinding(t, node, "firewall", "warning", "inet wall classes", "packet priority")
 	expectFinding(t, node, "firewall", "warning", "inet wall through", "as under kube-proxy")
 	expectFinding(t, node, "ipsec", "warning", "no flow is bypassed", "pods' flows")
-	expectOutput(t, node.CLI(t, "doctor"), 0, "fix: keep Service traffic in zone 0")
+	expect.Output(t, node.CLI(t, "doctor"), 0, "fix: keep Service traffic in zone 0")
 }
 
 func TestDoctorsRuleOpensAForwardChainThatDrops(t *testing.T) {
@@ -129,7 +121,7 @@ func TestDoctorChecksWhatTheDaemonHasMade(t *testing.T) {
 	}
 	expectFinding(t, node, "table", "failed", "inactive")
 	node.Nft(t, "delete table inet sluice")
-	expectOutput(t, node.CLI(t, "doctor"), 2, "inet sluice is missing")
+	expect.Output(t, node.CLI(t, "doctor"), 2, "inet sluice is missing")
 }
 
 func TestDoctorNotesWhatAnEarlierReleaseLeft(t *testing.T) {
@@ -178,7 +170,7 @@ func TestAMissingPrerequisiteGivesOneLine(t *testing.T) {
 		"--manifests":   append(run[:len(run):len(run)], "--manifests="+filepath.Join(l.Dir, "absent")),
 	} {
 		result := l.Node1.TryExec(t, nil, args[0], args[1:]...)
-		expectOutput(t, result, 1, want)
+		expect.Output(t, result, 1, want)
 		if strings.Count(result.Stderr, "\n") != 1 {
 			t.Errorf("want one line, got %s", result)
 		}
@@ -213,7 +205,7 @@ endpoints: [{addresses: [%s]}]
 
 	l.WriteFile(t, "manifests/web.yaml", strings.Replace(good, "port: 80}", "port: eighty}", 1))
 	daemon.AwaitLog(t, "web.yaml:6:", "spec.ports.port")
-	expectOutput(t, l.Node1.CLI(t, "status"), 2, "web.yaml:6:")
+	expect.Output(t, l.Node1.CLI(t, "status"), 2, "web.yaml:6:")
 	l.Settle(t)
 	client.Ask(t, lab.TCP, to)
 	daemon.Restart(t)

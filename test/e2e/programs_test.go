@@ -7,6 +7,7 @@ import (
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
 
+	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -55,8 +56,8 @@ func TestOtherProgramsSeeHandedOffFlows(t *testing.T) {
 			t.Errorf("the program on %s saw %d bytes of 1,000,000", hook, seen())
 		}
 	}
-	expectOutput(t, n.Node1.CLI(t, "doctor"), 0, "nothing on them is in sluice's way")
+	expect.Output(t, n.Node1.CLI(t, "doctor"), 0, "nothing on them is in sluice's way")
 
 	attachCounter(t, n.Node1, "cil_from_netdev", lab.Uplink, ebpf.AttachTCXIngress)
-	expectOutput(t, n.Node1.CLI(t, "doctor"), 2, "cil_from_netdev, of another eBPF Service proxy")
+	expect.Output(t, n.Node1.CLI(t, "doctor"), 2, "cil_from_netdev, of another eBPF Service proxy")
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -100,7 +101,7 @@ func TestEachFailureNamesItsPodsAndItsCause(t *testing.T) {
 			t.Errorf("%v flows are counted as failed with %s, want %v", got, cause, want)
 		}
 	}
-	expectOutput(t, s.Node1.CLI(t, "flows", "--failed", "--pod=bad", "--service=reset-direct"), 0,
+	expect.Output(t, s.Node1.CLI(t, "flows", "--failed", "--pod=bad", "--service=reset-direct"), 0,
 		"(default/client)", "(default/bad on node2)", "reset after accepting")
 	if got := failures(t, s.Node1, "--pod=default/good"); len(got) > 0 {
 		t.Errorf("the good pod is blamed: %+v", got)
@@ -159,11 +160,11 @@ func TestToolsSayWhichEndpointsFailSinceWhenAndWhy(t *testing.T) {
 				t.Errorf("%v endpoints are counted as failing, want 1", got)
 			}
 			explain := func() lab.Result { return s.Node1.CLI(t, "explain", "default/web", "--from=default/client") }
-			expectOutput(t, explain(), 0, "(default/client on node1)", "Failing:", "(default/bad on node2)")
+			expect.Output(t, explain(), 0, "(default/client on node1)", "Failing:", "(default/bad on node2)")
 
 			s.server.StopListening()
 			s.client.AwaitOutcome(t, lab.TCP, to, lab.Refused)
-			expectOutput(t, explain(), 2, "every endpoint is failing")
+			expect.Output(t, explain(), 2, "every endpoint is failing")
 
 			s.bad.Serve(t, 8080)
 			s.client.Await(t, lab.TCP, to, "bad")
@@ -194,14 +195,14 @@ func TestToolsTakeNames(t *testing.T) {
 		"explain shop/other:tcp --from=good": {"(default/good on node1) by " + s.good.NodeLink, "UDP"},
 	} {
 		result := s.Node1.CLI(t, strings.Fields(command)...)
-		expectOutput(t, result, 0, want[0])
+		expect.Output(t, result, 0, want[0])
 		if strings.Contains(result.Stdout, want[1]) {
 			t.Errorf("%s mentions %q: %s", command, want[1], result)
 		}
 	}
-	expectOutput(t, s.Node1.CLI(t, "explain", "shop/other"), 1, "several ports", "udp 53/UDP")
-	expectOutput(t, s.Node1.CLI(t, "explain", "web:80", "--from=default/bad"), 1, "on this node")
+	expect.Output(t, s.Node1.CLI(t, "explain", "shop/other"), 1, "several ports", "udp 53/UDP")
+	expect.Output(t, s.Node1.CLI(t, "explain", "web:80", "--from=default/bad"), 1, "on this node")
 	daemon.Kill()
-	expectOutput(t, s.Node1.CLI(t, "flows", "--pod=client"), 1, "only the daemon knows pods by name")
-	expectOutput(t, s.Node1.CLI(t, "explain", "web:80"), 0, "default/web")
+	expect.Output(t, s.Node1.CLI(t, "flows", "--pod=client"), 1, "only the daemon knows pods by name")
+	expect.Output(t, s.Node1.CLI(t, "explain", "web:80"), 0, "default/web")
 }

@@ -60,12 +60,3 @@ func parseEvents(t *testing.T, text string) (events []event) {
 func spawnTool(t *testing.T, node *lab.Node, args ...string) *lab.Process {
 	return node.Spawn(t, lab.Binary(t), append(args, "--state-dir="+node.StateDir, "--bpffs="+node.BPFFS)...)
 }
-
-func expectOutput(t *testing.T, result lab.Result, code int, texts ...string) {
-	t.Helper()
-	for _, text := range texts {
-		if result.Code != code || !strings.Contains(result.Stdout+result.Stderr, text) {
-			t.Errorf("want status %d and %q, got %s", code, text, result)
-		}
-	}
-}

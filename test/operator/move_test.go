@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -60,14 +61,14 @@ func TestAMoveNeedsNoKubeProxyBinaryAndRefusesNothing(t *testing.T) {
 
 			daemon := node.LaunchSluice(t, flags...)
 			daemon.AwaitLog(t, "serving")
-			expectOutput(t, node.CLI(t, "remove-kube-proxy-rules"), 1, "kube-proxy seems to be running")
-			expectOutput(t, node.CLI(t, "explain", "default/web"), 2, "sluice does not serve this node")
+			expect.Output(t, node.CLI(t, "remove-kube-proxy-rules"), 1, "kube-proxy seems to be running")
+			expect.Output(t, node.CLI(t, "explain", "default/web"), 2, "sluice does not serve this node")
 
 			stop := keepConnecting(t, l.Outside, web.NodePort(node.IPv4), web.NodePort(node.IPv6))
 			stopInside := keepConnecting(t, client.Host, web.ClusterIP(lab.IPv4))
 			kubeProxy.Kill()
 			if flags == nil {
-				expectOutput(t, node.CLI(t, "remove-kube-proxy-rules"), 0,
+				expect.Output(t, node.CLI(t, "remove-kube-proxy-rules"), 0,
 					"removed iptables-legacy IPv6 chain KUBE-SERVICES")
 			}
 			daemon.AwaitReady(t)

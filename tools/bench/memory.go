@@ -34,21 +34,38 @@ func addMemoryTable(r *results.Results) *results.Table {
 	return table
 }
 
-// measureMemory makes 100,000 UDP flows, each with an answer, and returns the values of the memory table.
-func (a *arena) measureMemory(t lab.TB, daemon *lab.Process) sample {
-	const clients, flowsOfEach, firstPort = 4, 25_000, 2000
+const manyFlows = 100_000
+
+// makeManyFlows makes UDP flows, each with an answer. They last as long as t.
+func (a *arena) makeManyFlows(t lab.TB) {
+	const clients, firstPort = 4, 2000
 	flush := func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }
 	lab.Must(t, a.Node1.Do(flush))
 	// The next contender would have to go through these entries as it starts.
-	defer func() { lab.Must(t, a.Node1.Do(flush)) }()
+	t.Cleanup(func() { lab.Must(t, a.Node1.Do(flush)) })
 	// No entry may expire while the others are made.
 	lab.Must(t, a.Node1.SetSysctls("net.netfilter.nf_conntrack_udp_timeout=120"))
 	to := a.services[echoPort].ClusterIP(lab.IPv4)
 	var making errgroup.Group
 	for _, client := range a.crowd(t, clients) {
-		making.Go(func() error { return askFromEachPort(client, to, firstPort, flowsOfEach) })
+		making.Go(func() error { return askFromEachPort(client, to, firstPort, manyFlows/clients) })
 	}
 	lab.Must(t, making.Wait())
+}
+
+// timeListing returns how long `sluice flows` takes to print the many flows.
+func (a *arena) timeListing(t lab.TB, binary string) sample {
+	began := time.Now()
+	text := a.Node1.Exec(t, binary, "flows", "--state-dir="+a.Node1.StateDir, "--bpffs="+a.Node1.BPFFS)
+	took := time.Since(began)
+	if lines := strings.Count(text, "\n"); lines < manyFlows {
+		t.Fatalf("sluice flows printed only %d lines", lines)
+	}
+	return sample{values: []float64{took.Seconds()}}
+}
+
+// measureMemory returns the values of the memory table.
+func (a *arena) measureMemory(t lab.TB, daemon *lab.Process) sample {
 	entries := number(t, a.Node1.Exec(t, "cat", "/proc/sys/net/netfilter/nf_conntrack_count"), `(\d+)`)
 	// This leaves out an entry's extensions, which are the same under both proxies.
 	entrySize := number(t, strings.Join(readFields(t, "/proc/slabinfo"), " "), ` nf_conntrack \d+ \d+ (\d+)`)

@@ -42,7 +42,9 @@ func measureScale(t lab.TB, r *results.Results) {
 			})
 		}
 		memory := addMemoryTable(r)
-		scoped(t, func(t lab.TB) { compareAtScale(t, table, memory) })
+		listing := r.AddTable("listing", "`sluice flows` with those 100,000 flows", "",
+			results.Measure{Name: "seconds", LowerIsBetter: true})
+		scoped(t, func(t lab.TB) { compareAtScale(t, table, memory, listing) })
 	}
 	if tables.MatchString("growth") {
 		table := r.AddTable("growth", "sluice from manifests, by Services × endpoints", "", scaleMeasures...)
@@ -70,7 +72,7 @@ func measureScale(t lab.TB, r *results.Results) {
 }
 
 // kube-proxy's nftables mode is left out: at this size it can stall the kernel for minutes.
-func compareAtScale(t lab.TB, table, memory *results.Table) {
+func compareAtScale(t lab.TB, table, memory, listing *results.Table) {
 	a := newArena(t, withinNode, true)
 	changing := a.newToggle(t)
 	progress("scale: creating 10,000 Services")
@@ -81,21 +83,23 @@ func compareAtScale(t lab.TB, table, memory *results.Table) {
 	time.Sleep(5 * time.Second)
 	for round := range *rounds {
 		progress("scale: round %d of %d", round+1, *rounds)
+		add := func(to *results.Table, contender string, s sample) {
+			to.Add(results.Run{Contender: contender, Round: round, Values: s.named(to)})
+		}
 		for _, build := range builds(t, round) {
 			launch := func(t lab.TB, flags ...string) *lab.Process {
 				return a.Node1.Spawn(t, build.path, a.Node1.SluiceArgs(flags...)...)
 			}
 			scoped(t, func(t lab.TB) {
-				s := measureDaemon(t, changing, func() *lab.Process { return launch(t) })
-				table.Add(results.Run{Contender: build.name, Round: round, Values: s.named(table)})
+				add(table, build.name, measureDaemon(t, changing, func() *lab.Process { return launch(t) }))
 			})
 			a.removeSluice(t)
 			scoped(t, func(t lab.TB) {
 				daemon := launch(t, largestDefaultTable)
 				changing.await(t, 20*time.Millisecond)
-				memory.Add(results.Run{
-					Contender: build.name, Round: round, Values: a.measureMemory(t, daemon).named(memory),
-				})
+				a.makeManyFlows(t)
+				add(memory, build.name, a.measureMemory(t, daemon))
+				add(listing, build.name, a.timeListing(t, build.path))
 			})
 			a.removeSluice(t)
 		}
@@ -105,8 +109,9 @@ func compareAtScale(t lab.TB, table, memory *results.Table) {
 				daemon = a.Node1.LaunchKubeProxy(t, lab.IPTablesLegacy)
 				return daemon
 			})
-			table.Add(results.Run{Contender: legacy, Round: round, Values: s.named(table)})
-			memory.Add(results.Run{Contender: legacy, Round: round, Values: a.measureMemory(t, daemon).named(memory)})
+			add(table, legacy, s)
+			a.makeManyFlows(t)
+			add(memory, legacy, a.measureMemory(t, daemon))
 		})
 		a.Node1.Exec(t, "sh", "-c", `for family in ip ip6; do for table in nat filter mangle; do
 			printf '*%s\nCOMMIT\n' $table | ${family}tables-legacy-restore; done; done`)

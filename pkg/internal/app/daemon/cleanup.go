@@ -71,11 +71,9 @@ func drain(ctx context.Context, pinDir string) error {
 	if err := kernel.Retire(); err != nil {
 		return err
 	}
-	isOpen := func(flow datapath.Flow) bool {
-		return flow.Format1 && flow.Protocol == model.TCP && flow.State != "closed"
-	}
+	isOpen := func(flow datapath.Flow) bool { return flow.Protocol == model.TCP && flow.State != "closed" }
 	for deadline := time.Now().Add(lastRequests); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(drainPoll) {
-		if flows, err := kernel.Flows(); !slices.ContainsFunc(flows, isOpen) {
+		if flows, err := kernel.Format1Flows(); !slices.ContainsFunc(flows, isOpen) {
 			return err
 		}
 	}

@@ -120,7 +120,7 @@ func (d *daemon) removeKubeProxyRules() (removed []string, err error) {
 	if err != nil || len(leftovers) == 0 {
 		return nil, err
 	}
-	if err := errors.Join(d.checkForKubeProxy(), d.kubeProxyRuns()); err != nil {
+	if err := errors.Join(d.standByFor(leftovers), d.kubeProxyRuns()); err != nil {
 		return nil, err
 	}
 	if err := d.data.Load().kernel.StandBy(false); err != nil {
@@ -140,6 +140,10 @@ func (d *daemon) checkForKubeProxy() error {
 		d.log.Warn("cannot look for kube-proxy's rules", "error", err)
 		return nil
 	}
+	return d.standByFor(leftovers)
+}
+
+func (d *daemon) standByFor(leftovers []string) error {
 	if err := d.data.Load().kernel.StandBy(len(leftovers) > 0); err != nil {
 		return err
 	}

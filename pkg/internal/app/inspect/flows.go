@@ -17,7 +17,7 @@ func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows,
 	if err := n.canApply(filter); err != nil {
 		return nil, err
 	}
-	flows, err := n.kernel.Flows()
+	flows, err := n.flowsOf(filter.Service)
 	flows = slices.DeleteFunc(flows, func(f datapath.Flow) bool {
 		return !filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Source, f.Endpoint) ||
 			!filter.AdmitsCarrier(string(f.Carrier))
@@ -37,6 +37,11 @@ func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows,
 		}
 	}
 	return found, err
+}
+
+// flowsOf takes "namespace/name", "namespace/", or nothing for all flows.
+func (n *Node) flowsOf(selector string) ([]datapath.Flow, error) {
+	return n.kernel.Flows(func(service string) bool { return report.Selects(selector, service) })
 }
 
 func (n *Node) canApply(filter *report.Filter) error {

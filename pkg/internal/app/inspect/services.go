@@ -25,7 +25,7 @@ func (n *Node) Services(ctx context.Context, query report.ServiceQuery) (*report
 	if err != nil {
 		return nil, err
 	}
-	flows, err := n.kernel.Flows()
+	flows, err := n.flowsOf(query.Service)
 	if err != nil {
 		return nil, err
 	}

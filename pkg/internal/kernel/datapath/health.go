@@ -66,39 +66,38 @@ func (f faults) health(key bpf.CMemberKey, member *bpf.CMember) Health {
 }
 
 // eachFailing visits the endpoints that are failing, without a walk through all members.
-func eachFailing(maps map[string]*ebpf.Map, visit func(bpf.CMemberKey, Health)) error {
-	f, err := readFaults(maps)
-	if err != nil {
-		return err
-	}
+func (f faults) eachFailing(members *ebpf.Map, visit func(bpf.CMemberKey, Health)) {
 	for key := range f.streaks {
 		var member bpf.CMember
-		if maps[bpf.CMapMembers].Lookup(&key, &member) != nil {
+		if members.Lookup(&key, &member) != nil {
 			continue
 		}
 		if health := f.health(key, &member); health.Failures > 0 {
 			visit(key, health)
 		}
 	}
-	return nil
 }
 
 // Failing returns the endpoints that are failing, by port.
 func (r *Reader) Failing() (map[model.PortID]map[netip.AddrPort]Health, error) {
 	failing := map[model.PortID]map[netip.AddrPort]Health{}
-	return failing, eachFailing(r.maps, func(key bpf.CMemberKey, health Health) {
+	faults, err := readFaults(r.maps)
+	faults.eachFailing(r.maps[bpf.CMapMembers], func(key bpf.CMemberKey, health Health) {
 		port := model.PortID(key.PortId)
 		if failing[port] == nil {
 			failing[port] = map[netip.AddrPort]Health{}
 		}
 		failing[port][fromEndpoint(key.Endpoint)] = health
 	})
+	return failing, err
 }
 
-func (w *Writer) countFailing() (failing int, err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	err = eachFailing(w.maps, func(_ bpf.CMemberKey, health Health) {
+func (d *Datapath) countFailing() (failing int, err error) {
+	faults, err := readFaults(d.collection.Maps)
+	// The Writer replaces the map of members as it grows.
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	faults.eachFailing(d.maps[bpf.CMapMembers], func(_ bpf.CMemberKey, health Health) {
 		if health.Failures >= failuresToAlarm {
 			failing++
 		}

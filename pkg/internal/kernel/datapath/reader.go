@@ -79,16 +79,22 @@ var (
 	flowStates = [...]string{"opening", "established", "closing", "closed"}
 )
 
-// Flows returns the flows that have not expired, oldest first.
-func (r *Reader) Flows() ([]Flow, error) {
+// Flows returns the flows of the wanted Service ports that have not expired, oldest first. Each takes a system call.
+func (r *Reader) Flows(wanted func(service string) bool) ([]Flow, error) {
 	var ids []contract.FlowID
-	if err := eachFlow(r.maps, func(flow *bpf.CFlow) { ids = append(ids, idOf(flow)) }); err != nil {
-		return nil, err
-	}
-	flows, err := r.format1Flows()
+	err := eachFlow(r.maps, func(flow *bpf.CFlow) {
+		if wanted(r.serviceName(flow.Target.PortId)) {
+			ids = append(ids, idOf(flow))
+		}
+	})
 	if err != nil {
 		return nil, err
 	}
+	flows, err := r.Format1Flows()
+	if err != nil {
+		return nil, err
+	}
+	flows = slices.DeleteFunc(flows, func(f Flow) bool { return !wanted(f.Service) })
 	flows = append(make([]Flow, 0, len(flows)+len(ids)), flows...)
 	for _, id := range ids {
 		var message bpf.CMessage

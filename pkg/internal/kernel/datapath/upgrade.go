@@ -142,8 +142,8 @@ func (i *inheritedFlows) take(client, frontend netip.AddrPort) (source, endpoint
 	return source, endpoint, found
 }
 
-// format1Flows describes the flows that the old programs still carry.
-func (r *Reader) format1Flows() ([]Flow, error) {
+// Format1Flows describes the flows that the old programs still carry.
+func (r *Reader) Format1Flows() ([]Flow, error) {
 	old, err := format1.OpenAdopted(r.maps)
 	if old == nil {
 		return nil, err
@@ -157,7 +157,7 @@ func (r *Reader) format1Flows() ([]Flow, error) {
 			Protocol: model.Protocol(flow.Legs[format1.OuterLeg].Protocol), Service: r.serviceName(flow.PortID),
 			Carrier: carriers[flow.Carrier], State: flowStates[state],
 			Age: elapsed(flow.Created, now), Idle: elapsed(max(client.Seen, endpoint.Seen), now),
-			BytesOut: client.Bytes, BytesIn: endpoint.Bytes, Format1: true,
+			BytesOut: client.Bytes, BytesIn: endpoint.Bytes,
 		}
 		f.Client, f.Frontend = tupleEnds(&flow.Legs[format1.OuterLeg])
 		for _, leg := range flow.Legs[format1.MiddleLeg:] {

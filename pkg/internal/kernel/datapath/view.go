@@ -41,8 +41,6 @@ type Flow struct {
 	Age, Idle time.Duration
 	// BytesOut counts the client's packets and BytesIn the endpoint's, with headers.
 	BytesOut, BytesIn uint64
-	// Format1 is true of a flow that the programs of that format still translate.
-	Format1 bool
 }
 
 // Port is a Service port as the kernel's maps hold it.
