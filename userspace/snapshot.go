@@ -11,8 +11,8 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/udp"
 )
 
-// snapshotVersion rises only when an older release would misread a snapshot.
-// Fields that it does not know it ignores.
+// snapshotVersion rises only when an older release would misread a snapshot. A new field needs no new version, since a
+// release ignores the fields that it does not know.
 const snapshotVersion = 2
 
 // format1Snapshot is the version of a relay that had no namespace, and all its sockets on the node.

@@ -25,7 +25,7 @@ import (
 )
 
 const (
-	// mostLoops is enough for the first moments of each flow, which is all that Go sees.
+	// mostLoops caps the default number of TCP event loops. A few are enough, since most flows are soon handed off.
 	mostLoops = 8
 	// spareDescriptors are left to the rest of the daemon.
 	spareDescriptors = 256
@@ -96,7 +96,8 @@ func (p *plane) Apply(services []*model.Service) []model.Failure {
 	return p.resolver.Apply(services)
 }
 
-// Prune removes nothing: the relay inherits flows, and no Services.
+// Prune only tells the resolver that the Services are complete. The relay inherits no Services from an earlier daemon,
+// so it has none to remove.
 func (p *plane) Prune() error { return p.resolver.Prune() }
 
 func (p *plane) Namespace() (int, error) {
@@ -171,7 +172,7 @@ func (p *plane) Release() {
 		loop.Close()
 	}
 	p.loops = nil
-	// The DNS connections may still open sockets for a moment.
+	// The goroutines of DNS connections may open sockets in the namespace until they end, so close it after them.
 	if namespace := p.namespace; namespace != nil {
 		p.namespace = nil
 		go func() {

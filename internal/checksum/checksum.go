@@ -8,7 +8,7 @@ import (
 )
 
 // Transport returns the checksum of a message whose own checksum field is zero.
-// It is never zero itself, which UDP would take for no checksum.
+// The result is never zero, which in UDP means "no checksum".
 func Transport(protocol uint8, from, to netip.Addr, message []byte) uint16 {
 	source, destination := from.As16(), to.As16()
 	skip := 0

@@ -86,7 +86,7 @@ func CleanSuffixes(suffixes []string) []string {
 	return clean
 }
 
-// CheckDomain says why name cannot be a search suffix.
+// CheckDomain returns an error that says why name cannot be a search suffix, or nil if it can.
 func CheckDomain(name string) error {
 	name = strings.TrimSuffix(name, ".")
 	if len(name) > 253 {
@@ -111,22 +111,22 @@ func isDomainCharacter(c rune) bool {
 
 // DNSStats counts since the relay was made.
 type DNSStats struct {
-	// Queries are the messages that the relay followed. Opaque ones (signed,
-	// unparsable, not one plain question) and those past the bound on pending
-	// queries, Overflow, were forwarded untouched instead.
+	// Queries counts the messages that the relay parsed and tracked. It forwards two other kinds untouched: Opaque
+	// counts those that are signed, unparsable or not one plain question, and Overflow those that came while too many
+	// queries were pending.
 	Queries, Opaque, Overflow uint64
 	// Retries and Shortcuts count the two kinds of search walk.
 	Retries, Shortcuts DNSWalks
 	// Probes are the queries that walks sent to endpoints.
 	Probes uint64
-	// Hedges are the queries that went to a further endpoint, and HedgesWon those
-	// that it answered first.
+	// Hedges counts the copies of unanswered queries that were sent to another endpoint, and HedgesWon the times that
+	// such an endpoint answered first.
 	Hedges, HedgesWon uint64
 	// Unanswered counts the queries that no endpoint answered.
 	Unanswered uint64
 	// CacheHits leaves out the queries that eBPF answered.
 	CacheHits, CacheMisses uint64
-	// Latency is that of the endpoints, from a question's first copy to its answer.
+	// Latency is the time from first sending a question to an endpoint until a reply comes.
 	Latency DNSLatency
 	// Pending and CacheEntries are gauges.
 	Pending, CacheEntries int
@@ -141,7 +141,7 @@ func DNSLatencyBounds() [14]time.Duration {
 	}
 }
 
-// DNSLatency is a histogram. Each observation is in one count.
+// DNSLatency is a histogram. Its counts are not cumulative.
 type DNSLatency struct {
 	Counts [15]uint64
 	Sum    time.Duration

@@ -10,7 +10,8 @@ import (
 // FlowID names one flow. It stays valid across a takeover.
 type FlowID uint64
 
-// currentFormat is set in every ID that eBPF makes, in any format.
+// currentFormat is a bit that is set in every ID that eBPF makes. Clearing it can therefore mark an ID as one of format
+// 1, the map layout of the first release.
 const currentFormat FlowID = 1 << 32
 
 // InFormat1 marks the ID as one from a daemon of format 1, whose flows are in a table of their own.
@@ -36,9 +37,10 @@ type Flow struct {
 	// FromNode is true if the client is a socket of the node. Unless the frontend is a
 	// localhost NodePort, netfilter has then chosen the flow's first endpoint.
 	FromNode bool
-	// Rescued is true of a direct flow whose handshake alone the relay sees through.
+	// Rescued is true of a direct flow whose SYN was refused or went unanswered. The relay retries its handshake, and
+	// never carries its data.
 	Rescued bool
-	// Held is true while the client's SYN is kept back, and is on its way to no endpoint.
+	// Held is true while eBPF keeps the client's SYN back, so that no endpoint is being dialled.
 	Held bool
 	// Proxy is the version of the PROXY header that the endpoint is to get.
 	Proxy model.ProxyVersion
@@ -46,7 +48,7 @@ type Flow struct {
 	InKernel bool
 	// Link is the ifindex of the link on which the client's packets are captured.
 	Link uint32
-	// ReachedPod is true once a DNS reply has left by that link, if it is a pod's.
+	// ReachedPod is true once a DNS reply has left by Link, provided that Link leads to a pod.
 	ReachedPod bool
 	// ToClient and ToEndpoint say how the relay sends to each peer. That peer's own
 	// packets arrive with the two addresses swapped.
@@ -68,7 +70,8 @@ type Route struct {
 	OnNode bool
 	// MTU is that of the link on which the peer's packets were captured.
 	MTU uint16
-	// Transmits is true if the packets go straight out of that link, so that no one would fragment them.
+	// Transmits is true if eBPF sends the packets straight out of that link. They then skip the IP stack, so the relay
+	// must itself fragment those that exceed the MTU.
 	Transmits bool
 	Label     Label
 }
@@ -77,6 +80,7 @@ type Route struct {
 // It tells eBPF the flow, and the side in whose name the frame is sent.
 type Label [12]byte
 
-// RelayLinkIndex is the ifindex of the link that leads out of the relay's namespace, also once it has been
-// made anew. The lowest indexes are not free: a tunnel module puts a link into every new namespace.
+// RelayLinkIndex is the ifindex of the link that leads out of the relay's namespace. It is fixed, so it stays valid
+// when the link is recreated. It is high because each loaded tunnel module puts a link into every new namespace, and
+// those take the lowest indexes.
 const RelayLinkIndex = 1000

@@ -14,7 +14,7 @@ type Handshakes interface {
 	NextHandshake(event *Handshake) bool
 	// Dial gives the flow an endpoint in place of any that it had, and sends the client's SYN there.
 	Dial(id FlowID, syn *Header, attempt Attempt) (Flow, error)
-	// Hold takes the flow's endpoint away, and keeps the client's SYN back for so long.
+	// Hold takes the flow's endpoint away, and keeps the client's SYN back for the given duration.
 	Hold(id FlowID, duration time.Duration) (Flow, error)
 	// GiveUp has the node refuse the client's SYN, as it does for a Service without endpoints.
 	GiveUp(id FlowID, syn *Header) error
@@ -23,11 +23,11 @@ type Handshakes interface {
 	// Splice sends the peers' segments to the relay's sockets from now on, and passes the
 	// endpoint's SYN-ACK to the client.
 	Splice(id FlowID, synAck *Header) error
-	// SendDirect leaves the rest of a handshake to the kernel. It sends on the segment
-	// that was held back, unless that is nil.
+	// SendDirect leaves the rest of a handshake to the kernel. If held is not nil, it is the SYN or SYN-ACK that eBPF
+	// held back, and SendDirect forwards it.
 	SendDirect(id FlowID, held *Header, why Diversion) error
-	// Admit lets the SYN of a localhost NodePort reach the relay's listener. The two
-	// addresses are those of the connection that the relay has made for it.
+	// Admit lets the SYN of a localhost NodePort reach the relay's listener. source and endpoint are the two ends of
+	// the connection that the relay has opened to the endpoint on the client's behalf.
 	Admit(id FlowID, syn *Header, source, endpoint netip.AddrPort) error
 	// Refuse has the node reset the SYN of a localhost NodePort.
 	Refuse(id FlowID, syn *Header) error
@@ -45,11 +45,11 @@ type Progress uint8
 const (
 	// Settled means that an endpoint has answered, or the flow is no longer the relay's to dial.
 	Settled Progress = iota
-	// Blocked means that the node's own firewall has dropped it.
+	// Blocked means that the node's own firewall has dropped the SYN.
 	Blocked
-	// Lost means that the endpoint has not answered it, but has accepted other connections since.
+	// Lost means that the endpoint has not answered the SYN, but has accepted other connections since it was sent.
 	Lost
-	// Unanswered means that the endpoint has answered no one since.
+	// Unanswered means that the endpoint has accepted no connection at all since the SYN was sent.
 	Unanswered
 )
 
@@ -62,9 +62,10 @@ const (
 	Opened HandshakeKind = iota
 	// Accepted reports the endpoint's SYN-ACK, which is held back.
 	Accepted
-	// Refused reports a reset or an ICMP error. The client hears it only after the last attempt.
+	// Refused reports a reset or an ICMP error. eBPF passes it on to the client only on the last attempt.
 	Refused
-	// AcceptedInKernel reports a SYN-ACK that the relay could not stand behind. The kernel carries the connection.
+	// AcceptedInKernel reports a SYN-ACK that eBPF has passed straight to the client, because the flow was rescued or
+	// cannot be relayed. The kernel carries the connection.
 	AcceptedInKernel
 	// Rescued reports the SYN of a direct flow, which is overdue or has been refused. It has been sent already.
 	Rescued
@@ -101,11 +102,13 @@ type Announcement struct {
 // Attempt is one try at an endpoint.
 type Attempt struct {
 	Endpoint netip.AddrPort
-	// Timeout is when the relay will act again. If it is much later than that, the flow goes direct.
+	// Timeout is how long the relay will wait for this endpoint. If the relay has still not acted well after that, eBPF
+	// sends the flow direct.
 	Timeout time.Duration
-	// Last lets the client hear the endpoint's refusal.
+	// Last makes eBPF pass the endpoint's refusal on to the client.
 	Last bool
-	// ProxySize is the length of the flow's PROXY header, for which the SYN's sequence number must leave room.
+	// ProxySize is the length of the flow's PROXY header. eBPF lowers the SYN's sequence number by that much, so that
+	// the header fits in front of the client's first byte.
 	ProxySize uint8
 }
 
@@ -114,7 +117,8 @@ type Diversion uint8
 
 // The diversions.
 const (
-	// Undiverted is for a flow that the relay has done all that it can for. It is not counted.
+	// Undiverted is for a flow that goes direct because the relay has nothing left to try, and not because it is
+	// overloaded. No metric counts it as a diversion.
 	Undiverted Diversion = iota
 	RelayFull
 	TooManyHeld

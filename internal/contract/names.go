@@ -8,7 +8,8 @@ import (
 // Names is what the relay can find out about DNS for the daemon. Both methods ask the DNS
 // Services' endpoints from a socket of the node, and may be called from any goroutine.
 type Names interface {
-	// CheckDomain tests the cluster domain, and has retries follow the outcome.
+	// CheckDomain asks the DNS servers whether the cluster domain exists. Retries of short names then use the domain
+	// that it returns, or stop if that domain is absent.
 	CheckDomain(ctx context.Context) Domain
 	// ExplainName looks a name up as the client's resolver would. It changes nothing.
 	ExplainName(ctx context.Context, client netip.Addr, name string, qtype uint16) (NameExplanation, error)
@@ -42,7 +43,7 @@ type NameExplanation struct {
 // NameStep is one question of a lookup.
 type NameStep struct {
 	Name string `json:"name"`
-	// Retry is true if sluice would ask it, and not the client's own resolver.
+	// Retry is true if the question comes from sluice's retry of a short name, and not from the client's resolver.
 	Retry  bool       `json:"retry"`
 	Source NameSource `json:"source"`
 	// Server is the endpoint that was asked.

@@ -18,8 +18,8 @@ import (
 type Relay interface {
 	model.Plane
 	Names
-	// Namespace returns a descriptor of the relay's network namespace, which stays the
-	// relay's own. It makes one, unless Import has brought it.
+	// Namespace returns a descriptor of the relay's network namespace, which the caller must not close. It creates the
+	// namespace on first use, unless Import has brought one.
 	Namespace() (int, error)
 	// Start opens the sockets that Import did not bring, steers traffic to them,
 	// opens the lane and returns. Call it after the first full Apply, once the
@@ -36,9 +36,8 @@ type Relay interface {
 	// owns the descriptors from then on, also when it fails. A snapshot of format 1
 	// has no namespace, and may also be imported after Start and Pause.
 	Import(snapshot *Snapshot) error
-	// Release ends the relay at once and closes its descriptors without a word
-	// to any peer or to the kernel. It is for a relay whose sockets another
-	// process holds: after Export, or after an Import that will not be started.
+	// Release ends the relay at once. It closes its descriptors, and tells neither the peers nor eBPF. It is for a
+	// relay whose sockets another process holds: after Export, or after an Import that will not be started.
 	Release()
 	// Vacate closes the lane and hands off every connection that it can, until none is
 	// left or ctx is done. Resume opens the lane again.
@@ -101,9 +100,11 @@ type Config struct {
 	DNS      DNSConfig
 	// Loops is the number of TCP event loops. The default follows GOMAXPROCS.
 	Loops int
-	// NeedPods is told now and then of a Service whose connections are being held. It may be nil, and must not block.
+	// NeedPods is called, at a limited rate, for each Service whose connections are waiting for an endpoint. It may be
+	// nil, and must not block.
 	NeedPods func(model.ServiceName)
 }
 
-// LevelFlow is the level of per-flow logs, which is -v=4. Some managed clusters run kube-proxy with -v=3.
+// LevelFlow is the level of per-flow logs, which is -v=4. It lies above -v=3 because some managed clusters run
+// kube-proxy at that level all the time.
 const LevelFlow = slog.Level(-4)

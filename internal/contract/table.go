@@ -15,7 +15,7 @@ var (
 	ErrFull   = errors.New("the flow table is full")
 	// ErrNoEndpoint is for an endpoint that the kernel's maps do not have, yet or any more.
 	ErrNoEndpoint = errors.New("the kernel does not know the endpoint")
-	// ErrAnswered refuses a new endpoint to a connection whose SYN-ACK has just come.
+	// ErrAnswered means that a connection's endpoint can no longer be changed, because its SYN-ACK has just come.
 	ErrAnswered = errors.New("an endpoint has answered already")
 )
 
@@ -33,8 +33,8 @@ type Table interface {
 	// outcome or change the drain. A UDP flow is taken at once. A TCP flow is
 	// taken as soon as each peer has acknowledged all that the other has sent.
 	Offer(id FlowID, drain Drain) (Outcome, error)
-	// Close lets a TCP flow expire soon. The table sees an ordinary end by
-	// itself; this is for a flow whose bytes the relay changed, or that timed out.
+	// Close lets a TCP flow's record expire soon. eBPF notices an ordinary close by itself, so this is needed only for
+	// a flow whose bytes the relay changed, or that timed out.
 	Close(id FlowID) error
 }
 
@@ -80,10 +80,12 @@ type Avoidance interface {
 	Avoid(port model.PortID, endpoint netip.AddrPort, client netip.Addr, duration time.Duration)
 }
 
-// Algorithms lets the relay use the direct lane's balancing, and so share its turns and its counts of open flows.
+// Algorithms lets the relay use the direct lane's balancing, so that both lanes share one round-robin position and one
+// count of open flows.
 type Algorithms interface {
-	// Draw returns an endpoint of the set by the port's algorithm, weights and slow start. It returns the
-	// failed one, which may be the zero value, only if it finds no other. It is safe for concurrent use.
+	// Draw returns an endpoint of the set by the port's algorithm, weights and slow start. failed is the endpoint that
+	// has just failed the flow, or the zero value, and is returned only if Draw finds no other. Draw is safe for
+	// concurrent use.
 	Draw(port model.PortID, set model.Set, client netip.Addr, failed netip.AddrPort) (netip.AddrPort, bool)
 }
 
@@ -124,8 +126,8 @@ type Receivers struct {
 
 // Steering controls whether new flows reach the relay.
 type Steering interface {
-	// UseFrames gives the kernel's methods a packet socket in the relay's namespace, for
-	// the segments that they send. They own it from then on.
+	// UseFrames hands over a packet socket in the relay's namespace, through which the Kernel's methods send TCP
+	// segments. The Kernel owns the socket from then on.
 	UseFrames(fd int)
 	// Steer delivers the family's relayed traffic to the sockets.
 	Steer(family model.Family, sockets Sockets) error

@@ -14,10 +14,11 @@ import (
 // mostBytes is the largest reply that is kept: the usual limit of EDNS.
 const mostBytes = 1232
 
-// From a record's TTL to its data: the TTL itself, and the data's length.
+// ttlToData is the distance from the start of a record's TTL to its data: four bytes of TTL and two of RDLENGTH.
 const ttlToData = 6
 
-// Answer is a reply, laid out so that making one from it takes a few edits at known places.
+// Answer is a cached reply in wire format. It records the offsets that differ from one use to the next, so that eBPF
+// can build a reply from it without parsing.
 type Answer struct {
 	Key    Key
 	Header [HeaderSize]byte
@@ -34,7 +35,7 @@ type Answer struct {
 
 // Shuffle names the address records that change places from one reply to the next.
 type Shuffle struct {
-	// First is an index of TTLs, and Size that of one address.
+	// First is the index in Answer.TTLs of the first such record, and Size is the length of one address in bytes.
 	First, Count, Size int
 }
 
@@ -71,7 +72,8 @@ func optOf(reply *dns.Msg) []dns.RR {
 
 func (a *Answer) layRecords(name string, start int, records []dns.RR, query []byte) bool {
 	var buffer [mostBytes]byte
-	// Only the whole name points at the question, so that the client's letter case reaches no other.
+	// Compression may point at the question's whole name, but not at its suffixes. Each reply echoes the question in
+	// the client's letter case, which would otherwise leak into other names.
 	pointers := map[string]int{name: HeaderSize}
 	end := start
 	for i, record := range records {
@@ -91,7 +93,8 @@ func (a *Answer) layRecords(name string, start int, records []dns.RR, query []by
 		if data == end {
 			continue
 		}
-		// An option that is no mere echo, such as a server's cookie, is meant for that one query.
+		// EDNS options can be cached only if they repeat the query's own, in the last record. Any other option, such as
+		// a server cookie, is meant for that one query.
 		if i < len(records)-1 || !bytes.Equal(buffer[data:end], query[min(start+optSize, len(query)):]) {
 			return false
 		}
@@ -101,7 +104,7 @@ func (a *Answer) layRecords(name string, start int, records []dns.RR, query []by
 	return len(a.Records) > 0
 }
 
-// Size is that of the replies.
+// Size returns the length in bytes of a reply made from the answer.
 func (a *Answer) Size() int { return questionEnd([]byte(a.Key)) + len(a.Records) }
 
 // Expires returns when the answer may no longer be given.

@@ -10,7 +10,7 @@ import (
 
 // The limits that eBPF shares.
 const (
-	// LeaseTime is how long a server's reply shows that the firewall lets a client ask.
+	// LeaseTime is how long a server's reply counts as proof that the firewall lets the client's queries through.
 	LeaseTime   = 4 * time.Second
 	MostAnswers = 32768
 	MostAskers  = 8192
@@ -33,7 +33,7 @@ type Lease struct {
 	Until time.Time
 }
 
-// ErrTooLarge is for an answer that only Go can give.
+// ErrTooLarge means that an answer does not fit eBPF's map, so only Go can serve it.
 var ErrTooLarge = errors.New("the kernel's DNS cache has no room for so large an entry")
 
 // Kernel is eBPF's half of the cache. What is put there outlives the daemon.

@@ -23,7 +23,8 @@ const (
 )
 
 const (
-	// hopLimit is for a packet from the node. In any other, eBPF restores the peer's own.
+	// hopLimit takes effect only in packets sent from the node. In those sent from the relay's namespace, eBPF replaces
+	// it with the peer's own TTL.
 	hopLimit      = 64
 	dontFragment  = 0x4000
 	moreFragments = 0x2000
@@ -48,8 +49,8 @@ func AppendEthernet(b []byte, route *contract.Route) []byte {
 	return be.AppendUint16(b, unix.ETH_P_IPV6)
 }
 
-// AppendIP appends the header of a whole packet with so many bytes of TCP or UDP.
-// Routers may fragment a datagram, since its sender cannot be told to send it again.
+// AppendIP appends the IP header of an unfragmented packet that carries size bytes of TCP or UDP. It sets the DF bit
+// only for TCP: a datagram that a router dropped as too large would not be sent again.
 func AppendIP(b []byte, route *contract.Route, protocol uint8, size int) []byte {
 	switch {
 	case route.To.Addr().Is6():

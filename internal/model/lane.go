@@ -27,7 +27,7 @@ const (
 // ReasonBusy is the reason that the kernel gives while an adaptive port's new flows go direct.
 const ReasonBusy LaneReason = "busy"
 
-// No port is given these reasons. Earlier releases stored them in the kernel's maps, which a later one may read.
+// These reasons are no longer assigned. They remain because the kernel's maps may hold them from an earlier release.
 const (
 	ReasonPolicy   LaneReason = "network-policy"
 	ReasonNoAccess LaneReason = "no-policy-access"

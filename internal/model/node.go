@@ -8,7 +8,7 @@ type Node struct {
 	IPs []netip.Addr
 	// Pods says how to tell a pod's traffic from any other.
 	Pods PodDetector
-	// MasqueradeAll hides every client of a cluster IP.
+	// MasqueradeAll masquerades all traffic to cluster IPs.
 	MasqueradeAll bool
 	// NodePortRanges holds the local addresses that serve NodePorts. It is
 	// explicit: an unrestricted family has its /0, and loopback addresses serve

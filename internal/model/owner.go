@@ -2,10 +2,10 @@ package model
 
 import "unique"
 
-// Owner says by name whose an address is. A nil Owner is one of which nothing is known.
+// Owner names the pod and the node that an address belongs to. A nil Owner means that neither is known.
 type Owner struct {
 	pod string
-	// A cluster has far fewer nodes than endpoints.
+	// The name is interned, since a cluster has far fewer nodes than endpoints.
 	node unique.Handle[string]
 }
 

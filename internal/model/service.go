@@ -25,7 +25,7 @@ type Service struct {
 	Foreign []netip.Addr
 	// HealthCheckPort is the healthCheckNodePort, or 0.
 	HealthCheckPort uint16
-	// UID is set only if the Service holds connections, which raises Events on it.
+	// UID is set only if the Service holds connections until it has an endpoint. The NeedPods Event requires it.
 	UID string
 	// Headless and ExternalName describe the Services that only DNS serves. They have no ports.
 	Headless     bool
@@ -161,7 +161,7 @@ type Endpoint struct {
 	InCluster, InLocal, InSpare bool
 	// Weight is its share of new flows, against the others'. With 0 it is in no set.
 	Weight uint16
-	// Owner is only for the tools.
+	// Owner is shown by the command-line tools, and has no effect on traffic.
 	Owner *Owner
 }
 
@@ -171,5 +171,5 @@ func (e Endpoint) In(set Set) bool { return [...]bool{e.InCluster, e.InLocal, e.
 // TakesFlows reports whether the endpoint is in any set.
 func (e Endpoint) TakesFlows() bool { return e.InCluster || e.InLocal || e.InSpare }
 
-// KeepsFlows reports whether the UDP flows that it has may stay with it.
+// KeepsFlows reports whether existing UDP flows may stay with the endpoint.
 func (e Endpoint) KeepsFlows() bool { return e.Ready || e.Serving }

@@ -79,9 +79,8 @@ func (ns *Namespace) InvalidDrops() (uint64, error) {
 	return 0, fmt.Errorf("read the forward chain in %s: the rule is gone", ns.name)
 }
 
-// SetSilent makes the namespace discard all that arrives for it, like a machine
-// that has died, or ends that. It still answers ARP and neighbour discovery, so
-// no router reports it unreachable.
+// SetSilent switches on or off a firewall that drops the namespace's own traffic, as if the machine had died. The
+// namespace still answers ARP and neighbour discovery, so no router reports it unreachable.
 func (ns *Namespace) SetSilent(silent bool) error {
 	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "silence"}
 	return ns.changeRules("set silence", func(conn *nftables.Conn) {

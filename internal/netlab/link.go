@@ -57,7 +57,7 @@ func (e End) configure() error {
 
 // AddBridge makes a bridge. Its MAC stays the same as ports come and go.
 func (ns *Namespace) AddBridge(name string, mtu int, addresses ...netip.Prefix) error {
-	// Snooping would lose neighbour solicitations until each port has reported.
+	// With multicast snooping, the bridge would drop neighbour solicitations until each port had sent an MLD report.
 	bridge := &netlink.Bridge{LinkAttrs: linkAttrs(name, mtu), MulticastSnooping: new(false)}
 	bridge.HardwareAddr = randomMAC()
 	if err := ns.add(bridge); err != nil {
@@ -167,7 +167,8 @@ func (ns *Namespace) awaitReady(name string) error {
 	})
 }
 
-// ready takes a usable link-local address as the sign, since it comes last.
+// ready reports whether a link can carry packets. It waits for a usable IPv6 link-local address, since that is the last
+// thing the kernel sets up.
 func (ns *Namespace) ready(index int) bool {
 	link, err := ns.netlink.LinkByIndex(index)
 	if err != nil || link.Attrs().OperState != netlink.OperUp {

@@ -107,7 +107,7 @@ func onBorrowedThread(f func() error) error {
 	}
 	defer unix.Close(home)
 	defer func() {
-		// Without the privilege to return, the thread cannot have left.
+		// EPERM is harmless: a thread that lacks the privilege to return could not have left either.
 		if err := unix.Setns(home, unix.CLONE_NEWNET); err != nil && !errors.Is(err, unix.EPERM) {
 			panic(fmt.Sprintf("netlab: a thread is stranded in another network namespace: %v", err))
 		}

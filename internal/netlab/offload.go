@@ -47,8 +47,8 @@ func setFeature(fd int, link string, command uint32, on bool) error {
 		request.value.data = 1
 	}
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request)))
-	// A link that cannot change a feature, as a bridge cannot its receive
-	// checksum, does nothing with it either.
+	// EOPNOTSUPP is harmless: a link that cannot change a feature does not use it either. A bridge's receive checksum
+	// is an example.
 	if errno != 0 && errno != unix.EOPNOTSUPP {
 		return errno
 	}

@@ -17,7 +17,7 @@ type Process struct {
 }
 
 // Start runs cmd inside the namespace. The kernel kills it if this process dies.
-// It has a process group of its own, so a Ctrl-C reaches only its owner.
+// The child has a process group of its own, so a Ctrl-C reaches only this process.
 func (ns *Namespace) Start(cmd *exec.Cmd) (*Process, error) {
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
@@ -28,8 +28,7 @@ func (ns *Namespace) Start(cmd *exec.Cmd) (*Process, error) {
 	p := &Process{cmd: cmd, done: make(chan struct{})}
 	started := make(chan error)
 	go func() {
-		// The death signal follows the thread that forked, so that thread
-		// is kept for as long as the child lives.
+		// Pdeathsig fires when the thread that forked exits, so that thread is kept for as long as the child lives.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		err := ns.Do(cmd.Start)

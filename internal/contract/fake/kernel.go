@@ -17,9 +17,9 @@ type Kernel struct {
 	// Calls has a line for each call that moves a flow on. It names endpoints A, B and so on in the
 	// order of their first use, since the relay picks at random.
 	Calls []string
-	// Failures has the cause of each that the relay has reported.
+	// Failures holds the cause of each failed dial that the relay has reported.
 	Failures []contract.Cause
-	// AimErr fails each Dial and Connect. Fate is the answer of Progress.
+	// AimErr, if set, is returned by each Dial and Connect. Fate is what Progress returns.
 	AimErr error
 	Fate   contract.Progress
 	// SYN is the header that each Dial must bring.
@@ -47,7 +47,7 @@ func (k *Kernel) NameOf(endpoint netip.AddrPort) rune {
 	return 'A' + rune(slices.Index(k.named, endpoint))
 }
 
-// note records a call about a flow, and lets edit change that.
+// note records a call about a flow, and applies edit to that flow unless edit is nil.
 func (k *Kernel) note(id contract.FlowID, call string, edit func(*contract.Flow)) (contract.Flow, error) {
 	flow, found := k.Flows[id]
 	if !found {

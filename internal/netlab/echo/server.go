@@ -108,7 +108,7 @@ func (s *Server) accept(listener *net.TCPListener) {
 	for {
 		conn, err := listener.AcceptTCP()
 		if err != nil {
-			// Clients are then refused, where they would otherwise hang.
+			// Close the listener so that clients are refused, and do not hang in its backlog.
 			_ = listener.Close()
 			return
 		}

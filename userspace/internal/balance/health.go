@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// A policy may keep out just one client, so an endpoint's failures count only for the clients that met
-// them. All clients skip it once two have failed there that other endpoints do serve.
+// A network policy may block just one client, so an endpoint's failures count only for the clients that met them. All
+// clients skip the endpoint once it has failed two clients that other endpoints do serve.
 
 const (
 	// One failure can be a lost SYN. Three in a row are a pattern.
@@ -16,10 +16,11 @@ const (
 	// the time that Kubernetes takes to notice a dead node.
 	firstSkip   = 2 * time.Second
 	longestSkip = 30 * time.Second
-	// When a skip ends, one flow tries the endpoint, and has this long to report
-	// before another does.
+	// When a skip ends, one flow tries the endpoint. trialTime is how long other flows keep away while they wait for
+	// the result.
 	trialTime = time.Second
-	// The relay does not hear of a direct flow's success, so old failures must lapse by themselves.
+	// memory is how long a failure counts. The relay does not hear when a direct flow succeeds, so old failures must
+	// lapse by themselves.
 	memory = 2 * time.Minute
 
 	clientsToEject = 2
@@ -32,8 +33,8 @@ type Fault uint8
 // The faults.
 const (
 	Refusal Fault = iota
-	// Silence may also mean that the endpoint, or the network, is overloaded. To skip many
-	// endpoints for that would overload the rest, so at most half of them are.
+	// Silence may also mean that the endpoint, or the network, is overloaded. Skipping many endpoints would then
+	// overload the rest, so at most half of a port's endpoints are skipped for silence.
 	Silence
 )
 
@@ -63,7 +64,8 @@ func (h *health) indexOf(client netip.Addr) int {
 	return slices.IndexFunc(h.clients, func(w failedClient) bool { return w.client == client })
 }
 
-// concerns is true for the zero address only if it is for all clients.
+// concerns reports whether the record applies to the client. The zero address stands for all clients, and so matches
+// only an ejected endpoint.
 func (h *health) concerns(client netip.Addr) bool {
 	return h != nil && (h.ejected || h.indexOf(client) >= 0)
 }
@@ -126,7 +128,8 @@ func (p *Port) beginSkip(endpoint netip.AddrPort, client netip.Addr, now time.Ti
 	p.considerEjecting(endpoint, now)
 }
 
-// maySkip reports whether the client, or everyone for the zero address, can do without one more endpoint.
+// maySkip reports whether the client may skip h's endpoint, given that at most half of the endpoints may be skipped for
+// silence. The zero address stands for all clients.
 func (p *Port) maySkip(h *health, client netip.Addr, now time.Time) bool {
 	if h.fault != Silence {
 		return true
@@ -140,7 +143,8 @@ func (p *Port) maySkip(h *health, client netip.Addr, now time.Time) bool {
 	return skipped < max(len(p.Spec().Endpoints)/2, 1)
 }
 
-// considerEjecting extends a skip to all clients, if other endpoints serve the clients that it has failed.
+// considerEjecting extends a skip to all clients, once enough of those that the endpoint failed have been served by
+// other endpoints. That shows that the endpoint is at fault, and not those clients' access to the Service.
 func (p *Port) considerEjecting(endpoint netip.AddrPort, now time.Time) {
 	h, served := p.failing[endpoint], 0
 	for _, w := range h.clients {
@@ -154,7 +158,8 @@ func (p *Port) considerEjecting(endpoint netip.AddrPort, now time.Time) {
 	}
 }
 
-// Answered clears the endpoint's record, and shows that the client can reach the Service.
+// Answered clears the endpoint's failures. It also notes that the client can reach the Service, which counts against
+// the other endpoints that have failed this client.
 func (p *Port) Answered(endpoint netip.AddrPort, client netip.Addr, now time.Time) {
 	if p == nil {
 		return

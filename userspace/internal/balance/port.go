@@ -18,13 +18,13 @@ type Port struct {
 	registry *Registry
 	id       model.PortID
 	spec     atomic.Pointer[model.Port]
-	// slowHandshake is the longest of the recent handshakes, in nanoseconds. It fades with each new one.
+	// slowHandshake is the longest of the recent handshakes, in nanoseconds. Each new one decays it by an eighth.
 	slowHandshake atomic.Int64
 
 	mu sync.Mutex
-	// members is by set. It is built on first use, as most ports never see a flow.
+	// members is indexed by model.Set. It is built on first use, as most ports never see a flow.
 	members *[3][]netip.AddrPort
-	// isEven is true if each member of a set has the same chance. It is valid with members.
+	// isEven is true if each member of a set has the same chance. It is valid only while members is not nil.
 	isEven  bool
 	failing map[netip.AddrPort]*health
 }
@@ -102,8 +102,8 @@ func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, no
 	return choice, true
 }
 
-// bestCandidates returns the most promising endpoints that have not been tried. It also counts,
-// as far as two, those that are left to try without turning to a skipped one.
+// bestCandidates returns the most promising endpoints that have not been tried, and a count of those left to try. The
+// count only tells none, one and several apart, and includes skipped endpoints only if no others are left.
 func (p *Port) bestCandidates(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (candidates, int) {
 	p.listMembers()
 	own := candidates{port: p, set: set, members: p.members[set], tried: tried, client: client, now: now}
@@ -187,7 +187,8 @@ func (c *candidates) draw() netip.AddrPort {
 	if len(c.tried) > 0 {
 		failed = c.tried[len(c.tried)-1]
 	}
-	// The kernel knows only of the flow's last failure, and hears of a change just after the relay does.
+	// eBPF may draw an endpoint that is no candidate: it is told only of the flow's last failure, and its maps are
+	// updated just after the relay's. So draw a few times, and then fall back to an even choice.
 	for range 4 {
 		drawn, found := c.port.registry.kernel.Draw(c.port.id, c.set, c.client, failed)
 		if found && c.has(drawn) {
@@ -199,7 +200,7 @@ func (c *candidates) draw() netip.AddrPort {
 
 // drawEvenly returns each candidate with the same probability.
 func (c *candidates) drawEvenly() netip.AddrPort {
-	// A few blind draws nearly always hit, and spare a large Service the scan.
+	// A few random tries nearly always find a candidate, which saves scanning all of a large Service's endpoints.
 	for range 4 {
 		if member := c.members[rand.IntN(len(c.members))]; c.admits(member) {
 			return member

@@ -31,7 +31,8 @@ type Registry struct {
 	log        *slog.Logger
 	skips      atomic.Uint64
 	departures atomic.Uint64
-	// changeLog paces the lines about skips. An endpoint under a SYN flood comes and goes many times a second.
+	// changeLog limits the rate of log lines about skips. Under a SYN flood, an endpoint is skipped and restored many
+	// times a second.
 	changeLog *rate.Limiter
 
 	mu       sync.RWMutex

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 )
 
-// Bounds on pending queries. With one endpoint dead a query is pending for a
-// quarter of a second, so one client can keep up 8,000 a second.
+// Bounds on pending queries. With one endpoint dead, a query is pending for the quarter of a second until its hedge, so
+// the bound for one client still allows 8,000 queries a second.
 const (
 	maxPending          = 16384
 	maxPendingOfClient  = 2048
@@ -20,8 +20,8 @@ const (
 	savedHedges       = 2
 )
 
-// budget bounds the pending queries of the node and of each client. Clients are
-// hashed to shares, so a spray of addresses costs no memory.
+// budget bounds the pending queries of the node and of each client. Clients are hashed to a fixed number of shares, so
+// a flood from forged source addresses costs no memory.
 type budget struct {
 	total  atomic.Int32
 	shares [1024]share

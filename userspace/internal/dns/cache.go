@@ -13,7 +13,8 @@ import (
 	"github.com/sluice-proxy/sluice/internal/dnscache"
 )
 
-// No pod ever loses an answer to another. Each may have a few, and more only while the cache is half empty.
+// One pod's answers never evict another's. A pod may have assuredAnswersOfPod while the cache has any room, and up to
+// maxAnswersOfPod while it is less than half full.
 const (
 	assuredAnswersOfPod = 128
 	maxAnswersOfPod     = 2048
@@ -22,7 +23,8 @@ const (
 	askerMemory = time.Minute
 )
 
-// cache holds each pod's answers. eBPF has a copy of those that it may give, and can.
+// cache holds each pod's answers. eBPF has a copy of each, except those that are too large for its map and those that
+// the relay must see being served (see mustSee).
 type cache struct {
 	kernel dnscache.Kernel
 	view   *atomic.Pointer[view]
@@ -32,7 +34,7 @@ type cache struct {
 
 	mu     sync.Mutex
 	askers map[dnscache.Asker]*asker
-	// pods is by link, since a pod can make up addresses but not links.
+	// pods is keyed by ifindex, since a pod can forge source addresses but not the link that it sends on.
 	pods      map[uint32]*pod
 	entries   int
 	directory directory
@@ -49,7 +51,8 @@ type asker struct {
 
 type pod struct {
 	askers, entries int
-	// turnedAway holds the hashes of recent keys that found the pod's room full.
+	// turnedAway holds the hashes of recent keys that were not cached because the pod's quota was full. A key that
+	// comes a second time is worth evicting another answer for.
 	turnedAway *[4096]uint32
 }
 
@@ -162,7 +165,7 @@ func (c *cache) remove(a *asker, e *entry) {
 	c.entries--
 }
 
-// withdraw takes an answer from eBPF.
+// withdraw removes an answer from eBPF's map, and leaves it in Go's cache.
 func (c *cache) withdraw(a *asker, e *entry) {
 	if e.inKernel {
 		e.inKernel = false

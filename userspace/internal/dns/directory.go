@@ -57,13 +57,13 @@ func (c *cache) setStale(stale bool) {
 	}
 }
 
-// hasSameNames reports whether DNS says the same of two forms of a Service, either of which may be nil.
+// hasSameNames reports whether two versions of a Service give the same DNS answers. Either may be nil.
 func hasSameNames(a, b *model.Service) bool {
 	if a == nil || b == nil {
 		return a == b
 	}
 	return a.ExternalName == b.ExternalName && slices.EqualFunc(a.Ports, b.Ports, func(a, b model.Port) bool {
-		// CoreDNS can be set to deny the name of a Service that has no ready endpoint.
+		// Readiness counts, because CoreDNS can be set to answer NXDOMAIN for a Service that has no ready endpoint.
 		return a.Key == b.Key && clusterAddr(&a) == clusterAddr(&b) && hasReadyEndpoint(&a) == hasReadyEndpoint(&b)
 	})
 }
@@ -101,7 +101,7 @@ func (d *directory) check(question message, reply *dns.Msg, domain string) (serv
 	return nil, false
 }
 
-// place is where a name lies, for the purpose of keeping it fresh.
+// place classifies a name by how sluice can learn that its records have changed.
 type place uint8
 
 const (
@@ -119,8 +119,9 @@ func locate(name, domain string) (place, model.ServiceName, []string) {
 		return unwatched, model.ServiceName{}, nil
 	}
 	front, found := strings.CutSuffix(name, ".svc."+domain+".")
-	// A server may give the Services a second domain, and the one that sluice was told may be wrong. But
-	// where the true domain is followed by another, a resolver has appended a suffix to a Service's name.
+	// Treat NAME.NS.svc.OTHER as a Service's name too: a server may have a second domain, and the configured one may be
+	// wrong. The exception is a name with the cluster domain in its middle, which is a Service's name to which a
+	// resolver has appended a search suffix.
 	if at := strings.LastIndex(name, ".svc."); !found && at >= 0 && !strings.Contains(name, "."+domain+".") {
 		front, found = name[:at], true
 	}
@@ -128,7 +129,7 @@ func locate(name, domain string) (place, model.ServiceName, []string) {
 		return elsewhere, model.ServiceName{}, nil
 	}
 	labels := strings.Split(front, ".")[1:]
-	// Older releases of CoreDNS take two labels for wildcards.
+	// Older releases of CoreDNS treat the labels "*" and "any" as wildcards, which can match many Services.
 	if len(labels) < 2 || slices.Contains(labels, "*") || slices.Contains(labels, "any") {
 		return unwatched, model.ServiceName{}, nil
 	}
@@ -145,12 +146,13 @@ func agreesWith(service *model.Service, prefix []string, qtype uint16, records [
 		return len(prefix) == 0 && len(records) == 1 && records[0].Header().Rrtype == dns.TypeCNAME &&
 			dns.CanonicalName(dataOf(records[0])) == dns.CanonicalName(service.ExternalName)
 	case len(service.Ports) == 0 || reply.Rcode != dns.RcodeSuccess:
-		// The names of a headless Service follow its endpoints, and those of another proxy's its ports.
+		// A headless Service's records depend on its endpoints, and those of another proxy's Service on its ports. The
+		// directory has neither, so it cannot check them.
 		return false
 	case len(prefix) == 0:
 		return qtype != dns.TypeSRV && slices.Equal(addressesIn(records), clusterIPs(service, qtype))
 	default:
-		// The other names under a Service are those of its endpoints.
+		// Of the names under a Service, only a port's SRV name can be checked. The others belong to its endpoints.
 		return qtype == dns.TypeSRV && len(records) == 1 && describesPort(service, prefix, records[0], reply.Extra)
 	}
 }
@@ -165,7 +167,7 @@ func addressesIn(records []dns.RR) []netip.Addr {
 	return addresses
 }
 
-// clusterIPs returns the one that answers a question of the type, if any does.
+// clusterIPs returns the Service's cluster IP of the family that an A or AAAA question asks for, or nil.
 func clusterIPs(service *model.Service, qtype uint16) []netip.Addr {
 	for i := range service.Ports {
 		if ip := clusterAddr(&service.Ports[i]).Addr(); qtype == dns.TypeA && ip.Is4() || qtype == dns.TypeAAAA &&

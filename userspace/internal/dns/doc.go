@@ -6,7 +6,9 @@
 // its caller feeds it messages and the time, and it answers through a Link.
 // ServeStream drives one over TCP.
 //
-// A query that needs nothing passes byte for byte, and so does its reply. The stages are:
+// A walk is a search for a name under one suffix after another. A probe is one of a walk's queries.
+//
+// A query that needs no help passes byte for byte, and so does its reply. The stages are:
 //
 //	session.go   the query arrives, and replies are matched to it
 //	exchange.go  one question goes to the cache, to an endpoint, and then to more of them

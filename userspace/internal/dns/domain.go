@@ -17,9 +17,9 @@ import (
 const (
 	// askTimeout is how long the daemon waits for the reply to a question of its own.
 	askTimeout = time.Second
-	// maxServersAsked bounds the endpoints that it tries for one.
+	// maxServersAsked bounds the endpoints that the daemon tries for one such question.
 	maxServersAsked = 4
-	// apiServerName is under every cluster's domain.
+	// apiServerName exists under every cluster's domain, so resolving it confirms a domain.
 	apiServerName = "kubernetes.default.svc."
 )
 
@@ -66,7 +66,7 @@ func hasRcode(reply *dns.Msg, rcodes ...int) bool {
 	return reply != nil && slices.Contains(rcodes, reply.Rcode)
 }
 
-// CheckDomain implements contract.Names. What it has found stands for as long as no server answers.
+// CheckDomain implements contract.Names. If no server gives a conclusive answer, the previous result stands.
 func (r *Resolver) CheckDomain(ctx context.Context) contract.Domain {
 	found := r.view.Load().domain
 	for _, s := range r.cache.listServers() {
@@ -96,7 +96,8 @@ func (s nameServer) findDomain(ctx context.Context, config contract.DNSConfig) c
 	if mayLearn && hasRcode(s.ask(ctx, apiServerName+other+".", dns.TypeA), dns.RcodeSuccess) {
 		return contract.Domain{Name: other, State: contract.DomainLearned}
 	}
-	// A server that does not have the domain forwards the question, and may never get an answer.
+	// A server forwards questions for a domain that it does not serve, and may never get an answer. So the domain is
+	// also absent if the server answers the reverse query, and that answer does not name the domain.
 	isAlive := hasRcode(reverse, dns.RcodeSuccess, dns.RcodeNameError)
 	if hasRcode(forward, dns.RcodeNameError) || isAlive && other != domain.Name {
 		domain.State = contract.DomainAbsent
@@ -127,7 +128,8 @@ func (r *Resolver) setDomain(domain contract.Domain) {
 		return
 	}
 	r.view.Store(newView(r.config, domain, old.clients))
-	// The domain decides which names are a Service's, and which denials a retry must see.
+	// Cached answers were judged under the old domain, which decides which names are a Service's. And while the domain
+	// was absent retries were off, so eBPF may hold NXDOMAIN answers that must now reach the relay to start one.
 	if domain.Name != old.domain.Name || old.domain.State == contract.DomainAbsent {
 		r.cache.clear()
 	}

@@ -58,7 +58,8 @@ func (c *cache) newEntry(question message, bytes []byte, old *entry, now time.Ti
 	return e
 }
 
-// life is zero for a reply that says nothing lasting.
+// life returns how long the reply may be cached. That is zero for an error, a truncated reply, or a negative reply
+// without an SOA record.
 func (r *reply) life(qtype uint16) time.Duration {
 	msg, seconds := r.msg, uint32(0)
 	switch {
@@ -80,7 +81,8 @@ func isOfType(rrtype uint16) func(dns.RR) bool {
 type order struct {
 	// set is a hash of the latest records that ignores their order, and sequence one that does not.
 	set, sequence uint64
-	// A rotating server would have repeated the order so far only once in this many tries.
+	// evidence measures how sure it is that the order is fixed: a server that shuffles would have kept the order seen
+	// so far with a chance of one in evidence.
 	evidence int
 	varies   bool
 }

@@ -6,14 +6,14 @@ import (
 )
 
 const (
-	// hedgeDelay is how long an endpoint has before the next one is asked too.
-	// It leaves room for scheduling within the promised 300 ms.
+	// hedgeDelay is how long an endpoint has to answer before the next one is asked too. It leaves 50 ms for
+	// scheduling, so that a dead endpoint delays a query by less than 300 ms.
 	hedgeDelay = 250 * time.Millisecond
 	// queryTimeout is when a query is forgotten: twice the resolvers' timeout.
 	// An answer that comes later still reaches the client.
 	queryTimeout = 10 * time.Second
-	// failureTimeout is how long an endpoint may still answer after a further
-	// one has failed. musl asks again after 2.5 s.
+	// failureTimeout is how long after a question was sent the first endpoint may still answer, once a hedge has
+	// returned an error. The client then gets that error, before musl would ask again at 2.5 s.
 	failureTimeout = 2 * time.Second
 	// maxHeldSize bounds a reply that is kept while a better one is sought.
 	maxHeldSize = 4096
@@ -26,16 +26,16 @@ type exchange struct {
 	tried legs
 	// unheard counts the copies sent that no reply has come for.
 	unheard int
-	// paid counts those that were charged to the client's budget for hedges.
+	// paid counts the copies that were charged to the client's budget for hedges.
 	paid     int32
 	began    time.Time
 	deadline time.Time
-	// failure is a further endpoint's error, held back because the first may be
-	// only slow.
+	// failure is an error reply to a hedge. It is held back because the first endpoint may only be slow, and still give
+	// a real answer.
 	failure []byte
 }
 
-// legs is a set.
+// legs is a bit set of Leg values.
 type legs uint8
 
 func (l legs) has(leg Leg) bool { return l&(1<<leg) != 0 }

@@ -78,7 +78,7 @@ func (r *Resolver) ownWalk(pod model.DNSClient, domain, about string) []string {
 
 func (e *explanation) hasSearched() bool { return len(e.steps) > 1 }
 
-// retry returns the last step of the walk that sluice would make after the denial.
+// retry follows the walk that sluice would make after the NXDOMAIN in denial, and returns its last step.
 func (e *explanation) retry(ctx context.Context, v *view, denial contract.NameStep) contract.NameStep {
 	packed, _ := new(dns.Msg).SetQuestion(denial.Name, e.qtype).Pack() // The name has been checked.
 	asked, _ := parseMessage(packed)

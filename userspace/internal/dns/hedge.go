@@ -2,10 +2,11 @@ package dns
 
 import "time"
 
-// repeat sends an unanswered question once more, if that is called for. It reports whether a later try could be.
+// repeat sends an unanswered question again, normally to another endpoint, unless the relay is behind or the client's
+// budget is spent. It reports whether it is worth calling again later.
 //
-// Endpoints that are all slow must not get more queries for it, so each client has a budget. A hedge
-// that wins is refunded, and one that gets past an endpoint which has fallen silent is free.
+// The budget keeps endpoints that are all slow from getting even more queries. A hedge that wins is refunded, and a
+// hedge is free if every endpoint tried so far has fallen silent.
 func (q *query) repeat(now time.Time) bool {
 	s, x := q.session, &q.exchange
 	// The answer may be waiting in the relay's own queue, and another query would only lengthen that.
@@ -18,7 +19,8 @@ func (q *query) repeat(now time.Time) bool {
 	}
 	hedged := q.hedge()
 	if !hedged {
-		// The client cannot know of a lost probe, so it gets a second chance here.
+		// No other endpoint is left. A client retransmits its own query, but knows nothing of a walk's probe, so the
+		// relay resends a UDP probe once.
 		if q.walk == nil || s.stream || x.unheard != 1 {
 			return false
 		}

@@ -8,15 +8,15 @@ import (
 	"time"
 )
 
-// historySpan is how long an event counts. It outlasts a walk of ours, and the
-// gap between two steps of a client's.
+// historySpan is how long an event is remembered. It is longer than one of the relay's walks, and than the gap between
+// two queries of a client's own walk.
 const historySpan = walkTimeout + time.Second
 
 // happening is something that became of a client's question.
 type happening uint8
 
 const (
-	// missed: the client got an empty reply.
+	// missed: the client got an error or a reply without answers, so its resolver may try its next suffix.
 	missed happening = iota
 	// settled and gaveUp: a walk found a name, or failed.
 	settled
@@ -44,7 +44,7 @@ type history struct {
 type historySlot struct {
 	hash    uint64
 	expires time.Duration
-	// count lets each of several parallel lookups of one name take its own.
+	// count is how often the event has been noted and not yet taken, so that parallel lookups of a name each find one.
 	count int
 }
 

@@ -9,9 +9,10 @@ import (
 	"github.com/sluice-proxy/sluice/internal/dnscache"
 )
 
-// An answer from the cache meets no firewall, so the firewall must have let its client through lately.
-// That is shown by a server's reply on the very same flow, or on a flow that conntrack had not known.
-// An old flow says nothing for new ones, since a firewall lets established flows go on.
+// An answer from the cache passes no firewall, so a client gets one only with recent proof that the firewall lets its
+// queries through. A server's reply is that proof for its own flow. If the flow was new to conntrack, the reply also
+// earns a lease, which covers the client's other flows. A reply on an old flow earns none, since a firewall lets
+// established flows go on after it has begun to deny new ones.
 
 // leaseStep is the least by which a lease is extended, which spares most replies a system call.
 const leaseStep = time.Second
@@ -25,11 +26,11 @@ type Origin struct {
 
 // Witness can tell where a flow's replies go.
 type Witness interface {
-	// AnsweredPod reports whether a reply has left by the link of the flow's origin, and that is a pod's.
+	// AnsweredPod reports whether a reply has left by the link that the queries came in on, and that link is a pod's.
 	AnsweredPod() bool
 }
 
-// access is a session's standing with the cache.
+// access is what decides whether a session may be answered from the cache.
 type access struct {
 	origin Origin
 	// witness is nil if the session does not use the cache.
@@ -61,7 +62,8 @@ func (s *Session) recall(question message, now time.Time) []byte {
 	return s.loop.recalled
 }
 
-// remember takes an endpoint's reply as leave to use the cache, and offers it to the cache.
+// remember offers an endpoint's reply to the cache. A reply on the flow's own leg also proves that the firewall lets
+// the client through, and may extend its lease.
 func (s *Session) remember(leg Leg, question message, reply []byte, now time.Time) {
 	a, c := &s.access, s.loop.resolver.cache
 	if a.witness == nil {
@@ -82,7 +84,8 @@ func (s *Session) remember(leg Leg, question message, reply []byte, now time.Tim
 	c.offer(a.origin.Asker, question, reply, now)
 }
 
-// tokenOf derives a token from all that tells one pod from the next. A successor derives the same one.
+// tokenOf hashes the asker together with its pod's identity, so that a new pod on a reused address gets a new token.
+// The hash has no seed, so the next daemon derives the same token and can adopt the kernel's entries.
 func (v *view) tokenOf(id dnscache.Asker) dnscache.Token {
 	pod := v.clients[id.Client]
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s %s %q %q %q", id.Link, id.Client, id.Frontend, pod.Namespace, pod.Name,

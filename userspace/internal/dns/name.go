@@ -27,7 +27,7 @@ func toName(domain string) name {
 	return append(encoded, 0)
 }
 
-// equal ignores the case of ASCII letters. No length byte is one.
+// equal compares names without regard to ASCII case. A length byte is at most 63, so it is never taken for a letter.
 func (n name) equal(other name) bool {
 	return string(n) == string(other) ||
 		slices.EqualFunc(n, other, func(a, b byte) bool { return lower(a) == lower(b) })

@@ -14,11 +14,11 @@ func (w *walk) foundReply(found *reply) *dns.Msg {
 	// The endpoint vouched for the candidate, not for our CNAME.
 	msg.Authoritative, msg.AuthenticatedData = false, false
 	if msg.Rcode == dns.RcodeNameError {
-		// It exists for A, so a server that denies it for AAAA only has no such address.
+		// The walk has found the name with an A query. NXDOMAIN for AAAA then only means that it has no IPv6 address.
 		msg.Rcode = dns.RcodeSuccess
 	}
-	// In a shortcut, the pod must go on as it would have on an empty reply. glibc
-	// tries its next suffix then, but stops at a CNAME that leads to no address.
+	// An error gets no CNAME, and nor does an empty reply in a shortcut. On an empty reply glibc goes on to its next
+	// suffix, as it would without sluice, but it stops at a CNAME that leads to no address.
 	if msg.Rcode != dns.RcodeSuccess || w.shortcut && found.isEmpty() {
 		return msg
 	}

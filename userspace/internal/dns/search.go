@@ -7,7 +7,7 @@ import (
 	"github.com/miekg/dns"
 )
 
-// search starts a walk for a name that was denied, if one is called for.
+// search starts a walk for a name that got NXDOMAIN, if a shortcut or a retry applies, and reports whether it did.
 func (q *query) search(denial []byte, now time.Time) bool {
 	w := q.planShortcut(now)
 	if w == nil {
@@ -55,9 +55,9 @@ func (q *query) planRetry(now time.Time) *walk {
 	v := r.view.Load()
 	suffixes := v.searchListOf(q.session.client).retrySuffixes(q.asked)
 	base, _ := q.asked.name().cut(root)
-	// The shared suffixes are proof enough of a walk. Asking for the namespace's
-	// too would send a pod that we take for another, just after its address was
-	// reused, into that other's namespace.
+	// A client that has just tried the shared suffixes has made its own walk, and needs no retry. The namespace's
+	// suffix is not required as evidence: just after an address is reused, sluice may take the pod for the previous
+	// one. It would then miss the pod's walk, and retry the name in the previous pod's namespace.
 	if len(suffixes) == 0 || q.hasWalked(base, v.shared, now) {
 		return nil
 	}

@@ -56,8 +56,8 @@ func (s *servers) noteReply(port model.PortID, endpoint netip.AddrPort, took tim
 	s.latency.Sum += took
 }
 
-// isSilent reports whether the endpoint has answered no one since a question was sent, although
-// another has answered promptly or it has had far longer than it took last time.
+// isSilent tells a dead endpoint from a slow one. The endpoint must have answered no one since the question was sent.
+// As well, either another endpoint has answered promptly since, or the wait is far longer than its last reply took.
 func (s *servers) isSilent(port model.PortID, endpoint netip.AddrPort, sent, now time.Time) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

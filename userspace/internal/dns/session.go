@@ -17,8 +17,8 @@ type Leg uint8
 // MaxLegs is the most endpoints that one flow talks to.
 const MaxLegs = 3
 
-// Link is a session's way out. A message is valid only during the call, and the
-// methods must not call back into the session.
+// Link is how a session sends messages. A message is valid only during the call, and the methods must not call back
+// into the session.
 type Link interface {
 	// ToEndpoint reports false when there is no endpoint for the leg.
 	ToEndpoint(leg Leg, msg []byte) bool
@@ -29,8 +29,8 @@ type Link interface {
 	Outrun(leg Leg)
 }
 
-// maxStaleIDs bounds Session.stale. A late reply that is forgotten reaches the
-// client, which has no query for it any more.
+// maxStaleIDs bounds Session.stale. A late reply whose ID has been pushed out is passed to the client, which is
+// harmless because the client no longer waits for it.
 const maxStaleIDs = 64
 
 // Session is the DNS state of one flow.
@@ -42,17 +42,17 @@ type Session struct {
 	share  *share
 
 	pending []*query
-	// stale holds the IDs of finished exchanges that an endpoint may still answer.
+	// stale holds the IDs of finished exchanges that an endpoint may still answer. Such late replies are dropped.
 	stale []uint16
-	// favourite is where questions go first: the leg that answered last.
+	// favourite is the leg that questions go to first: the last one to win a hedge, or else leg 0.
 	favourite Leg
 	// stream is true over TCP.
 	stream bool
-	// unfollowed is true once a message was forwarded without being followed.
+	// unfollowed is true once a message was forwarded without a pending query to track it.
 	unfollowed bool
-	// access is the session's standing with the cache.
+	// access decides whether the session may be answered from the cache.
 	access access
-	// pair backs pending for the usual A and AAAA.
+	// pair is the initial storage of pending, so that the usual A and AAAA queries need no allocation.
 	pair [2]*query
 }
 
@@ -60,7 +60,7 @@ type Session struct {
 type query struct {
 	session *Session
 	asked   message
-	// exchange is about asked itself, until there is a walk.
+	// exchange is the question now in flight: asked itself at first, and then each probe of the walk.
 	exchange exchange
 	walk     *walk
 
@@ -122,7 +122,9 @@ func (s *Session) Reply(leg Leg, msg []byte, now time.Time) {
 		}
 		impostor = true
 	}
-	// What is left answers a query that was not followed, or that another daemon forwarded.
+	// The reply matches no pending query. It may answer one that was forwarded untracked or by an earlier daemon, so
+	// pass it on. But drop a late duplicate, and a reply that has only the ID of a pending query, unless an untracked
+	// query could share that ID.
 	if (!impostor || s.unfollowed) && !slices.Contains(s.stale, id) {
 		s.link.ToClient(msg)
 	}

@@ -54,7 +54,7 @@ type stream struct {
 
 type streamLeg struct {
 	conn net.Conn
-	// backlog waits for the dial.
+	// backlog holds the messages to send once the leg is connected.
 	backlog     [][]byte
 	begun, lost bool
 }
@@ -111,7 +111,8 @@ func (s *stream) run(ctx context.Context) error {
 			return fmt.Errorf("write to a DNS client: %w", s.broken)
 		}
 		if len(s.session.pending) == 0 && (ending || s.clientDone) {
-			// Only the endpoint knows when it has answered a query that we did not follow.
+			// An untracked query may still await its reply. In that case send the endpoints a FIN, and relay until they
+			// close.
 			if !s.session.unfollowed {
 				return nil
 			}
@@ -207,7 +208,8 @@ func (s *stream) EndpointOf(leg Leg) netip.AddrPort { return s.endpoints.Endpoin
 func (s *stream) Outrun(leg Leg) { s.endpoints.Outrun(leg) }
 
 func (s *stream) write(conn net.Conn, msg []byte) error {
-	// The check comes second, since this deadline may replace the one that ends life.
+	// Check life after setting the deadline. The end of life interrupts writes with an expired deadline, which this
+	// call may just have overwritten.
 	if err := errors.Join(conn.SetWriteDeadline(time.Now().Add(writeTimeout)), s.life.Err()); err != nil {
 		return err
 	}

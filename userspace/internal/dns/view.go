@@ -29,7 +29,7 @@ type view struct {
 
 // searchList is what sluice tries for one client. It is empty if the client gets no walks.
 type searchList struct {
-	// suffixes are tried in order on a name of one label, and dotted on a longer one.
+	// suffixes is the list to try on a name of one label, and dotted the list for a name of several.
 	suffixes, dotted []name
 	// shortcut holds the steps of the pod's own walk after its first: the other
 	// suffixes, then the bare name. It is nil unless shortcuts apply to the client.
@@ -63,7 +63,8 @@ func newView(config contract.DNSConfig, domain contract.Domain, clients map[neti
 func newSearchList(config contract.DNSConfig, namespace string, own []string) *searchList {
 	suffixes := toNames(config.Suffixes(namespace, own...))
 	list := &searchList{suffixes: suffixes[:min(len(suffixes), maxSuffixes)]}
-	// A wildcard under one of the other suffixes would make every mistyped name resolve.
+	// A name of several labels gets only the cluster's suffixes. A wildcard record under one of the node's or the pod's
+	// would make every mistyped name resolve.
 	list.dotted = clusterSuffixes(config, namespace)
 	if config.AllSuffixes {
 		list.dotted = list.suffixes
@@ -121,8 +122,8 @@ func (l *searchList) shortcutBase(asked message) stem {
 	return nil
 }
 
-// mustSee reports whether a walk could begin with the reply, or depend on
-// having seen it. eBPF may not give such a reply.
+// mustSee reports whether the relay must see each use of the reply, because it could start a walk or be evidence of the
+// client's own. Such a reply is kept out of eBPF's map, where a hit would never reach the relay.
 func (l *searchList) mustSee(asked message, reply []byte) bool {
 	return isDenial(reply) && len(l.retrySuffixes(asked)) > 0 || isEmpty(reply) && len(l.shortcutBase(asked)) > 0
 }

@@ -8,8 +8,8 @@ import (
 	"github.com/miekg/dns"
 )
 
-// walkTimeout is how long a walk may look for a name before the client gets the
-// denial that it would have had at once. musl asks again after 2.5 s.
+// walkTimeout is how long a walk may search before the client gets its original NXDOMAIN. It is shorter than the 2.5 s
+// after which musl asks again.
 const walkTimeout = 2 * time.Second
 
 // stage is what a walk's current question is for.
@@ -44,7 +44,8 @@ type walk struct {
 	// denial is the reply to the client's own question.
 	denial      *reply
 	denialBytes []byte
-	// ttl is how long the names passed over are known to stay missing.
+	// ttl is the least TTL of the NXDOMAIN replies so far. It caps the CNAME's TTL, since the CNAME is right only while
+	// the earlier candidates do not exist.
 	ttl   uint32
 	probe []byte
 }
@@ -93,7 +94,8 @@ func (w *walk) look(now time.Time) {
 // timedOut ends a walk whose probe had no reply in time.
 func (w *walk) timedOut(now time.Time) {
 	r := w.query.resolver()
-	// The cluster's own suffixes are never left out, or a later one could answer for a Service's name.
+	// Have retries leave out for a while a suffix whose server stayed silent. That never applies to the cluster's own
+	// suffixes, or a Service's short name could resolve under a later suffix.
 	if w.stage == searching && now.Sub(w.query.exchange.began) >= walkTimeout/2 && !r.behind() &&
 		!w.suffix.endsIn(toName(r.view.Load().domain.Name)) {
 		r.servers.noteSilentSuffix(w.suffix, now)
@@ -130,7 +132,7 @@ func (w *walk) settle(found *reply, now time.Time) {
 		w.deliver(found, now)
 		return
 	}
-	// The client would wait for this question if it had asked it itself.
+	// The name exists, so fetch its AAAA records with the full timeout of a client's query, and not the walk's.
 	w.stage, w.deadline = fetching, now.Add(queryTimeout)
 	w.look(now)
 }
@@ -144,9 +146,9 @@ func (w *walk) fail(now time.Time) {
 	w.deny(now)
 }
 
-// agreeWithTwin returns how the walk of the other address type ended, or
-// outcome if this one is first. One may meet a passing fault that the other does
-// not, and musl throws away the addresses of a name that it also got NXDOMAIN for.
+// agreeWithTwin keeps the A and AAAA walks for one name consistent. It returns how the other walk ended, or records and
+// returns outcome if this one ends first. A transient fault may hit only one of them, and musl discards the addresses
+// of a name for which it also got NXDOMAIN.
 func (w *walk) agreeWithTwin(outcome happening, now time.Time) happening {
 	q := w.query
 	twin := q.event(outcome, q.asked.name())
@@ -187,7 +189,7 @@ func (w *walk) send(msg *dns.Msg, now time.Time) {
 	w.query.answer(w.query.encode(msg), now)
 }
 
-// freshID returns an ID that no one can guess and no open question has.
+// freshID returns an unpredictable query ID that no pending query of the session uses.
 func (s *Session) freshID() uint16 {
 	for {
 		var random [2]byte

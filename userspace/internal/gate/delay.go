@@ -10,8 +10,8 @@ const (
 	// at most. So one stall, however long, does not close the lane, and three in a row do.
 	sampleWeight = 8
 	worstSample  = 4
-	// The lane opens again at a quarter of the limit, and not before a rest. The rest doubles each
-	// time, until the relay has kept up for calmTime.
+	// The lane reopens when the delay is down to a quarter of the limit, but stays closed for at least a rest period.
+	// The rest doubles each time the lane closes, and is reset once the relay has kept up for calmTime.
 	reopenDivisor = 4
 	firstRest     = 500 * time.Millisecond
 	longestRest   = 8 * time.Second
@@ -52,7 +52,8 @@ func (d *delays) review(now time.Time) (changed bool) {
 	return true
 }
 
-// sample reports whether the loop should go on measuring although it has no work.
+// sample records one delay of a loop. It returns true while the loop's average is high, so that the loop keeps sampling
+// even when idle and the average can fall again.
 func (g *Gate) sample(loop int, delay time.Duration, now time.Time) (again bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

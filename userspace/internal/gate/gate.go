@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	// validity keeps the promise that a frozen daemon is bypassed within a second.
+	// validity is how long one heartbeat keeps the lane open. If the daemon freezes, new flows go direct within a
+	// second.
 	validity = 900 * time.Millisecond
 	// pulseInterval lets a loop run 600 ms late before the lane closes.
 	pulseInterval = 300 * time.Millisecond
@@ -40,8 +41,8 @@ func New(steering contract.Steering, maxDelay time.Duration, log *slog.Logger) *
 	return &Gate{steering: steering, log: log, delays: delays{limit: maxDelay}}
 }
 
-// Monitor makes the heartbeat depend on the loop, which must not be running. The
-// loop also calls chores at each pulse, so that an idle one wakes for nothing else.
+// Monitor makes the heartbeat depend on the loop, which must not be running yet. The loop proves that it is alive with
+// a periodic timer, its pulse. That timer also calls chores, so that an idle loop needs no second wake-up.
 func (g *Gate) Monitor(loop *poll.Loop, chores func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

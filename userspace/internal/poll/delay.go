@@ -5,8 +5,8 @@ import "time"
 // sampleInterval is how often a loop that has work measures its delay.
 const sampleInterval = 20 * time.Millisecond
 
-// sampler measures how long work waits for a loop. A timer waits as any event would that came at its
-// time: for the CPU, and for the work ahead of it. Handlers add the waits in queues of their own.
+// sampler measures how long work waits for a loop, by how late a timer fires. Like any event, the timer has to wait for
+// the CPU and for the work ahead of it. Handlers report waits in their own queues with NoteDelay.
 type sampler struct {
 	loop   *Loop
 	timer  Timer
@@ -20,7 +20,7 @@ func (l *Loop) Measure(report func(delay time.Duration) (again bool)) {
 	l.sampler.timer.Alarm = &l.sampler
 }
 
-// NoteDelay adds to the next sample that work has waited so long in a handler's queue.
+// NoteDelay reports that work has waited for delay in a handler's own queue. The next sample is at least that long.
 func (l *Loop) NoteDelay(delay time.Duration) { l.sampler.queued = max(l.sampler.queued, delay) }
 
 func (s *sampler) start() {

@@ -51,7 +51,8 @@ type watch struct {
 	serial  int32
 }
 
-// batchSize is large, so that a crowd of events shows as one long turn, which makes the timers late.
+// batchSize is large so that one turn of the loop takes in a whole backlog of events. The long turn makes the timers
+// late, which is how the sampler detects the backlog.
 const batchSize = 1024
 
 // New returns a loop that is not yet running.
@@ -130,7 +131,8 @@ func (l *Loop) Post(call func()) {
 	if len(l.mailbox.calls) == 1 {
 		var one [8]byte
 		binary.NativeEndian.PutUint64(one[:], 1)
-		// Each write is an edge, and the counter cannot fill, so no one reads it.
+		// The eventfd is never read: each write raises a new edge-triggered event, and its 64-bit counter will not
+		// fill.
 		_, _ = unix.Write(int(l.mailbox.bell), one[:])
 	}
 }

@@ -10,10 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Go's scheduler takes a goroutine's processor away 20 µs into a system call, and
-// wakes other threads to do it. That cost a busy loop a tenth of its speed. So a
-// loop that has just had events waits for the next without telling the scheduler,
-// and brings a processor of its own, which no other goroutine then misses.
+// Go's scheduler takes a goroutine's processor (its P) away 20 µs into a system call, and wakes other threads to do it.
+// That costs a busy loop a tenth of its speed. So a loop that has just had events waits for the next in a raw system
+// call, which keeps the P. Each loop raises GOMAXPROCS by one, so that other goroutines lose no P to it.
 
 // briefWait bounds such a wait, in milliseconds. It is longer than the kernel's tick, or else each wait
 // would reprogram the hardware timer, which is slow in a virtual machine.
@@ -34,7 +33,8 @@ func (l *Loop) wait(events []unix.EpollEvent) int {
 		if timeout < 0 || timeout > briefWait {
 			timeout = briefWait
 		}
-		// The garbage collector's signal ends the wait. Any other error recurs below.
+		// The runtime's preemption signal interrupts this wait, so it cannot hold up the garbage collector. An error
+		// counts as no events, so the next turn takes the ordinary wait below, which deals with any that persists.
 		n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])),
 			uintptr(len(events)), uintptr(timeout), 0, 0)
 		return max(int(n), 0)

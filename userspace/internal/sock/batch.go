@@ -26,7 +26,7 @@ type batch struct {
 	messages [batchSize]mmsghdr
 	vectors  [batchSize]unix.Iovec
 	peers    [batchSize]Addr
-	// Words keep the control messages aligned.
+	// The elements are uint64 so that the control messages are aligned.
 	controls [batchSize][8]uint64
 }
 
@@ -52,7 +52,7 @@ func (b *batch) call(trap uintptr, fd FD, first, count int) (int, unix.Errno) {
 // Inbox receives datagrams, many with one system call.
 type Inbox struct {
 	batch
-	// Only the pages that datagrams reach take memory.
+	// The buffers span 2 MiB, but only the pages that a datagram is written to become resident.
 	buffers [batchSize][largestPacket]byte
 	used    int
 }
@@ -104,7 +104,7 @@ func (out *Outbox) Add(route *contract.Route, payload []byte) {
 	case route.OnNode:
 		start := out.makeRoom(size)
 		out.packets = frame.AppendUDP(out.packets, route, payload)
-		// A raw socket would take a port for a protocol number.
+		// The port must be zero, because a raw IPv6 socket reads that field as a protocol number.
 		out.peers[out.count] = AddrOf(netip.AddrPortFrom(route.To.Addr(), 0))
 		control := appendSource(out.control(out.count)[:0], route.From.Addr())
 		out.describe(out.count, out.packets[start:], len(control))
@@ -151,7 +151,7 @@ func appendSource(control []byte, source netip.Addr) []byte {
 	return appendControl(control, unix.SOL_IPV6, unix.IPV6_PKTINFO, info[:])
 }
 
-// appendControl needs control to have the capacity.
+// appendControl appends a control message in place, so control must have enough spare capacity.
 func appendControl(control []byte, level, kind int32, data []byte) []byte {
 	added := control[len(control) : len(control)+unix.CmsgSpace(len(data))]
 	header := (*unix.Cmsghdr)(unsafe.Pointer(&added[0]))

@@ -43,7 +43,7 @@ func NewNamespace() (*Namespace, error) {
 	return n, nil
 }
 
-// AdoptNamespace takes over a predecessor's descriptor, also when it fails.
+// AdoptNamespace returns the Namespace for a predecessor's descriptor. It owns that descriptor, and closes it on error.
 func AdoptNamespace(relay FD) (*Namespace, error) {
 	node, err := openOwnNamespace()
 	if err != nil {
@@ -91,8 +91,8 @@ func (n *Namespace) visit(enter, run func() error) error {
 		return err
 	}
 	err := run()
-	// A thread that stayed behind would do the daemon's work on the wrong network. The
-	// way back fails only for lack of memory, which passes or else ends the process.
+	// A thread left in the relay's namespace would go on to run other goroutines on the wrong network. Returning can
+	// fail only with ENOMEM, so retry until memory is free or the process is killed.
 	for {
 		back := setNamespace(n.node)
 		if back == nil {
@@ -126,8 +126,8 @@ func OpenTransparent(family model.Family, kind, protocol int) (FD, error) {
 	return fd, nil
 }
 
-// OpenFrames makes a packet socket that receives nothing. Each frame must name the link to
-// the node, since a socket that was bound to it would stay dead once the link is made anew.
+// OpenFrames makes a packet socket that only sends. It is not bound, because a bound socket would stay dead after the
+// link to the node was recreated. So each send must name that link.
 func (n *Namespace) OpenFrames() (FD, error) {
 	fd := None
 	err := n.WithinFromMain(func() error {

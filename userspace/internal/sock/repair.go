@@ -26,8 +26,8 @@ func MaxSegment(size int) Option {
 	return Option{unix.SOL_TCP, unix.TCP_MAXSEG, min(max(size, smallestMSS), largestMSS)}
 }
 
-// Establish puts a new socket at the end of a handshake that two others have made, without
-// sending a packet. It stands in for the one that announced self, and talks to the other.
+// Establish uses TCP repair to make a new socket connected without sending a packet, as if it had taken part in a
+// handshake between two other hosts. It takes the place of the host that announced self, and talks to peer.
 func (fd FD) Establish(route *contract.Route, self, peer *contract.Announcement, mss int) error {
 	err := fd.Set(
 		Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON},
@@ -59,7 +59,8 @@ func (fd FD) Establish(route *contract.Route, self, peer *contract.Announcement,
 
 // setAgreedOptions turns on the options that both peers announced.
 func (fd FD) setAgreedOptions(self, peer *contract.Announcement) error {
-	// The socket has chosen a scale of its own, which must go even where the peers use none.
+	// connect has given the socket a window scale of its own. So the option is always set, to zero if the peers do not
+	// scale.
 	var scales uint32
 	if self.Scales && peer.Scales {
 		scales = uint32(peer.Scale) | uint32(self.Scale)<<16

@@ -52,7 +52,8 @@ func (fd FD) Set(options ...Option) error {
 // connection whose end the next read reports anyway.
 func (fd FD) Tune(options ...Option) { _ = fd.Set(options...) }
 
-// sharedBuffer holds a burst from all clients together, or what waits for neighbours that are down.
+// sharedBuffer is the buffer size of a socket that many flows share. It must hold a burst from all clients together, or
+// the sent packets that are queued for neighbours which do not answer ARP.
 const sharedBuffer = 8 << 20
 
 // EnlargeSendBuffer is for a socket that many flows share.
@@ -61,7 +62,7 @@ func (fd FD) EnlargeSendBuffer() { fd.enlarge(unix.SO_SNDBUFFORCE, unix.SO_SNDBU
 // EnlargeReceiveBuffer is for a socket that many flows share.
 func (fd FD) EnlargeReceiveBuffer() { fd.enlarge(unix.SO_RCVBUFFORCE, unix.SO_RCVBUF) }
 
-// enlarge goes past the system's limit where the process may.
+// enlarge tries the forced option, which ignores the system's limit but needs CAP_NET_ADMIN, and then the limited one.
 func (fd FD) enlarge(forced, limited int) {
 	if fd.Set(Option{unix.SOL_SOCKET, forced, sharedBuffer}) != nil {
 		fd.Tune(Option{unix.SOL_SOCKET, limited, sharedBuffer})
@@ -71,8 +72,8 @@ func (fd FD) enlarge(forced, limited int) {
 // Bind gives the socket its local address.
 func (fd FD) Bind(addr netip.AddrPort) error { return fd.withAddr(unix.SYS_BIND, addr) }
 
-// BindAnyPort is for a socket that eBPF delivers to, which must be bound. It takes a free port
-// of loopback, whether or not that link has the family's address.
+// BindAnyPort binds the socket to a free port on the loopback address, even if lo does not have that address. eBPF can
+// deliver only to a bound socket, but does not care where it is bound.
 func (fd FD) BindAnyPort(family model.Family) error {
 	anyAddress := Option{unix.SOL_IP, unix.IP_FREEBIND, 1}
 	if family == model.IPv6 {
@@ -84,7 +85,7 @@ func (fd FD) BindAnyPort(family model.Family) error {
 	return fd.Bind(netip.AddrPortFrom(Loopback(family), 0))
 }
 
-// Connect starts a connection. The socket turns writable when that has ended.
+// Connect starts a connection. The socket turns writable when the handshake has succeeded or failed.
 func (fd FD) Connect(addr netip.AddrPort) error {
 	if err := fd.withAddr(unix.SYS_CONNECT, addr); err != unix.EINPROGRESS { //nolint:errorlint // a bare errno
 		return err

@@ -43,8 +43,8 @@ func (fd FD) CloseWrite() unix.Errno {
 	return errno
 }
 
-// ResetOnClose chooses what the last close does, be it by a kill: reset the
-// connection, or deliver what is queued and end it in order.
+// ResetOnClose chooses what closing the socket's last descriptor does, even when the process is killed: reset the
+// connection, or deliver what is queued and then send a FIN.
 func (fd FD) ResetOnClose(reset bool) error {
 	var linger unix.Linger
 	if reset {
@@ -58,7 +58,7 @@ func (fd FD) ResetOnClose(reset bool) error {
 // FlushAck sends the acknowledgement that TCP has put off, if there is one.
 func (fd FD) FlushAck() { fd.Tune(Option{unix.SOL_TCP, unix.TCP_QUICKACK, 1}) }
 
-// Silence makes the close of a connection send its peer nothing.
+// Silence puts the socket in repair mode, so that closing it sends neither a FIN nor a reset.
 func (fd FD) Silence() { fd.Tune(Option{unix.SOL_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON}) }
 
 // WasConnected reports whether the socket's handshake has succeeded, whatever came after.
@@ -77,7 +77,7 @@ func (fd FD) Unacknowledged() int { return fd.query(unix.SIOCOUTQ) }
 // AtUrgentMark reports whether the next byte to read was sent as urgent.
 func (fd FD) AtUrgentMark() bool { return fd.query(unix.SIOCATMARK) != 0 }
 
-// query returns 0 when the socket is past answering.
+// query returns the result of an ioctl, or 0 if the ioctl fails.
 func (fd FD) query(request uintptr) int {
 	var answer int32
 	_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, uintptr(fd), request, uintptr(unsafe.Pointer(&answer)))

@@ -30,15 +30,17 @@ type conn struct {
 	client, endpoint side
 	phase            phase
 	started          time.Time
-	// timer serves the phase: the next offer, or the next look at a flush.
+	// timer schedules the next hand-off offer or check of the client's handshake while copying, and the next check of
+	// the backlog while flushing.
 	timer poll.Timer
 	offer offer
 	flush progress
-	// probed is true once the sockets send keepalives, which most connections do not live to need.
+	// probed is true once TCP keepalives are on. They are turned on late, since most connections end before they need
+	// any.
 	probed bool
 	// unconfirmed is true while a PROXY header waits for the end of the client's handshake.
 	unconfirmed bool
-	// suspicion is set while the endpoint is no longer in its Service.
+	// suspicion is the timer of checkSilence. It is set only while the endpoint is no longer in its Service.
 	suspicion *poll.Timer
 }
 
@@ -46,19 +48,21 @@ type conn struct {
 type side struct {
 	conn *conn
 	fd   sock.FD
-	// readable and writable remember epoll's edges until a call finds them spent.
+	// epoll is edge-triggered, so readable and writable stay true from an event until a read or write finds otherwise.
 	readable, writable bool
 	watched            bool
-	// hungUp: nothing more will arrive. spent: all that did has been read.
-	// passed: the other side has been sent a FIN after it.
+	// The stream ends in three steps. hungUp: the peer will send no more. spent: all that it sent has been read.
+	// passed: its FIN has been passed on to the other side.
 	hungUp, spent, passed bool
 	urgent                bool // the peer uses urgent data
 	bulk                  bool // the stream is worth splicing
-	// writes counts up to two. Nagle's algorithm cannot delay a socket's first.
+	// writes counts up to two. TCP_NODELAY is set only before the second write, since Nagle's algorithm never delays
+	// the first. That saves a short connection a system call.
 	writes uint8
 	// fault is the socket's first error. The kernel reports it only once.
 	fault unix.Errno
-	// At most one of held and pipe has bytes that the other side would not take.
+	// held and pipe keep bytes that were read here and that the other side's socket has not yet taken. At most one of
+	// them is in use.
 	held  []byte
 	pipe  *pipe
 	bytes uint64
@@ -127,7 +131,7 @@ func (c *conn) Due() {
 	}
 }
 
-// mature looks after a connection that has outlived its first moments.
+// mature tries to hand off a connection that has reached the hand-off delay, and turns on keepalives if it stays.
 func (c *conn) mature() {
 	if c.worker.config.Handoff {
 		c.pursueHandoff()

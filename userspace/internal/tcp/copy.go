@@ -8,8 +8,8 @@ import (
 
 const (
 	bufferSize = 64 << 10
-	// A stream is spliced from a read of bulkStart bytes until one of fewer than
-	// bulkEnd. Below that the extra system calls cost more than the copy.
+	// A stream switches to splice(2) after a read of bulkStart bytes, and back to copying after one of fewer than
+	// bulkEnd. On small reads, splice's extra system calls cost more than the copy.
 	bulkStart = 32 << 10
 	bulkEnd   = 8 << 10
 	// heldLimit bounds the memory that slow readers can pin. Past it, bytes stay in
@@ -19,7 +19,7 @@ const (
 	burst = 4
 )
 
-// advance moves what can be moved, and ends the connection if that was all.
+// advance moves data in both directions. It ends the connection once both streams have ended or a socket has failed.
 func (c *conn) advance() {
 	if !c.isConfirmed() {
 		return
@@ -92,7 +92,8 @@ func (s *side) moveByCopy() {
 	}
 }
 
-// moveByPeeking consumes only what the other side takes, and keeps urgent bytes urgent.
+// moveByPeeking reads with MSG_PEEK and then consumes only what the other side took, so it never has to hold bytes. It
+// sends an urgent byte on with MSG_OOB.
 func (s *side) moveByPeeking() {
 	buffer := s.conn.worker.buffer
 	data := s.receive(buffer, unix.MSG_PEEK)
@@ -228,14 +229,14 @@ func (s *side) count(n int) {
 	c.worker.meter.Bytes(s == &c.client, n)
 }
 
-// passEnd passes on a FIN, and never makes one out of a failure. EPIPE is how
-// Linux reports a reset that came after a FIN.
+// passEnd sends the stream's FIN on to the other side. It sends none if the stream ended in an error, which must reach
+// the other peer as a reset. EPIPE is the exception: Linux reports it for a reset that came after a FIN.
 func (s *side) passEnd() {
 	if s.passed || s.fault != 0 && s.fault != unix.EPIPE {
 		return
 	}
 	to := s.other()
-	// When this is the second end, the close that follows sends it.
+	// If the other direction has ended too, both sockets are about to be closed, and the close sends this FIN.
 	if to.passed && s.conn.phase == copying {
 		s.passed = true
 		return

@@ -15,15 +15,17 @@ import (
 )
 
 const (
-	// A held SYN costs a few hundred bytes and no socket. Past either bound it goes direct.
+	// These bound the dials in progress, in all and for one client. Each costs a few hundred bytes and no socket. Past
+	// either bound, a new flow goes direct.
 	mostHeld         = 16384
 	mostHeldOfClient = 1024
 	// eventsPerTurn keeps a flood of SYNs from starving the loop's connections.
 	eventsPerTurn = 64
-	// pinnedTimeout is the least that a client's pinned endpoint gets: moving on would end the affinity.
+	// pinnedTimeout is the shortest timeout for an endpoint that the client is pinned to. It is generous because trying
+	// another endpoint moves the client's affinity.
 	pinnedTimeout = time.Second
-	// rescueInterval paces the look for direct flows that have had no answer. They are found at most
-	// this long after their first 100 ms, which is before an attempt's usual time is up.
+	// rescueInterval is how often eBPF is asked for direct flows whose SYN has had no answer for 100 ms. Such a flow is
+	// thus found within 200 ms, before the default dial timeout of 250 ms is up.
 	rescueInterval = 100 * time.Millisecond
 )
 
@@ -52,7 +54,8 @@ type dial struct {
 	// opened is when the client's first SYN came, and dialed when the present attempt began.
 	opened, dialed time.Time
 	timer          poll.Timer
-	// room is nil unless the port holds connections. parked is true while this one is held, and waited if it has been.
+	// room is nil unless the port holds connections until it has an endpoint (see hold.go). parked is true while this
+	// dial waits in the room's queue, and waited stays true afterwards, until an endpoint accepts.
 	room           *waitingRoom
 	parked, waited bool
 	// socket and admitted are for a localhost NodePort.
@@ -71,7 +74,7 @@ func newDialer(w *worker) *dialer {
 func (r *dialer) rescueOverdue() {
 	r.config.Kernel.RescueOverdue()
 	now := r.loop.Now()
-	// This shares its wake-ups with the gate's pulses.
+	// Align the timer to a multiple of the interval, so that it coincides with the gate's pulses and saves wake-ups.
 	r.loop.After(&r.rescueTimer, rescueInterval-now.Sub(now.Truncate(rescueInterval)))
 }
 
@@ -102,7 +105,7 @@ func (r *dialer) handle(event *contract.Handshake) {
 			d.refused(unix.ECONNREFUSED)
 		}
 	case contract.Accepted:
-		// An earlier daemon may have done the dialling. The event has all that the sockets need.
+		// d is nil if an earlier daemon did the dialling. The event alone has all that is needed to make the sockets.
 		d.accepted()
 		r.splice(event)
 	case contract.AcceptedInKernel:
@@ -118,13 +121,15 @@ func (r *dialer) open(event *contract.Handshake) {
 	flow := &event.Flow
 	crowded := len(r.dials) >= mostHeld || r.ofClient[flow.Client.Addr()] >= mostHeldOfClient
 	if flow.IsLocalhost() {
-		// It cannot go direct. Its client will send the SYN again.
+		// A localhost flow cannot go direct. With too many dials in progress its SYN is ignored, and the client
+		// retransmits.
 		if !crowded {
 			r.add(flow, &event.Header, event.Age).beginOnNode()
 		}
 		return
 	}
-	// Such a SYN has been sent on already, by netfilter's choice or by eBPF's.
+	// The SYN of a node's client or of a rescued flow is already on its way, to an endpoint that netfilter or eBPF
+	// chose.
 	sent := (flow.FromNode || flow.Rescued) && !flow.Held
 	if crowded {
 		held := &event.Header
@@ -145,11 +150,12 @@ func (r *dialer) open(event *contract.Handshake) {
 	}
 }
 
-// follow takes up an attempt that began so long ago.
+// follow takes charge of a first attempt that netfilter or eBPF made. waited is how long ago its SYN was sent.
 func (d *dial) follow(waited time.Duration) {
 	r := d.dialer
 	d.last, d.dialed = d.flow.LastAttempt, r.loop.Now().Add(-waited)
-	// netfilter knows nothing of failing endpoints. eBPF does, and chooses one only to give it a trial.
+	// netfilter may have drawn an endpoint that this client skips, so move on at once. A rescued flow needs no such
+	// check: eBPF knows which endpoints are failing, and picks one only to test whether it has recovered.
 	if d.flow.FromNode && d.port.IsSkipped(d.flow.Endpoint, d.flow.Client.Addr(), r.loop.Now()) {
 		d.tried = append(d.tried, d.flow.Endpoint)
 		if choice, found := d.choose(); found {
@@ -230,7 +236,8 @@ func (d *dial) next(cause error) {
 	choice, found := d.choose()
 	refused := errors.Is(cause, unix.ECONNREFUSED)
 	if !found && !refused && len(d.tried) > 0 && d.mayHold() {
-		// An endpoint that is only slow must still be heard, so silence begins another round in place of a wait.
+		// The last attempt timed out, so start another round and do not park. Parking takes the flow's endpoint away,
+		// so one that is merely slow could never answer.
 		d.tried = nil
 		choice, found = d.choose()
 	}
@@ -239,7 +246,8 @@ func (d *dial) next(cause error) {
 		d.send(choice)
 	case d.park():
 	case refused:
-		// The refusal was kept from the client. Asked again, the endpoint will refuse for it to hear.
+		// Nothing is left to try, but eBPF hid the last refusal from the client. Dial the same endpoint as the last
+		// attempt, so that its next refusal reaches the client.
 		d.sendAttempt(balance.Choice{Endpoint: d.flow.Endpoint, Last: true}, true)
 	case len(d.tried) == 0 && d.room != nil:
 		_ = d.dialer.config.Kernel.GiveUp(d.flow.ID, &d.syn) // or the flow has gone
@@ -249,7 +257,8 @@ func (d *dial) next(cause error) {
 	}
 }
 
-// send keeps even the last endpoint's refusal from the client, if the connection may be held.
+// send dials the chosen endpoint. While the connection may still be held, no attempt is marked as the last, so that a
+// refusal does not reach the client.
 func (d *dial) send(choice balance.Choice) { d.sendAttempt(choice, choice.Last && !d.mayHold()) }
 
 func (d *dial) sendAttempt(choice balance.Choice, last bool) {
@@ -262,22 +271,23 @@ func (d *dial) sendAttempt(choice balance.Choice, last bool) {
 		d.meet(err)
 		return
 	}
-	// The loop's own time is that of the start of its turn, which may have been long ago.
+	// Use the real time: loop.Now is from the start of the loop's turn, and under load that would shorten the timeout.
 	d.flow, d.last, d.dialed = flow, last, time.Now()
 	r.loop.At(&d.timer, d.dialed.Add(attempt.Timeout))
 }
 
-// meet deals with the kernel's refusal to move the handshake on.
+// meet handles an error from Kernel.Dial or Kernel.Hold.
 func (d *dial) meet(err error) {
 	switch {
 	case errors.Is(err, contract.ErrAnswered):
-		// The event is on its way. The timer ends the dial if it has been lost.
+		// An endpoint has just accepted, and the event that says so is on its way. The timer ends the dial if that is
+		// lost.
 		d.last = true
 		d.dialer.loop.After(&d.timer, d.dialer.longestTimeout)
 	case !errors.Is(err, contract.ErrNoEndpoint):
 		d.end()
 	case !d.park():
-		// The relay hears of a change a moment before the kernel does.
+		// The kernel's maps do not have this endpoint, because a Service's change reaches them just after the relay.
 		d.leaveToKernel(err)
 	}
 }
@@ -310,7 +320,8 @@ func (d *dial) Due() {
 	}
 }
 
-// timeOut asks the kernel first, since news of an answer may be waiting in the relay's own queue.
+// timeOut handles an attempt whose time is up. It asks eBPF what became of the SYN before it blames the endpoint, since
+// the event for an answer may still be waiting in the relay's queue.
 func (d *dial) timeOut() {
 	switch d.dialer.config.Kernel.Progress(d.flow.ID) {
 	case contract.Settled:
@@ -327,7 +338,7 @@ func (d *dial) timeOut() {
 
 func (d *dial) refused(cause error) {
 	if d.last {
-		// The client has heard this one.
+		// eBPF passes the refusal of the last attempt on to the client, so the connection has failed.
 		d.blame(cause)
 		d.log("dial failed", cause)
 		d.giveUp(contract.FailedDial)
@@ -385,14 +396,14 @@ func (d *dial) giveUp(why contract.Failure) {
 	d.end()
 }
 
-// accepted ends a dial, which may be nil.
+// accepted records that the endpoint has accepted the connection, and ends the dial. It does nothing if d is nil.
 func (d *dial) accepted() {
 	if d == nil {
 		return
 	}
 	d.port.Answered(d.flow.Endpoint, d.flow.Client.Addr(), d.dialer.loop.Now())
 	d.noteAnswer()
-	// Past a second it may be a retransmission that was answered.
+	// After a second the client retransmits its SYN, so a longer time may reflect packet loss and not a slow endpoint.
 	if took := d.dialer.loop.Now().Sub(d.dialed); took < time.Second {
 		d.port.NoteHandshake(took)
 	}

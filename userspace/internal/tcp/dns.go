@@ -19,9 +19,8 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// dnsStreams are the connections whose messages the resolver follows. They are
-// few and short, so each has goroutines of its own. None is handed off or
-// exported: a DNS client expects to reconnect.
+// dnsStreams are the connections whose DNS messages the resolver handles. They are few and short, so each has
+// goroutines of its own. None is handed off or passed on in a takeover, since a DNS client expects to reconnect.
 type dnsStreams struct {
 	resolver *dns.Resolver
 	ctx      context.Context
@@ -119,7 +118,8 @@ func (l *dnsLegs) Dial(ctx context.Context, leg dns.Leg) (net.Conn, error) {
 	return nil, cause
 }
 
-// isEndpointsFault is false of all that the node itself may run out of: descriptors, memory, ports and flow records.
+// isEndpointsFault reports whether a dial's error counts against the endpoint. A shortage on the node does not, be it
+// of descriptors, memory, ports or flow records.
 func isEndpointsFault(err error) bool {
 	return errors.Is(err, context.DeadlineExceeded) || errors.Is(err, unix.ETIMEDOUT) ||
 		errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EHOSTUNREACH)
@@ -157,12 +157,14 @@ func (l *dnsLegs) dial(ctx context.Context, endpoint netip.AddrPort, timeout tim
 	return conn, nil
 }
 
+// endInOrder undoes openStream's reset on close, so that closing conn sends a FIN, and turns on keepalives.
 func endInOrder(conn *net.TCPConn) error {
 	return errors.Join(conn.SetLinger(-1), conn.SetKeepAlive(true))
 }
 
-// connect starts a connection to a further endpoint. A pod's is a branch of its flow, so that
-// the firewall judges it as that pod's. The caller closes the socket, also after an error.
+// connect starts a connection to another endpoint, for a hedge. If the client is not on the node, the connection is a
+// branch of the client's flow, so that the firewall judges it as that client's. The caller closes the socket, even
+// after an error.
 func (l *dnsLegs) connect(endpoint netip.AddrPort) (sock.FD, error) {
 	family := model.FamilyOf(endpoint.Addr())
 	if l.flow.FromNode {
@@ -221,10 +223,10 @@ func (l *dnsLegs) Outrun(leg dns.Leg) {
 	l.port.Failed(l.EndpointOf(leg), l.flow.Client.Addr(), balance.Silence, time.Now())
 }
 
-// close lets the flows expire. Their byte counts differ between the legs, so the
-// table cannot tell by itself that they have ended.
+// close tells eBPF that the flows have ended. It cannot see that by itself: the resolver adds and rewrites messages, so
+// the byte counts on the client's side and on the endpoint's differ.
 func (l *dnsLegs) close() {
 	for _, id := range l.flows {
-		_ = l.config.Kernel.Close(id) // one that has gone already is as good
+		_ = l.config.Kernel.Close(id) // a flow that is gone already needs no closing
 	}
 }

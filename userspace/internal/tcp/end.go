@@ -10,13 +10,13 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// flushTimeout is how long a reset waits behind bytes that do not move.
+// flushTimeout is how long a failed peer's last bytes may make no progress before the other peer is reset anyway.
 const flushTimeout = 2 * time.Second
 
 // finish ends a connection whose two streams have both ended in order.
 func (c *conn) finish() {
 	c.end("closed", nil, func() {
-		// If this fails the peer gets a reset, which is the safe way to be wrong.
+		// If this fails, the peer gets a reset in place of a FIN. That is safe: it cannot make lost data look complete.
 		_ = c.client.fd.ResetOnClose(false)
 		_ = c.endpoint.fd.ResetOnClose(false)
 	})
@@ -83,8 +83,8 @@ func (c *conn) end(how string, cause error, prepare func()) bool {
 		prepare()
 	}
 	c.release()
-	// The kernel may have switched since the last look, and then discarded what
-	// the sockets sent as they closed.
+	// eBPF may have completed the hand-off since the check above. It has then dropped the FINs or resets that the
+	// sockets sent as they closed, and the connection lives on.
 	if c.isTaken() {
 		c.noteHandoff()
 		return false
@@ -93,7 +93,7 @@ func (c *conn) end(how string, cause error, prepare func()) bool {
 	return true
 }
 
-// expireFlow is for an end that the flow table may not have seen both halves of.
+// expireFlow tells eBPF that the flow has ended. A peer that timed out has sent no FIN or reset for eBPF to see.
 func (c *conn) expireFlow() {
 	if err := c.worker.config.Kernel.Close(c.flow.ID); err != nil && c.logs() {
 		c.log("cannot expire a flow", slog.String("error", err.Error()))

@@ -13,20 +13,21 @@ const (
 	// the poll, so a late one only delays the closing of two sockets.
 	firstPoll   = 2 * time.Millisecond
 	slowestPoll = 2 * time.Second
-	// A stream has this long to fall quiet by itself. The rest between drains then
-	// doubles, so a pair that never converges loses next to none of its time.
+	// eBPF can take a connection only while the relay holds none of its bytes. A drain forces that, by showing a busy
+	// sender a closed window. firstRest is how long a stream may take to fall quiet without one. The rest doubles after
+	// each failed drain, so a connection that can never be drained loses almost no throughput.
 	firstRest   = 25 * time.Millisecond
 	longestRest = 30 * time.Second
 	drainPoll   = 5 * time.Millisecond
 	// drainTime bounds a drain that leaves a receiver with nothing to read.
 	drainTime      = 100 * time.Millisecond
 	drainDoublings = 4
-	// feedTime is how long a drain waits on bytes that do not move. Its
-	// receiver is fed all the while, so it is no stall.
+	// feedTime ends a drain whose backlog has not changed for this long. It can be longer than drainTime because the
+	// receiver still has bytes to read, so the drain is not what stalls it.
 	feedTime = time.Second
 )
 
-// offer is a connection's way to the kernel.
+// offer is the state of the attempts to hand a connection off to the kernel.
 type offer struct {
 	// open is true from the first offer until a final outcome.
 	open, refused bool
@@ -90,7 +91,7 @@ func (c *conn) planDrain(now time.Time) {
 			c.setDrain(contract.Drain{}, now)
 		}
 	case now.Sub(o.since) >= o.rest:
-		// Only a sender that is getting somewhere needs to be held back.
+		// Drain only the directions that have moved bytes during the rest. A quiet sender needs no closed window.
 		drain := contract.Drain{Client: c.client.bytes != o.clientBytes, Endpoint: c.endpoint.bytes != o.endpointBytes}
 		drain.EndpointFirst = drain.Client && drain.Endpoint && o.drains%2 == 1
 		c.setDrain(drain, now)
@@ -128,7 +129,7 @@ func (c *conn) drainIsOver(now time.Time) bool {
 	return o.progress.note(total, now) >= feedTime || now.Sub(o.fed) >= timeout
 }
 
-// hurry starts the offer afresh, with no rest before the next drain.
+// hurry repeats the offer at once, and resets the backoff of both the polls and the drains.
 func (c *conn) hurry() {
 	if c.phase == copying {
 		c.offer.poll, c.offer.rest = 0, firstRest

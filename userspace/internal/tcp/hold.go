@@ -14,16 +14,16 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/poll"
 )
 
-// A Service may ask that a connection wait while it has no endpoint, or while all of them refuse. The
-// client's SYN is then parked. One parked SYN at a time tries the endpoints again, and all of them go
-// when one has been accepted or the Service has changed.
+// A Service may ask that a connection wait while it has no endpoint, or while all of them refuse. The client's SYN is
+// then parked. At each interval one parked SYN of the port tries the endpoints again. All of them try once an endpoint
+// has accepted a connection, or the Service has changed.
 
 const (
 	// holdInterval paces those tries. Up to three pass between a new endpoint and the last connection's start.
 	holdInterval = 25 * time.Millisecond
-	// mostParked leaves the other half of the relay's room for SYNs to Services that do answer.
+	// mostParked lets parked SYNs use only half of mostHeld, so that Services which do answer can still be dialled.
 	mostParked = mostHeld / 2
-	// needPodsInterval is the least time between two calls for one Service's pods.
+	// needPodsInterval is the least time between two calls of Config.NeedPods for one Service.
 	needPodsInterval = 10 * time.Second
 	// needPodsRate and needPodsBurst limit those calls for all Services together.
 	needPodsRate, needPodsBurst = 2, 20
@@ -34,7 +34,7 @@ type holds struct {
 	rooms  map[model.PortID]*waitingRoom
 	timer  poll.Timer
 	parked int
-	// calledFor holds the time of each recent call for pods.
+	// calledFor holds the time of each Service's latest call of Config.NeedPods.
 	calledFor map[model.ServiceName]time.Time
 	calls     *rate.Limiter
 
@@ -67,7 +67,8 @@ func (d *dial) mayHold() bool {
 	return d.port.Spec().Balancing.Hold > 0 && d.dialer.loop.Now().Before(d.holdEnds())
 }
 
-// enterRoom has a dial of a port that holds connections follow that port's changes.
+// enterRoom adds the dial to its port's waiting room, if the port holds connections. tendRooms then tells the dial of
+// changes to the port.
 func (d *dial) enterRoom() {
 	h := &d.dialer.holds
 	if d.room != nil || d.port.Spec().Balancing.Hold == 0 {
@@ -95,7 +96,7 @@ func (d *dial) leaveRoom() {
 	}
 }
 
-// noteAnswer lets the port's other connections go, now that an endpoint has accepted this one.
+// noteAnswer records that an endpoint has accepted this connection, and has the port's parked dials try again at once.
 func (d *dial) noteAnswer() {
 	h := &d.dialer.holds
 	if d.waited {
@@ -136,7 +137,7 @@ func (d *dial) unpark() {
 	}
 	d.parked = false
 	d.dialer.holds.parked--
-	// Nearly always it is the first.
+	// The dial is nearly always at the head of the queue, where removing it needs no search or copy.
 	if queue := d.room.queue; len(queue) > 0 && queue[0] == d {
 		d.room.queue = queue[1:]
 	} else if at := slices.Index(queue, d); at >= 0 {

@@ -18,7 +18,7 @@ import (
 // cannot be sent on. The relay makes a connection of its own from the node instead. Only
 // when an endpoint has accepted that does it let the client's SYN reach its listener.
 
-// acceptPause is the rest from a listener whose connections cannot be taken.
+// acceptPause is how long the listeners go unwatched after accept has failed, so that the loop does not spin.
 const acceptPause = 10 * time.Millisecond
 
 // Listen serves the family's localhost NodePorts, on an imported listener if there is one.
@@ -73,14 +73,15 @@ func (d *dial) beginOnNode() {
 func (d *dial) nextOnNode(cause error) {
 	r := d.dialer
 	d.closeSocket()
-	// No endpoint is to get a connection whose client has given up.
+	// Before a retry, check that the client still waits. Otherwise an endpoint would get a connection with no client.
 	if cause != nil && !r.config.Kernel.ClientWaits(d.flow.ID) {
 		d.end()
 		return
 	}
 	choice, found := d.choose()
 	if !found && errors.Is(cause, unix.ETIMEDOUT) {
-		// Silence is no refusal, so the round begins again for as long as the client waits.
+		// A timeout must not reach the client as a refusal, so try all the endpoints again for as long as the client
+		// waits.
 		d.tried = nil
 		choice, found = d.choose()
 	}
@@ -127,8 +128,8 @@ func (d *dial) watchSocket() error {
 // Ready handles the end of the socket's handshake.
 func (d *dial) Ready(uint32) {
 	r := d.dialer
-	// A server that accepted and then reset the connection may have spoken, and is not to
-	// be replaced. Its error stays in the socket, for the client.
+	// An endpoint that accepted and then reset the connection counts as connected: it may have sent data, so no other
+	// may take its place. Its error stays in the socket, and reaches the client once copying starts.
 	if !d.socket.WasConnected() {
 		d.fail(d.socket.TakeError())
 		return
@@ -204,7 +205,7 @@ func (r *dialer) resumeAccepting() {
 	}
 }
 
-// join puts a client together with the connection that was made for it.
+// join pairs an accepted client socket with the endpoint connection that its dial has opened.
 func (r *dialer) join(fd sock.FD, client netip.AddrPort) {
 	frontend, _ := fd.Local()
 	flow, _ := r.config.Kernel.Find(model.TCP, client, frontend)

@@ -33,7 +33,8 @@ func proxyHeader(flow *contract.Flow) []byte {
 	return header
 }
 
-// isConfirmed reports whether bytes may move. It drops the header of a connection that has failed first.
+// isConfirmed reports whether bytes may move, which they may not while a PROXY header waits for the client's handshake.
+// If a socket fails during that wait, it discards the header and returns true so that the connection can end.
 func (c *conn) isConfirmed() bool {
 	switch {
 	case !c.unconfirmed:
@@ -51,7 +52,8 @@ func (c *conn) confirm() {
 	c.worker.loop.After(&c.timer, c.worker.config.HandoffDelay)
 }
 
-// pollConfirmation asks eBPF, and sets the timer to ask again when the connection is half as old again.
+// pollConfirmation asks eBPF whether the client has acknowledged the SYN-ACK. If not, it asks again after half of the
+// connection's age, so the polls back off.
 func (c *conn) pollConfirmation() {
 	w := c.worker
 	confirmed, err := w.config.Kernel.ClientConfirmed(c.flow.ID)

@@ -76,8 +76,8 @@ func (s *Server) Start(namespace *sock.Namespace) error {
 	return s.dialer.watchHandshakes()
 }
 
-// keepalive finds a peer that has vanished within three minutes. The peers' own
-// probes end at the relay, so they cannot find each other's death.
+// keepalive detects a vanished peer within three minutes. The peers cannot do that for themselves, because the relay's
+// sockets answer their keepalive probes.
 var keepalive = []sock.Option{
 	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPIDLE, Value: 60},
 	{Level: unix.SOL_TCP, Name: unix.TCP_KEEPINTVL, Value: 15},

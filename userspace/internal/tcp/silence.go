@@ -10,9 +10,9 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// An endpoint that has left its Service keeps its connections for as long as it
-// answers. One that died with its node never says so, and TCP would take a
-// quarter of an hour to give up on it.
+// An endpoint that has left its Service keeps its connections for as long as it answers. If it died with its node it
+// sends no reset, and TCP would take a quarter of an hour to give up. So the relay probes such an endpoint, and resets
+// the connection after silenceLimit without an answer.
 const (
 	silenceLimit = 10 * time.Second
 	silenceCheck = time.Second
@@ -28,7 +28,7 @@ func (c *conn) hasDeparted() bool {
 	if _, listed := c.port.Spec().Endpoint(c.flow.Endpoint); listed {
 		return false
 	}
-	// A Service that was deleted and made again has a new port.
+	// If the Service was deleted and created again, c.port is the old, emptied Port. So check the registry's too.
 	_, listed := c.worker.registry.Port(c.flow.Port).Spec().Endpoint(c.flow.Endpoint)
 	return !listed
 }

@@ -83,7 +83,7 @@ func (s *Server) Export(bundle *sock.Bundle) (State, error) {
 	}
 	for _, w := range s.workers {
 		w.loop.RunPosted()
-		// No sender may stay held back while there is no one to let it go.
+		// Lift every drain, which isTaken does. The loops are stopped, so nothing else would reopen a sender's window.
 		w.each(func(c *conn) {
 			if c.offer.draining() && c.isTaken() {
 				c.completeHandoff()
@@ -163,8 +163,8 @@ func (s *Server) Import(state State, bundle *sock.Bundle) error {
 	return nil
 }
 
-// OfFormat1 keeps what is of use in the state of a daemon of format 1: its connections,
-// whose sockets are on the node, and whose flows are in that format's table.
+// OfFormat1 converts the state of a daemon of the first release (format 1). It keeps only the connections, whose
+// sockets are in the node's namespace, and marks their flow IDs as belonging to that release's flow table.
 func (s State) OfFormat1() State {
 	for i := range s.Connections {
 		s.Connections[i].Flow = s.Connections[i].Flow.InFormat1()
@@ -197,10 +197,10 @@ func (r *dialer) restore(saved *Dial, bundle *sock.Bundle) (err error) {
 	return nil
 }
 
-// revive gives an imported attempt its whole time again.
+// revive resumes an imported dial once the loop runs, and restarts its timeout.
 func (d *dial) revive(parked bool) {
 	r := d.dialer
-	// An event may have ended it already.
+	// A handshake event may have ended the dial between the import and this call.
 	if r.dials[d.flow.ID] != d {
 		return
 	}
@@ -251,7 +251,7 @@ func (s *side) restore(saved *Peer, bundle *sock.Bundle) (err error) {
 func (c *conn) revive() {
 	w := c.worker
 	c.port = w.registry.Port(c.flow.Port)
-	// A daemon of format 1 put off its first acknowledgements.
+	// The first release (format 1) delayed a socket's first ACKs, so a socket imported from it may still owe one.
 	c.client.fd.FlushAck()
 	c.endpoint.fd.FlushAck()
 	c.setDrain(contract.Drain{}, w.loop.Now())

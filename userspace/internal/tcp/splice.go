@@ -12,8 +12,8 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// splice puts the relay between two peers whose handshake is one SYN-ACK from its end.
-// If it cannot, the kernel carries the connection, and the peers notice nothing.
+// splice inserts the relay between the peers, while eBPF holds the endpoint's SYN-ACK back from the client. If it
+// cannot, the kernel carries the connection, and the peers notice nothing.
 func (r *dialer) splice(event *contract.Handshake) {
 	client, fits := event.Flow.Client.Addr(), r.quota.hasRoom()
 	if withinShare := r.quota.take(client); !fits || !withinShare {
@@ -46,7 +46,7 @@ func (c *conn) splice(event *contract.Handshake) {
 		c.begin()
 		return
 	}
-	// Until the splice, eBPF lets nothing out that the sockets send as they close.
+	// Until Kernel.Splice succeeds, eBPF drops all that the sockets send, so closing them resets neither peer.
 	c.release()
 	if isShortage(err) {
 		w.quota.shortage(w.loop.Now())
@@ -70,12 +70,13 @@ func (c *conn) establish(event *contract.Handshake) error {
 	if err != nil {
 		return err
 	}
-	// The relay's link takes any size. A segment must fit the links of both peers, as their own would.
+	// The relay's own link does not limit the segment size, so limit it here to what both peers and their links accept.
 	mss := min(int(event.Client.MSS), int(event.Endpoint.MSS), largestSegment(toClient), largestSegment(toEndpoint))
 	if err := c.client.fd.Establish(toClient, &event.Endpoint, &event.Client, mss); err != nil {
 		return err
 	}
-	// The endpoint has been given a lower sequence number, which leaves room for a PROXY header.
+	// eBPF has lowered the sequence number of the SYN that the endpoint got by the PROXY header's length. The socket
+	// that faces the endpoint starts from that number, so the header fits in front of the client's first byte.
 	header, client := proxyHeader(&c.flow), event.Client
 	client.ISN -= uint32(len(header))
 	c.client.hold(header)
@@ -87,8 +88,8 @@ func largestSegment(route *contract.Route) int {
 	return int(route.MTU) - frame.IPSize(route.To.Addr()) - frame.TCPSize
 }
 
-// openStream makes a socket that resets its connection when the daemon is
-// killed. An orderly end would hide the bytes that died with it.
+// openStream makes a socket that resets its connection when the daemon is killed. A FIN would tell the peer that the
+// stream is complete, although bytes in the relay were lost.
 func openStream(open func(model.Family, int, int) (sock.FD, error), family model.Family) (sock.FD, error) {
 	fd, err := open(family, unix.SOCK_STREAM, unix.IPPROTO_TCP)
 	if err != nil {
@@ -116,13 +117,13 @@ func (c *conn) readsDNS() bool {
 	return c.worker.config.DNS.Mode.On() && c.port.Spec().DNS && c.flow.Proxy == 0
 }
 
-// begin follows the handshake, once the connection has both its sockets.
+// begin starts relaying, once the connection has both its sockets.
 func (c *conn) begin() {
 	w := c.worker
 	if w.logs() {
 		c.log("connection relayed", slog.String("source", c.flow.ToEndpoint.From.String()))
 	}
-	// A connection that the resolver follows has not been watched.
+	// Only a DNS connection is not watched by the loop. The resolver serves it on goroutines of its own.
 	if !c.client.watched {
 		c.becomeDNSStream()
 		return

@@ -31,8 +31,8 @@ func newWorker(s *Server, pipes int) *worker {
 	return &worker{Server: s, meter: meter.New(model.TCP), buffer: make([]byte, bufferSize), pipes: pipePool{limit: pipes}}
 }
 
-// imbalance is how many more connections than another a worker will keep.
-// Passing one on costs a wake-up, which a lightly loaded relay is spared.
+// imbalance is how many more connections a worker may have than another before it passes new ones on. Passing one on
+// costs a wake-up of the other loop, which is not worthwhile under a light load.
 const imbalance = 8
 
 func (w *worker) leastLoaded() *worker {

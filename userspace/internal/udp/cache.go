@@ -17,7 +17,8 @@ func back(route *contract.Route) path { return path{route.To, route.From} }
 // silent for longest.
 type cache struct {
 	byClient, byEndpoint map[path]*flow
-	// Each is the head of a circular list, whose next is the most recently used.
+	// These are the heads of two circular LRU lists, chosen by flow.brief. A head's next is the most recently used
+	// flow.
 	lasting, brief flow
 	size           atomic.Int64
 }
@@ -48,7 +49,7 @@ func (c *cache) remove(f *flow) {
 	c.size.Add(-1)
 }
 
-// dropReturnPath leaves a path that has passed to a newer flow.
+// dropReturnPath removes f's entry for the path, unless a newer flow has taken the path over.
 func (c *cache) dropReturnPath(f *flow, p path) {
 	if c.byEndpoint[p] == f {
 		delete(c.byEndpoint, p)

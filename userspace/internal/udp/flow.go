@@ -16,7 +16,8 @@ import (
 const (
 	// trust is how long a cached flow is used before the kernel is asked again.
 	trust = 250 * time.Millisecond
-	// A flow has more datagrams than a query or two before it is worth handing off.
+	// handoffDatagrams is how many datagrams a flow needs for a hand-off. An exchange of a query or two is not worth
+	// one.
 	handoffDatagrams = 5
 	// Most DNS clients use a socket for one lookup, so their flows are dropped soon after it.
 	briefIdle = time.Second
@@ -34,7 +35,8 @@ type flow struct {
 	bytesOut, bytesIn      uint64
 	// offered is true once the flow has had its one chance of a hand-off.
 	offered bool
-	// brief is true of a DNS flow, until it is found to have state that is worth keeping.
+	// brief is true of a DNS flow that expires after briefIdle. It is cleared if the flow has pending queries or
+	// branches by then, which expiry would lose.
 	brief bool
 	// session and branches are for DNS.
 	session        *dns.Session
@@ -148,7 +150,8 @@ func (s *Server) admit(from, to netip.AddrPort) *flow {
 	return f
 }
 
-// isFixed reports whether netfilter has translated the flow's datagrams by the time that the relay gets them.
+// isFixed reports whether the relay must keep the flow's endpoint. The datagrams of a client on the node have passed
+// DNAT by the time that the relay gets them.
 func (f *flow) isFixed() bool { return f.FromNode && !f.IsLocalhost() }
 
 // needsConnecting is true of a flow that the relay has yet to take up, or whose endpoint has gone.
@@ -156,13 +159,14 @@ func (f *flow) needsConnecting() bool {
 	if f.InKernel {
 		return false
 	}
-	// The kernel may know a port that the relay does not, and then has the last word.
+	// f.port is nil if the kernel knows a Service port that the relay does not. The kernel's endpoint then stands.
 	return f.Attempt == 0 || f.port != nil && !f.isFixed() && !keepsFlows(f.spec, f.Endpoint)
 }
 
 func (s *Server) connect(f *flow) contract.Failure {
 	s.meter.Flow(f.Frontend)
-	// A flow that conntrack knew before the table did keeps its endpoint. DNS needs no such loyalty to one that fails.
+	// A flow whose conntrack entry is older than its record comes with an endpoint, and keeps it while that is usable.
+	// A DNS flow also moves if its endpoint is being skipped, since any other server can answer it.
 	endpoint := f.Endpoint
 	if !f.isFixed() && (!keepsFlows(f.spec, endpoint) || f.spec.DNS &&
 		f.port.IsSkipped(endpoint, f.Client.Addr(), s.loop.Now())) {
@@ -192,7 +196,8 @@ func (s *Server) connect(f *flow) contract.Failure {
 	return ""
 }
 
-// leaveToKernel is for the moment in which the relay has heard of a change, and the kernel has not.
+// leaveToKernel sends a flow direct when the relay has no endpoint for it that the kernel knows. That happens briefly
+// after a change to a Service, which reaches the relay before the kernel's maps.
 func (s *Server) leaveToKernel(f *flow) contract.Failure {
 	if s.config.Kernel.SendDirect(f.ID, nil, contract.Undiverted) != nil {
 		return contract.FailedNoEndpoint

@@ -51,7 +51,7 @@ func NewServer(config contract.Config, registry *balance.Registry, resolver *dns
 		sockets: map[model.Family]*sockets{}, frames: sock.None, inbox: sock.NewInbox(), dns: resolver.NewLoop(),
 	}
 	s.cache.init()
-	// Timers ring after the turn's reads, so no query is hedged whose answer has come.
+	// The loop runs timers after it has read its sockets, so a query whose answer has already come is not hedged.
 	s.dnsTimer.Alarm = poll.AlarmFunc(func() {
 		s.dns.Tick(s.loop.Now())
 		s.finishTurn()
@@ -65,7 +65,7 @@ func (s *Server) Attach(loop *poll.Loop, gate *gate.Gate) {
 	gate.Monitor(loop, s.expire)
 }
 
-// Start opens the way out of the relay's namespace, which stays the caller's.
+// Start opens the packet socket that sends from the relay's namespace. The caller still owns the namespace.
 func (s *Server) Start(namespace *sock.Namespace) (err error) {
 	s.namespace = namespace
 	s.frames, err = namespace.OpenFrames()
@@ -93,7 +93,8 @@ func (s *Server) Listen(family model.Family) (node, relay contract.Receivers, er
 const batchesPerTurn = 8
 
 func (s *Server) watch(fd sock.FD, handle func(from, to netip.AddrPort, payload []byte)) error {
-	// A datagram has no time of arrival, but cannot have waited longer than its socket has had a backlog.
+	// Datagrams carry no arrival time here. The time for which the socket has had a backlog is an upper bound on their
+	// wait, and is reported in its place.
 	var backlogSince time.Time
 	return s.loop.Watch(fd, unix.EPOLLIN, poll.HandlerFunc(func(uint32) {
 		for range batchesPerTurn {

@@ -13,8 +13,8 @@ import (
 
 const smallestIPv6MTU = 1280
 
-// sockets are one family's. Those of the node serve localhost NodePorts, and the further
-// DNS queries that the relay makes for the node's own clients.
+// sockets holds one IP family's sockets. Those in the node's namespace serve localhost NodePorts, and the DNS hedges
+// that the relay sends for the node's own clients.
 type sockets struct {
 	relay, node receivers
 	raw         sock.FD
@@ -35,7 +35,7 @@ func (s *sockets) open(family model.Family, namespace *sock.Namespace, lost func
 		namespace.WithinFromMain(func() error { return s.relay.open(family) })); err != nil {
 		return err
 	}
-	// A UDP socket can only speak from its own port, so this takes a raw one.
+	// The relay must send from any source port, which a UDP socket cannot do, so it sends from a raw socket.
 	if s.raw, err = sock.Open(family, unix.SOCK_RAW, unix.IPPROTO_UDP); err != nil {
 		return err
 	}
@@ -69,16 +69,16 @@ func prepareReceiver(fd sock.FD, family model.Family) error {
 
 func prepareSender(fd sock.FD, family model.Family) error {
 	fd.EnlargeSendBuffer()
-	// A datagram that was whole when it came in may not fit the way out.
+	// A datagram that arrived in one piece may exceed the MTU on its way out, so it must be possible to fragment it.
 	if family == model.IPv4 {
 		fd.Tune(sock.Option{Level: unix.SOL_IP, Name: unix.IP_MTU_DISCOVER, Value: unix.IP_PMTUDISC_DONT})
 	} else {
-		// No router may cut the pieces smaller, and a pod's link may be narrower than
-		// the node's. This sizes them, and leaves alone a datagram that fits.
+		// IPv6 routers do not fragment, and a pod's link may have a smaller MTU than the node's. So make fragments of
+		// the minimum MTU. A datagram that fits the node's link is still sent whole.
 		fd.Tune(sock.Option{Level: unix.SOL_IPV6, Name: unix.IPV6_MTU, Value: smallestIPv6MTU})
 	}
-	// A raw socket gets a copy of each datagram for its address. This one has an
-	// address that few are for, and a filter that drops those.
+	// A raw socket receives a copy of every datagram for its local address, and this one is never read. Binding it to
+	// loopback excludes most datagrams, and the filter drops the rest.
 	dropAll := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}
 	return errors.Join(
 		unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER,
@@ -101,7 +101,7 @@ func (s *sockets) close() {
 // family's sockets, with the datagrams that wait in them.
 type State map[model.Family]Receivers
 
-// Receivers are places in a sock.Bundle.
+// Receivers holds the indexes of one family's sockets in a sock.Bundle.
 type Receivers struct {
 	Clients       int `json:"clients"`
 	Endpoints     int `json:"endpoints"`
