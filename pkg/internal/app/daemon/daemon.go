@@ -3,7 +3,7 @@
 //
 //	lifecycle.go  the stages of that life, and the events that lead from one to the next
 //	start.go      claim the node, sync, attach, and start the relay
-//	tasks.go     what runs in the background while this daemon owns the node
+//	tasks.go      what runs in the background while this daemon owns the node
 //	incumbent.go  give the node to a successor
 //	standby.go    leave the node to kube-proxy, or take it from one that has stopped
 //	names.go      the cluster domain, and what the tools ask about DNS
@@ -61,8 +61,8 @@ type daemon struct {
 	// removals carries the requests to remove kube-proxy's rules.
 	removals chan chan<- removal
 
-	// The data plane is loaded only once this daemon may write the node's state.
-	// The controller holds off until then, and finds it through these two.
+	// The data plane is loaded only once this daemon may write the node's state, which is after the controller is made.
+	// So the controller starts on hold, with pointers to these two wrappers, and load fills them in.
 	kernelPlane, relayPlane struct{ model.Plane }
 	data                    atomic.Pointer[dataPlane]
 

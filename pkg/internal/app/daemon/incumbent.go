@@ -10,14 +10,14 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/app/takeover"
 )
 
-// controlSocket names the tools' listener in a takeover. The others go by their addresses.
+// controlSocket is the name under which the admin socket is passed in a takeover. HTTP listeners are named by address.
 const controlSocket = "control"
 
 // incumbent implements takeover.Incumbent.
 type incumbent struct{ *daemon }
 
 func (d incumbent) Yield() (takeover.Listeners, error) {
-	// The task that reclaims the node must have ended first.
+	// Stop the tasks before changing the stage: keepNetwork may be in reclaimNode, which changes it too.
 	d.tasks.stop()
 	d.advance(onYield)
 	d.controller.Hold()
@@ -34,7 +34,8 @@ func (d incumbent) Yield() (takeover.Listeners, error) {
 	return listeners, nil
 }
 
-// vacateTime is what the connections get to reach the kernel in a rollback. Most need a few milliseconds.
+// vacateTime is how long a rollback waits for the relay's connections to be handed off, since the older successor
+// cannot import them. Most need a few milliseconds.
 const vacateTime = 500 * time.Millisecond
 
 func (d incumbent) Export(rollback bool) (*contract.Snapshot, error) {

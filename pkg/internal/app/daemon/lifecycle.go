@@ -31,7 +31,7 @@ const (
 	// released has given its sockets to a successor.
 	released stage = "released"
 	stopping stage = "stopping"
-	// replaced idles, or the kubelet would start the process again.
+	// replaced idles instead of exiting, because the kubelet would restart the container.
 	replaced stage = "replaced"
 )
 
@@ -57,7 +57,7 @@ var transitions = map[stage]map[event]stage{
 	stopping:          {onIdle: replaced},
 }
 
-// condition is a daemon's stage, and the two things that can hold it back in any stage.
+// condition is a daemon's stage, and the two things that can keep it from being ready in any stage.
 type condition struct {
 	stage stage
 	// standby says which of kube-proxy's rules are on the node, or is empty.

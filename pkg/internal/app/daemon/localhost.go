@@ -17,8 +17,8 @@ import (
 
 const localhostPoll = 3 * time.Second
 
-// localhostPorts reports the localhost NodePorts that a host process keeps. eBPF
-// gives way to such a process by itself, flow by flow; this only says so.
+// localhostPorts finds the localhost NodePorts on which a host process listens, for warnings and metrics only. eBPF
+// checks for such a socket at each new flow, and leaves the flow to it.
 type localhostPorts struct {
 	warn func(reason, message string)
 	log  *slog.Logger

@@ -11,7 +11,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 )
 
-// On a new cluster the DNS pods start after the proxy. So an open question is asked again soon, and then less often.
+// On a new cluster the DNS pods start after the proxy. So while the cluster domain is unconfirmed, it is checked again
+// soon, and then less and less often.
 const (
 	firstDomainCheck   = 250 * time.Millisecond
 	slowestDomainCheck = 10 * time.Second

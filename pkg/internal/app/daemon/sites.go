@@ -22,7 +22,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/metrics"
 )
 
-// lastAnswers is how long the process outlives its listeners, if it has accepted a request.
+// lastAnswers is how long the process waits at exit for the HTTP requests that it has already accepted.
 const lastAnswers = 2 * time.Second
 
 // sites are the daemon's HTTP servers on the node's addresses.
@@ -32,7 +32,7 @@ type sites struct {
 	hardFail bool
 
 	mu sync.Mutex
-	// They listen when opened, but leave kube-proxy its ports while standing by.
+	// The servers listen only while opened is true and standingBy is false, since kube-proxy needs the same ports.
 	opened, standingBy bool
 }
 

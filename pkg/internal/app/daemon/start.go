@@ -45,10 +45,11 @@ func (d *daemon) serve(ctx context.Context) error {
 	return node.Serve(ctx, incumbent{d})
 }
 
-// awaitSourceAsOwner answers probes and successors while the first list is on
-// its way. A daemon that cannot reach its API server must not block its own fix.
+// awaitSourceAsOwner answers health probes and takeover requests until the source has delivered its first full list.
+// Otherwise a daemon that cannot reach the API server could not be replaced by one that is configured correctly.
 func (d *daemon) awaitSourceAsOwner(ctx context.Context, node *takeover.Node) error {
-	// A running kube-proxy holds the same ports, which is no reason to fail. takeNode reports any error.
+	// A running kube-proxy holds the health and metrics ports, so stand by first instead of failing to bind them. An
+	// error can be ignored here, because takeNode makes the same check and logs it.
 	if leftovers, err := hostcheck.KubeProxyRules(); err == nil {
 		d.noteKubeProxy(leftovers)
 	}
@@ -79,7 +80,8 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 	}
 	d.noteMigration(report)
 	tuneNode(d.config, d.log)
-	// Whoever waits in an inherited listener must not hear that the node is starting.
+	// Leave the stage "starting" before accepting. Health checks may be queued on the inherited listeners, and must not
+	// be told that the node is not ready.
 	d.advance(onStart)
 	if err := d.listen(inherited); err != nil {
 		return err
@@ -103,7 +105,7 @@ func (d *daemon) takeNode(node *takeover.Node) (report datapath.Report, err erro
 		return report, err
 	}
 	d.controller.Resume()
-	// Without the table no flow would be translated, and a predecessor had better carry on.
+	// Without the nftables table no flow would be translated. Fail now, while a predecessor can still carry on.
 	if err := data.kernel.Err(); err != nil {
 		return report, err
 	}
@@ -117,7 +119,8 @@ func (d *daemon) takeNode(node *takeover.Node) (report datapath.Report, err erro
 	return data.kernel.Commit()
 }
 
-// succeed takes the relay's namespace and connections from any predecessor, which can undo all up to node.Commit.
+// succeed takes the relay's namespace and connections from the predecessor, if there is one, and attaches the programs.
+// After a failure before node.Commit, the predecessor undoes it all and carries on.
 func (d *daemon) succeed(node *takeover.Node) error {
 	if err := d.importRelay(node); err != nil {
 		return err
@@ -134,8 +137,9 @@ func (d *daemon) succeed(node *takeover.Node) error {
 // format1Overlap lets a daemon of format 1 accept and dial the last connections that reached it.
 const format1Overlap = 300 * time.Millisecond
 
-// succeedFormat1 takes the new flows first. This relay could adopt the old one's
-// connections, but not those that still wait in its listener.
+// succeedFormat1 takes over from a daemon of format 1. It attaches the programs before it imports the connections, the
+// reverse of succeed. Connections in the old relay's accept queue cannot be imported, so new flows must stop arriving
+// there first.
 func (d *daemon) succeedFormat1(node *takeover.Node) error {
 	relay := d.data.Load().relay
 	if err := relay.Start(); err != nil {
@@ -163,7 +167,8 @@ func (d *daemon) importRelay(node *takeover.Node) error {
 	}
 	d.tookOver.Add(1)
 	err = d.data.Load().relay.Import(snapshot)
-	// A rollback must go through, even at the price of the connections in Go.
+	// The predecessor's snapshot has a version that this release cannot read, as in a rollback. Take over anyway, and
+	// lose the connections that were in its relay.
 	if errors.Is(err, contract.ErrSnapshotVersion) {
 		d.warn("ConnectionsLost", err.Error())
 		return nil
@@ -252,7 +257,7 @@ func (d *daemon) noteMigration(report datapath.Report) {
 	}
 }
 
-// stop hands off or drains what the relay holds, and lets go of all the rest.
+// stop hands off or drains the relay's connections, then stops the tasks and closes the listeners and the data plane.
 func (d *daemon) stop() {
 	d.advance(onStop)
 	if data := d.data.Load(); data != nil {

@@ -38,8 +38,8 @@ func (d *daemon) tableErr() error {
 	return nil
 }
 
-// nodeReady is ready for the node's own port. A request that this daemon accepted
-// may end after a takeover, and a successor always has a full state.
+// nodeReady is the readiness that the node's health port reports. This daemon may answer a request after a takeover. It
+// then reports ready on behalf of its successor, which took over only with a full state.
 func (d *daemon) nodeReady() error {
 	err := d.ready()
 	if stage := d.life.read().stage; stage == released || stage == replaced {
@@ -96,7 +96,8 @@ func (d *daemon) traffic() (metrics.Traffic, bool) {
 	return traffic, err == nil
 }
 
-// meterServices has figures for every Service, so that a rate sees its first flow too.
+// meterServices returns a Meter for every Service, with zeros if it has had no traffic. A series must exist before its
+// first increase, or Prometheus's rate() would miss that increase.
 func (d *daemon) meterServices(kernel *datapath.Datapath) (map[model.ServiceName]*datapath.Meter, error) {
 	ports, err := kernel.Meters()
 	services := map[model.ServiceName]*datapath.Meter{}

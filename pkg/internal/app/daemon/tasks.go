@@ -55,7 +55,8 @@ func every(ctx context.Context, interval time.Duration, step func() (done bool))
 	}
 }
 
-// keepNetwork serves new links and repairs damage. The node is unhealthy for as long as that cannot begin.
+// keepNetwork attaches to new links and repairs the node's network. If it cannot start, it reports the node as
+// unhealthy and tries again each second.
 func (d *daemon) keepNetwork(ctx context.Context) {
 	every(ctx, time.Second, func() bool {
 		err := d.reclaimNode()
@@ -112,7 +113,8 @@ func (d *daemon) watchFirewall(ctx context.Context) {
 	})
 }
 
-// checkForSocketRules assumes the worst of a firewall that cannot be read.
+// checkForSocketRules tells eBPF whether any firewall rule matches on a packet's socket. If the firewall cannot be
+// read, it assumes that one does.
 func (d *daemon) checkForSocketRules() {
 	chains, err := hostcheck.SocketMatches()
 	if err := errors.Join(err, d.data.Load().kernel.SetSocketRules(len(chains) > 0 || err != nil)); err != nil {

@@ -33,8 +33,8 @@ func tuneNode(c *config.Config, log *slog.Logger) {
 	}
 }
 
-// trimMemory gives back what reading the first list and loading the programs left behind. From then on
-// the heap is nearly all Services, which seldom change, so collecting it sooner costs little.
+// trimMemory returns to the OS the garbage from reading the first list and loading the programs. It also lowers GOGC:
+// from now on the heap is nearly all Services, which seldom change, so collecting sooner costs little.
 func trimMemory() {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(steadyGCPercent)
@@ -62,8 +62,8 @@ func TuneConntrack(c config.Conntrack) error {
 	return errors.Join(errs...)
 }
 
-// enlargeConntrack sizes the table, which all namespaces share. The kernel lets
-// only the first write the limit, so no other gets as far as the buckets.
+// enlargeConntrack raises the size of the conntrack table, which all network namespaces share. nf_conntrack_max is
+// writable only in the initial namespace. In any other that write fails, and the hash size is then left alone too.
 func enlargeConntrack(c config.Conntrack) error {
 	entries := max(min(c.MaxPerCore*runtime.NumCPU(), mostScaledEntries), c.Min)
 	if c.MaxPerCore == 0 || readNumber(conntrackSettings+"max") >= entries {

@@ -14,7 +14,8 @@ import (
 // closing, and would write stale state if it woke. The owner cannot signal it
 // across PID namespaces, so the successor arms this before it asks for anything.
 //
-// The kernel spares process 1 of a namespace. Its owner still carries on.
+// The timer's SIGKILL does not reach process 1 of a PID namespace. Such a successor survives, but the owner still
+// resumes when the lease ends.
 type fence struct{ timer int32 }
 
 func newFence() (*fence, error) {

@@ -14,8 +14,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
 )
 
-// guardName is an abstract socket. Such names belong to a network namespace, so
-// it finds a daemon that shares no directory with this one.
+// guardName is the abstract Unix socket that the owner binds. Abstract names are scoped to a network namespace, so a
+// failed bind reveals another daemon there even if it uses a different state directory.
 const (
 	guardName    = "@sluice"
 	guardTimeout = 2 * time.Second
@@ -28,8 +28,8 @@ func (e *otherDaemonError) Error() string {
 		" (to take over from it, share its --state-dir)"
 }
 
-// claimNamespace binds the guard. Any user may bind an abstract name, and must
-// not keep sluice from starting that way, so only root's hold on it counts.
+// claimNamespace binds the guard. Any user may bind an abstract name, and could block sluice's start that way. So only
+// a holder that runs as root is an error. With any other, it warns and returns no listener.
 func claimNamespace(log *slog.Logger) (net.Listener, error) {
 	address := &net.UnixAddr{Name: guardName, Net: "unix"}
 	// A daemon that is dying may still hold the name after its lock is free.
@@ -84,6 +84,6 @@ func announce(guard net.Listener, stateDir string) {
 			}
 			_ = conn.Close()
 		}
-		time.Sleep(pollInterval) // no caller, and no shortage of descriptors, makes this a busy loop
+		time.Sleep(pollInterval) // or a flood of connections, or EMFILE from Accept, would make this a busy loop
 	}
 }

@@ -13,7 +13,7 @@ import (
 // must be a syscall.Conn, as those of package net are.
 type Listeners map[string]net.Listener
 
-// pack lends the descriptors to a message. The listeners must stay open until it
+// pack puts the listeners' descriptors in a message without duplicating them, so the listeners must stay open until it
 // is sent.
 func (l Listeners) pack() (m message, err error) {
 	m.Kind = kindListeners

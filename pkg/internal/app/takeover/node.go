@@ -15,8 +15,8 @@
 //	         <-- done --
 //	  starts its relay
 //
-// Until the owner reads "ready", any failure makes it Resume. The successor
-// touches no connection until it reads "done", so the two never both do.
+// Until the owner reads "ready", any failure makes it Resume. The successor does no I/O on the imported connections
+// until it reads "done", so the two daemons never use the same socket at once.
 package takeover
 
 import (
@@ -55,7 +55,7 @@ type Options struct {
 	// An instance never takes the node from one that first started after it.
 	// Empty makes each start a new instance.
 	Instance string
-	// Format is the version of the stored state. By it an owner can tell a rollback.
+	// Format is the version of the stored state. An owner takes a successor with a lower one for a rollback.
 	Format int
 	// Timeout bounds the time from Begin to Receive. Zero means DefaultTimeout.
 	Timeout time.Duration
@@ -67,7 +67,7 @@ type Node struct {
 	options Options
 	self    identity
 
-	// The owner holds these three. The guard is nil if a stranger has its name.
+	// The owner holds these three. The guard is nil if a process that is no daemon has bound its name.
 	lock     *os.File
 	listener rootsock.Listener
 	guard    net.Listener
@@ -109,7 +109,7 @@ func Join(ctx context.Context, options Options) (*Node, error) {
 func (n *Node) Owner() bool { return n.lock != nil }
 
 // claimIfFree becomes the owner, or else checks that the owner may be replaced.
-// The caller holds the queue.
+// The caller holds the lock on queueFile.
 func (n *Node) claimIfFree() (err error) {
 	lock, err := tryLock(n.path(ownerFile))
 	if errors.Is(err, errLocked) {

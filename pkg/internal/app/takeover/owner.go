@@ -23,7 +23,7 @@ type Incumbent interface {
 	// Export stops the relay. It returns nil if the relay has not started. In a rollback
 	// the successor is of an earlier format, and cannot take over the connections.
 	Export(rollback bool) (*contract.Snapshot, error)
-	// Release closes the relay and the listeners without a word to any peer.
+	// Release closes this process's copies of the relay's sockets and of the listeners. No peer gets a FIN or a reset.
 	Release()
 	// Resume undoes Yield and any Export, also when they failed. The successor
 	// may have written the maps and attached its own programs.
@@ -79,7 +79,8 @@ func (n *Node) handOver(successor *wire, incumbent Incumbent) error {
 	}
 	incumbent.Release()
 	n.Close()
-	// There is no way back. If the successor has just died, that is a crash.
+	// The node is released, so this daemon cannot resume. If the successor has just died, the node is left as after a
+	// crash.
 	if err := successor.send(message{header: header{Kind: kindDone}}); err != nil {
 		n.options.Log.Error("The new daemon went away as it took the node", "err", err)
 	}
@@ -127,8 +128,8 @@ func (n *Node) passListeners(successor *wire, incumbent Incumbent) error {
 	return successor.send(answer)
 }
 
-// expect reads a request and grants its lease. The lease began before the request
-// was sent, so it ends here after the successor's fence has fired.
+// expect reads a request, and sets the connection's deadline to the end of its lease. The successor armed its fence
+// before it sent the request, so by that deadline the successor has either gone on or been killed.
 func (w *wire) expect(want kind) (header, error) {
 	request, err := w.receive(want)
 	if err != nil {

@@ -14,8 +14,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/rootsock"
 )
 
-// fenceMargin separates the three ends of a lease. First the successor gives up
-// and can say why, then the kernel kills it, and only then does the owner resume.
+// fenceMargin separates three deadlines of each request. First the successor times out and can log why. One margin
+// later its fence has the kernel kill it, and one more margin later the owner resumes.
 const fenceMargin = time.Second
 
 // Begin returns once this process alone may write kernel state. Call it when all
@@ -128,7 +128,8 @@ func (n *Node) Commit() error {
 	return nil
 }
 
-// ask starts a lease, sends a request and returns the answer.
+// ask sends a request and returns the answer. It first arms the fence, which kills this process unless it makes its
+// next request, or ends the takeover, within lease plus fenceMargin.
 func (n *Node) ask(request header, lease time.Duration, want kind) (message, error) {
 	request.Lease = lease + fenceMargin
 	if err := n.fence.arm(request.Lease); err != nil {

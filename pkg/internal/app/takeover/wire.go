@@ -48,7 +48,7 @@ type header struct {
 	Versions []int `json:"versions,omitempty"`
 	// Format is that of the successor's stored state. The first release sent none.
 	Format int `json:"format,omitempty"`
-	// Lease is when the successor will have sent its next message or be dead.
+	// Lease is the time within which the successor either sends its next message or is killed by its fence.
 	Lease       time.Duration `json:"leaseNanoseconds,omitempty"`
 	Reason      string        `json:"reason,omitempty"`
 	Descriptors int           `json:"descriptors,omitempty"`
@@ -61,7 +61,7 @@ type message struct {
 	data        []byte
 }
 
-// refusedError is the owner's own word that it carries on.
+// refusedError is the owner's answer that it has called off the takeover and keeps serving.
 type refusedError struct{ reason string }
 
 func (e *refusedError) Error() string { return "the running daemon refused: " + e.reason }
@@ -161,8 +161,7 @@ func (w *wire) receiveDescriptors(m *message) error {
 
 var errHungUp = errors.New("the other daemon hung up")
 
-// plain drops the socket's names from an error, and gives one word for every
-// way in which the peer can vanish.
+// plain strips the socket addresses from an error, and turns every error that means a vanished peer into errHungUp.
 func plain(err error) error {
 	for _, gone := range []error{io.EOF, io.ErrUnexpectedEOF, unix.ECONNRESET, unix.EPIPE} {
 		if errors.Is(err, gone) {

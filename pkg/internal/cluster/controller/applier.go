@@ -22,7 +22,7 @@ type applier struct {
 	// refused holds the Services that any plane has not taken.
 	refused  map[model.ServiceName]refusal
 	refusals uint64
-	// unhealthy counts, by family, the refused Services that hold health back.
+	// unhealthy counts, by family, the refused Services that keep the controller from reporting a sync.
 	unhealthy map[model.Family]int
 }
 
@@ -35,7 +35,8 @@ type planeState struct {
 
 type refusal struct {
 	service *model.Service
-	// ails is true when the fault is the node's, and not the Service's own.
+	// ails is true if the refusal counts against the node's health: a plane that is not auxiliary failed, and not
+	// because the Service is unservable.
 	ails bool
 }
 
@@ -93,8 +94,8 @@ func (a *applier) prune() {
 	}
 }
 
-// withRefused adds the refused Services that the batch has no newer form of.
-// They go last, since the others may make room for them.
+// withRefused appends to batch the refused Services that it does not contain already. They go last, since the other
+// changes may free the room that they need.
 func (a *applier) withRefused(batch []*model.Service) []*model.Service {
 	waiting := maps.Clone(a.refused)
 	for _, service := range batch {
@@ -125,7 +126,8 @@ func (a *applier) offer(batch []*model.Service) bool {
 					reason: cmp.Or(plane.Reason, ReasonApplyFailed), err: fmt.Errorf("%s: %w", plane.Name, failure.Err),
 				}
 			}
-			// One Service that does not fit must not take every node out of service.
+			// An unservable Service is refused on every node, so counting it would fail all their health checks at
+			// once.
 			v.ails = v.ails || !plane.Auxiliary && !errors.Is(failure.Err, model.ErrUnservable)
 			verdicts[failure.Service] = v
 			a.refusals++
@@ -149,8 +151,8 @@ func (a *applier) offer(batch []*model.Service) bool {
 	return newlyRefused
 }
 
-// count charges a refusal to the Service's families. A removal has no ports to
-// tell them by, and is charged to both.
+// count adds by to unhealthy for each IP family of a refused Service. A deleted Service has no ports to show its
+// families, and so counts for both.
 func (a *applier) count(r refusal, by int) {
 	for _, family := range model.Families() {
 		inFamily := slices.ContainsFunc(r.service.Ports, func(port model.Port) bool { return port.Key.Family == family })

@@ -1,7 +1,6 @@
-// Package controller keeps the planes in step with a source. One goroutine takes
-// each batch of changes, translates the Services that it touches, and applies
-// those that differ. There is no minimum delay between passes: whatever arrives
-// during one pass makes up the next.
+// Package controller keeps the planes, such as the eBPF maps and the relay, in step with a source of Kubernetes
+// objects. One goroutine takes each batch of changes, translates the Services that it touches, and applies those that
+// differ. There is no minimum delay between passes: whatever arrives during one pass makes up the next.
 package controller
 
 import (
@@ -86,7 +85,7 @@ func (c *Controller) Ready() <-chan struct{} { return c.ready }
 // Listed is closed once the source has given a full state.
 func (c *Controller) Listed() <-chan struct{} { return c.listed }
 
-// Hold returns once the controller leaves the planes alone. It goes on reading its source.
+// Hold stops the controller from writing to the planes, and waits for any pass under way. The source is still read.
 func (c *Controller) Hold() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -141,8 +140,8 @@ func (c *Controller) Run(ctx context.Context) error {
 	}
 }
 
-// arrived runs on the source's goroutines, so that health suffers even when the
-// controller's own is stuck.
+// arrived notes a change and wakes Run. It is called on the source's goroutines, so that the health check sees the
+// change waiting even if the controller's goroutine is stuck.
 func (c *Controller) arrived() {
 	if c.serving.Load() {
 		c.queued()
@@ -178,7 +177,7 @@ func (c *Controller) pass() outcome {
 		c.publish()
 		return outcome{}
 	}
-	// The last pass's Synced may have cleared a change that arrived during it.
+	// Report Queued again: a change that arrived during the last pass had its Queued cleared by that pass's Synced.
 	c.serving.Store(true)
 	c.queued()
 

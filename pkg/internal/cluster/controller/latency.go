@@ -18,7 +18,8 @@ func newLatencyTracker() latencyTracker {
 	return latencyTracker{started: time.Now(), waiting: map[object.Key]*object.Slice{}}
 }
 
-// note skips deletions, whose annotation is an old one, and changes from before the start.
+// note starts to time a slice's change. It skips a deletion, whose trigger-time annotation is that of an earlier
+// change, and changes that were triggered before this process started.
 func (t *latencyTracker) note(key object.Key, was, now *object.Slice) {
 	switch {
 	case now == nil:
@@ -32,7 +33,7 @@ func (t *latencyTracker) note(key object.Key, was, now *object.Slice) {
 func (t *latencyTracker) report(observer Observer, refused func(model.ServiceName) bool) {
 	for key, slice := range t.waiting {
 		if !refused(slice.Service) {
-			// The trigger comes from another machine's clock.
+			// The trigger time comes from another machine's clock, so skew could make the latency negative.
 			observer.Programmed(slice.Family, max(time.Since(slice.Triggered), 0))
 			delete(t.waiting, key)
 		}

@@ -35,7 +35,7 @@ type Sync struct {
 	Full bool
 }
 
-// Warning is the stuff of an Event.
+// Warning is a fault to report as a Kubernetes Event.
 type Warning struct {
 	// Reason is a word in UpperCamelCase.
 	Reason  string `json:"reason"`

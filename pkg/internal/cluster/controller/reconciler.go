@@ -25,7 +25,7 @@ type reconciler struct {
 	viewStale bool
 	// dirty holds the Services to translate again.
 	dirty map[model.ServiceName]struct{}
-	// served holds what the planes were last offered, apart from empty Services.
+	// served holds each Service as it was last offered to the planes. Deleted Services are not in it.
 	served map[model.ServiceName]*model.Service
 
 	planes   applier
@@ -122,7 +122,7 @@ func (r *reconciler) replay() {
 	r.replaying = true
 }
 
-// withServed adds the Services that the batch has no newer form of.
+// withServed appends to batch every served Service that it does not contain already.
 func (r *reconciler) withServed(batch []*model.Service) []*model.Service {
 	rest := maps.Clone(r.served)
 	for _, service := range batch {
@@ -150,7 +150,8 @@ func (r *reconciler) reconcile() outcome {
 
 func (r *reconciler) synced(family model.Family) bool { return r.planes.healthy(family) }
 
-// renewView marks every Service if the new view may translate any differently, and reports whether it did.
+// renewView rebuilds the view. If the new one could translate any Service differently, it marks them all dirty and
+// returns true.
 func (r *reconciler) renewView() bool {
 	old := r.view
 	r.view, r.viewStale = translate.NewView(&r.Settings, r.surroundings()), false
@@ -162,8 +163,8 @@ func (r *reconciler) renewView() bool {
 	return false
 }
 
-// surroundings forgets the Pods and ranges that can no longer be watched, since
-// their addresses get reused.
+// surroundings leaves out the Pods and ServiceCIDRs while they cannot be watched. Their addresses get reused, so stale
+// ones are worse than none.
 func (r *reconciler) surroundings() translate.Surroundings {
 	around := translate.Surroundings{
 		Node: r.node(), Pods: r.pods, ServiceCIDRs: r.cidrs, ServicesStale: r.condition.MayMissChanges(),
@@ -178,12 +179,12 @@ func (r *reconciler) surroundings() translate.Surroundings {
 		}
 	}
 	if r.condition.Partial {
-		around.ServiceCIDRs = nil // Their Services may be in the file that is unread.
+		around.ServiceCIDRs = nil // An unread manifest may have Services in these ranges: drop none of their traffic.
 	}
 	return around
 }
 
-// translateDirty returns the Services that the planes do not have in that form.
+// translateDirty translates the dirty Services, and returns those that differ from what the planes were last offered.
 func (r *reconciler) translateDirty() []*model.Service {
 	if len(r.dirty) == 0 {
 		return nil
@@ -202,8 +203,8 @@ func (r *reconciler) translateDirty() []*model.Service {
 func (r *reconciler) translate(name model.ServiceName) (*model.Service, bool) {
 	service, from, was := r.services[object.Key(name)], r.slicesOf[name], r.served[name]
 	r.warnings.ofService(name, service, from, r.condition.Handwritten)
-	// The slices may be in the manifest that is unread, and an earlier daemon's
-	// endpoints are better than none.
+	// While a manifest is unread, skip a new Service that has no slices: they may be in that manifest, and the
+	// endpoints that an earlier daemon left in the maps are better than none.
 	if was == nil && (service == nil || r.condition.Partial && len(from) == 0) {
 		return nil, false
 	}

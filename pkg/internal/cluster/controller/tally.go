@@ -17,7 +17,7 @@ type tally struct {
 	services, ports, endpoints int
 	lanes                      map[laneKey]int
 	noLocal                    map[noLocalKey]int
-	// dns counts ports, since both families of one give the same DNSPort.
+	// dns is a reference count, since the IPv4 and IPv6 forms of a port give the same DNSPort.
 	dns map[DNSPort]int
 	// dnsList is dns in order, or nil after a change.
 	dnsList []DNSPort

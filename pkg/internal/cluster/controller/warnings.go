@@ -42,7 +42,7 @@ type warnings struct {
 	observer Observer
 	log      *slog.Logger
 	standing map[subject]Warning
-	// listed is the start of standing in order, or nil after a change.
+	// listed caches the first MaxListed warnings of standing, sorted by message. It is nil after a change.
 	listed []Warning
 }
 
@@ -124,8 +124,8 @@ func (w *warnings) ofPlane(plane, operation string, err error) {
 	w.set(subject{topic: topic}, ReasonNodeFailed, prefixed(topic, err))
 }
 
-// ofSource raises what is new in the source's condition, which the Status lists
-// apart from the other faults. An API server that is down can take no Event.
+// ofSource raises the source's new faults. They are not kept in standing, because Status has lists of its own for them.
+// Errors are raised only for manifests: an API server that is down could not take the Event.
 func (w *warnings) ofSource(was, now source.Condition) {
 	for _, grant := range missingGrants(now.Forbidden) {
 		if !slices.Contains(missingGrants(was.Forbidden), grant) {

@@ -113,8 +113,8 @@ func (t *Table) Loosen(client, frontend netip.AddrPort) error {
 	return nil
 }
 
-// KeepUntranslated makes sure that a flow has an entry, since no NAT rule sees the packets of one
-// that has. A new entry translates nothing. That of a UDP flow lasts another minute at least.
+// KeepUntranslated gives a flow an entry without NAT, unless it has an entry already. NAT rules see only packets that
+// have no entry, so none will translate the flow. A UDP flow's entry, new or not, lasts another minute.
 func (t *Table) KeepUntranslated(protocol model.Protocol, client, frontend netip.AddrPort) error {
 	const udpSeconds, tcpSeconds = 60, 24 * 60 * 60
 	flags, seconds := unix.NLM_F_CREATE, uint32(udpSeconds)

@@ -66,7 +66,8 @@ func (t *Table) walkUDP(family model.Family, visit func(entry attributes)) error
 	})
 }
 
-// deletionOf names a dumped entry by its tuple and zone. The id spares a newer entry that has taken over the tuple.
+// deletionOf returns the request that deletes a dumped entry, by its tuple and zone. It includes CTA_ID, so that the
+// kernel does not delete a newer entry with the same tuple.
 func deletionOf(family model.Family, entry attributes) *nl.NetlinkRequest {
 	request := newRequest(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, family)
 	for _, attribute := range entry {

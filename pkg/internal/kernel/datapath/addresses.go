@@ -13,7 +13,7 @@ const (
 	hostFlags    = bpf.CAddressFlagADDRESS_LOCAL | bpf.CAddressFlagADDRESS_NODE_PORTS | bpf.CAddressFlagADDRESS_CACHE
 )
 
-// addressUse is what Services make of one address.
+// addressUse counts the frontends on one address, and lists the Services of other proxies that have it as a cluster IP.
 type addressUse struct {
 	frontends, clusterIPs int32
 	foreign               []model.ServiceName
@@ -52,7 +52,8 @@ func (w *Writer) refreshAddress(address bpf.CAddress) error {
 	if flags == 0 {
 		delete(w.uses, address)
 	}
-	// An earlier daemon's flags hold until this one knows better.
+	// Keep an earlier daemon's flags until this one can compute them: those from Services until Prune, and those from
+	// the node's network until SetHost.
 	unknown := flagIf(!w.pruned, serviceFlags) | flagIf(w.host == nil, hostFlags)
 	flags |= w.nodeFlags[address] | bpf.CAddressFlag(w.addresses.entries[address])&unknown
 	if (flags^bpf.CAddressFlag(w.addresses.entries[address]))&bpf.CAddressFlagADDRESS_CACHE != 0 {

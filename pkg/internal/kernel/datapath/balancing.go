@@ -9,7 +9,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
-// writeBalancing describes a port that needs more than an even draw. Its members and choices have been written.
+// writeBalancing writes the entry of a port that needs more than a uniform random choice. The port's members and
+// choices must have been written already.
 func (w *Writer) writeBalancing(id model.PortID, port *model.Port) error {
 	asked := port.Balancing
 	if asked.Algorithm == model.LeastConnection {
@@ -30,7 +31,8 @@ func (w *Writer) writeBalancing(id model.PortID, port *model.Port) error {
 		line.Position = old.Lines[set].Position
 		entry.Lines[set] = line
 	}
-	// Each write begins round-robin anew. If that were at one place, all nodes would turn to the same endpoint.
+	// Writing the entry overwrites the round-robin position that eBPF keeps in it. Start at a random one, or all nodes
+	// would send their next flow to the same endpoint after each change.
 	if entry != old {
 		for set := range entry.Lines {
 			entry.Lines[set].Position = uint64(rand.Uint32())
@@ -42,6 +44,8 @@ func (w *Writer) writeBalancing(id model.PortID, port *model.Port) error {
 	return w.trimPages(id, entry)
 }
 
+// writeLine describes a set as a line on which each endpoint takes a length equal to its weight, so that eBPF picks an
+// endpoint by picking a point. It writes pages only for unequal weights or source-hash.
 func (w *Writer) writeLine(id model.PortID, port *model.Port, set model.Set) (bpf.CLine, error) {
 	weights := reducedWeights(port, set)
 	line := bpf.CLine{Size: uint32(len(weights)), Oldest: math.MaxUint64}
@@ -91,8 +95,8 @@ func gcd(a, b uint64) uint64 {
 	return a
 }
 
-// strideFor returns a step that visits each point of a line once in a round. One near the golden
-// section also mixes the endpoints well, so that a heavy one does not get its turns in a row.
+// strideFor returns round-robin's step along a line. It is coprime with the length, so each round visits every point
+// once. It is near length/φ, which interleaves the endpoints, so a heavy one does not get all its turns in a row.
 func strideFor(length uint64) uint64 {
 	stride := max(uint64(float64(length)/math.Phi), 1)
 	for gcd(stride, length) != 1 {
@@ -101,7 +105,8 @@ func strideFor(length uint64) uint64 {
 	return stride
 }
 
-// beginLoadEra starts a new count of open flows, if any port needs one. It reports whether one does.
+// beginLoadEra starts a fresh count of each endpoint's open flows, if any port uses least-connection, and reports
+// whether one does. The sweep recounts every flow under the new era, so errors in the old counts do not build up.
 func (w *Writer) beginLoadEra() (bool, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -115,7 +120,7 @@ func (w *Writer) beginLoadEra() (bool, error) {
 	return false, nil
 }
 
-// endLoadEra deletes the counts of earlier eras, from which a whole sweep has moved every open flow.
+// endLoadEra deletes the counts of earlier eras. Call it after a whole sweep, which has recounted every open flow.
 func (w *Writer) endLoadEra() error {
 	const eraShift = 24
 	w.mu.Lock()

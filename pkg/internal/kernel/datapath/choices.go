@@ -12,9 +12,8 @@ func choiceKey(id model.PortID, set model.Set, index uint32) bpf.CChoiceKey {
 	return bpf.CChoiceKey{PortId: uint64(id), Set: uint32(set), Index: index}
 }
 
-// writeChoices numbers the sorted endpoints of a set from zero, and returns their
-// count. Each keeps its number if it can, so one change is one write however
-// large the set.
+// writeChoices stores a set's endpoints, which must be sorted, at the indexes from zero up, and returns their count.
+// Each keeps its index if it can, so one change costs one write however large the set.
 func (w *Writer) writeChoices(id model.PortID, set model.Set, endpoints []netip.AddrPort) (uint32, error) {
 	size := uint32(len(endpoints))
 	numbered, placed := make([]netip.AddrPort, size), make([]bool, size)

@@ -38,7 +38,8 @@ func (d *Datapath) Commit() (report Report, err error) {
 			report.LostFlows = append(report.LostFlows, identify(&entry.Flow, d.serviceName(entry.Flow.Target.PortId)))
 		}
 	})
-	// The store counts the entries of each map, and most homes are empty.
+	// The store counts entries by map, but flows lie in two maps, and most entries of flow_homes hold no live flow.
+	// Report a single count of live flows instead.
 	if _, migrated := report.Migrated[bpf.CMapFlowRecords]; migrated {
 		report.Migrated[FlowTable] = 0
 		err = errors.Join(err, eachFlow(d.collection.Maps, func(*bpf.CFlow) { report.Migrated[FlowTable]++ }))

@@ -26,7 +26,7 @@ type testRun struct {
 	repeat, elapsed uint32
 }
 
-// An exchange is reused, since the relay makes two calls for each connection.
+// An exchange holds the buffers of one call. They are pooled, since the relay makes two calls for each connection.
 type exchange struct {
 	run     testRun
 	message bpf.CMessage
@@ -43,7 +43,7 @@ func (c control) call(operation bpf.COperation, message *bpf.CMessage) error {
 	e.message.Call.Operation = uint32(operation)
 	data := unsafe.Pointer(&e.message)
 	e.run = testRun{program: uint32(c.program.FD()), sizeIn: size, sizeOut: size, in: data, out: data}
-	// The call never sleeps, so the scheduler need not know of it.
+	// The control program never blocks, so RawSyscall can skip the Go scheduler's work around a system call.
 	_, _, errno := unix.RawSyscall(unix.SYS_BPF, unix.BPF_PROG_TEST_RUN, uintptr(unsafe.Pointer(&e.run)),
 		unsafe.Sizeof(e.run))
 	runtime.KeepAlive(c.program)

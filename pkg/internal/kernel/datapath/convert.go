@@ -43,7 +43,8 @@ func tupleEnds(t *bpf.CTuple) (from, to netip.AddrPort) {
 	return netip.AddrPortFrom(fromAddress(t.Src), t.Sport), netip.AddrPortFrom(fromAddress(t.Dst), t.Dport)
 }
 
-// legEnds returns invalid addresses for a leg that the flow does not have.
+// legEnds returns the two ends of a leg, which is the flow's tuple before or after translation. They are invalid if the
+// flow does not have that leg.
 func legEnds(flow *bpf.CFlow, leg bpf.CLeg) (from, to netip.AddrPort) {
 	if flow.Legs[leg].Dport == 0 {
 		return from, to

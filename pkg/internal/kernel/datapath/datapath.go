@@ -41,13 +41,14 @@ type Options struct {
 	Log    *slog.Logger
 }
 
-// Datapath is one daemon's hold on the kernel's half of sluice. Its Writer is a
-// model.Plane. Nothing that it makes ends with the process.
+// Datapath is one daemon's handle on the eBPF programs, their maps and the nftables table. Its Writer is a model.Plane.
+// The pinned maps, the attached programs and the table outlive the process.
 type Datapath struct {
 	*Writer
 	specs map[string]*ebpf.MapSpec
 	store *store.Store
-	// collection has the maps as they were at Open. Those that grow are the Writer's.
+	// collection has the maps as they were at Open. For a map that can grow, use Writer.maps, which has its
+	// replacement.
 	collection *ebpf.Collection
 	table      *nftables.Table
 	// upgrades is true if the stored state was of format 1.
@@ -124,9 +125,9 @@ func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
 	)
 }
 
-// firstNote chooses the values of skb->tc_index by which one hook tells the next what it has
-// done. A veth keeps that field, so two nodes on one kernel, as under kind, need different
-// values. The pin directory is named after the namespace's inode, and the kernel counts those up.
+// firstNote returns the lowest of the skb->tc_index values by which one tc hook tells the next what it did to a packet.
+// That field survives a veth, so two nodes on one kernel, as under kind, need different values. They derive from the
+// namespace's inode number, which names the pin directory and which the kernel hands out in sequence.
 func firstNote(pinDir string) uint16 {
 	const lowest, notes, namespaces = 0x8000, 8, 0x1000
 	inode, _ := strconv.ParseUint(filepath.Base(pinDir), 10, 64)
@@ -174,7 +175,7 @@ func (d *Datapath) Fill() []MapFill {
 	return append([]MapFill{flows}, d.fill()...)
 }
 
-// Close releases this process's hold. The maps stay pinned, and the programs attached.
+// Close closes this process's descriptors. The maps stay pinned, and the programs attached.
 func (d *Datapath) Close() error {
 	d.kernel.close()
 	if d.table != nil {

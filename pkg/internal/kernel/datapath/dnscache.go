@@ -36,6 +36,7 @@ func (c dnsCache) DeleteLease(asker dnscache.Asker) error {
 func toQuestion(token dnscache.Token, key dnscache.Key) *bpf.CDnsQuestion {
 	question := &bpf.CDnsQuestion{Token: uint64(token)}
 	copy(question.Query[:], key)
+	// In the map's key, the query's size takes the place of the DNS message ID.
 	question.Query[1] = uint8(len(key))
 	return question
 }

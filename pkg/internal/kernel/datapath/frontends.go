@@ -10,8 +10,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
-// claim is one port's wish for a frontend. Users choose external IPs, so several
-// Services may want the same.
+// claim records that a Service port asks for a frontend. Users choose external IPs, so several Services may ask for the
+// same one.
 type claim struct {
 	kind    model.FrontendKind
 	service model.ServiceName
@@ -32,7 +32,8 @@ func claimOf(port *model.Port, frontend model.Frontend) (bpf.CFrontendKey, claim
 	return frontendKey(port.Key.Protocol, frontend.Addr), claim{frontend.Kind, port.Key.Service, port.Key.ID()}
 }
 
-// claimFrontends returns, apart from any error, the first claim that the Service lost.
+// claimFrontends records the Service's claims and writes its frontends. conflict describes the first frontend that went
+// to another Service, and err a failed write.
 func (w *Writer) claimFrontends(service *model.Service) (conflict, err error) {
 	for i := range service.Ports {
 		port := &service.Ports[i]

@@ -21,7 +21,8 @@ const middleSize = 32768
 // capacityOf returns the most that a map will ever hold.
 func capacityOf(name string, m *ebpf.Map) int { return int(max(fullSizes[name], m.MaxEntries())) }
 
-// A grower gives a map room for so many entries. The programs move to the new map once copyTo has filled it.
+// A grower replaces a map by a larger one with room for at least entries. The programs switch to the new map once
+// copyTo has filled it.
 type grower func(name string, entries int, copyTo func(*ebpf.Map) error) (*ebpf.Map, error)
 
 // grow is a grower, and runs under the Writer's lock.
@@ -35,7 +36,8 @@ func (d *Datapath) grow(name string, entries int, copyTo func(*ebpf.Map) error) 
 	if err == nil {
 		err = copyTo(grown)
 	}
-	// If the holder then refuses it, the next try pins another.
+	// Pin the new map, then put it in the holder, the one-entry map of maps through which the programs reach it. If
+	// that last step fails, the next attempt replaces the pin.
 	if err == nil {
 		err = d.store.Replace(name, grown)
 	}

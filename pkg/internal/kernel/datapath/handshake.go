@@ -26,7 +26,7 @@ func (h *handshakeEvents) open(ring *ebpf.Map) (err error) {
 	if h.reader, err = ringbuf.NewReader(ring); err != nil {
 		return fmt.Errorf("open the ring of handshakes: %w", err)
 	}
-	// The relay's own loop does the waiting.
+	// A deadline in the past makes reads non-blocking. The relay waits for the ring's descriptor in its own epoll loop.
 	h.reader.SetDeadline(time.Now())
 	h.ring = ring
 	return nil
@@ -134,7 +134,8 @@ func (k *kernel) ClientConfirmed(id contract.FlowID) (bool, error) {
 	return has(client, bpf.CStreamFlagSTREAM_ACKS) && client.Acked == endpoint.Isn+1, nil
 }
 
-// sendSYN sends a client's SYN to the flow's endpoint. One of the node's must pass OUTPUT again.
+// sendSYN sends a client's SYN to the flow's endpoint. If the client is on the node, the SYN must pass OUTPUT again to
+// get its DNAT, so it leaves a raw socket with the endpoint's tag.
 func (k *kernel) sendSYN(flow *bpf.CFlow, syn *contract.Header) error {
 	if flow.FromNode {
 		return k.resend(flow, syn, uint32(bpf.CTagTAG_ENDPOINT)|flow.Target.Number)
@@ -142,7 +143,7 @@ func (k *kernel) sendSYN(flow *bpf.CFlow, syn *contract.Header) error {
 	return k.sender.sendFrame(new(routeTo(flow, endpointSide)), bytesOf(syn))
 }
 
-// resend sends a SYN of the node as its client did.
+// resend sends the SYN of a client on the node through OUTPUT, with its original tuple and its socket's mark.
 func (k *kernel) resend(flow *bpf.CFlow, syn *contract.Header, priority uint32) error {
 	var route contract.Route
 	route.From, route.To = legEnds(flow, originalLeg)

@@ -61,7 +61,7 @@ func (k *kernel) Find(protocol model.Protocol, from, to netip.AddrPort) (contrac
 	flow := relayFlow(&message.Flow)
 	if protocol == model.UDP && flow.IsLocalhost() && !flow.Endpoint.IsValid() {
 		if source, endpoint, found := k.inherited.take(flow.Client, flow.Frontend); found {
-			_ = k.connect(&flow, source, endpoint) // or else the relay chooses anew
+			_ = k.connect(&flow, source, endpoint) // after an error, the relay picks a new endpoint
 		}
 	}
 	return flow, nil
@@ -103,8 +103,8 @@ func aimedAt(endpoint netip.AddrPort) (message bpf.CMessage) {
 	return message
 }
 
-// sourceOnNode returns the address that a socket of the node would send from, if that is
-// needed. eBPF adds a port.
+// sourceOnNode returns the source address that a socket of the node would use to reach endpoint, or the zero value
+// unless needed. Its port is zero, which asks eBPF to reserve one.
 func sourceOnNode(needed bool, endpoint netip.AddrPort) (netip.AddrPort, error) {
 	if !needed {
 		return netip.AddrPort{}, nil
@@ -168,7 +168,7 @@ func (k *kernel) inFormat1(id contract.FlowID) (contract.FlowID, *format1.Table,
 	return id, old, nil
 }
 
-// send is for segments whose loss TCP or the next sweep makes up for.
+// send sends a segment and only logs a failure, since TCP or the next sweep makes up for a lost one.
 func (k *kernel) send(flow *bpf.CFlow, s segment) {
 	route := routeTo(flow, s.to)
 	if err := k.sender.sendFrame(&route, s.header()); err != nil {
@@ -221,7 +221,7 @@ func (k *kernel) UseFrames(fd int) { k.sender.useFrames(fd) }
 
 func (k *kernel) Steer(family model.Family, sockets contract.Sockets) error {
 	first := uint32(familyIndex(family)) * uint32(bpf.CRelaySocketSOCKETS_PER_FAMILY)
-	// The listener comes last, because eBPF takes it as the sign that all are there.
+	// The listener comes last, because eBPF checks only for it to decide that all the relay's sockets are in the map.
 	for _, socket := range []struct {
 		role bpf.CRelaySocket
 		fd   int

@@ -42,7 +42,8 @@ func loadCollection(spec *ebpf.CollectionSpec, stored map[string]*ebpf.Map) (*eb
 	return loaded, nil
 }
 
-// withOnlyProgram returns a copy of spec whose maps need no filling.
+// withOnlyProgram returns a copy of spec with just one program. The copy omits the maps' initial contents, because the
+// shared maps have been filled already.
 func withOnlyProgram(spec *ebpf.CollectionSpec, name string) *ebpf.CollectionSpec {
 	one := (&ebpf.CollectionSpec{
 		Maps: spec.Maps, Programs: map[string]*ebpf.ProgramSpec{name: spec.Programs[name]}, ByteOrder: spec.ByteOrder,

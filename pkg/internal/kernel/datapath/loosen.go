@@ -10,11 +10,12 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
-// looseningsPerSecond bounds the daemon's work, however many connections come of age. The others ask again.
+// looseningsPerSecond bounds the daemon's work, however many connections qualify for the bypass. A request that finds
+// the ring buffer full is lost, and a later packet of the connection repeats it.
 const looseningsPerSecond = 2000
 
-// loosenOnRequest lets TCP connections be bypassed, by telling conntrack not to mind the
-// segments that it will miss. It returns when ctx ends.
+// loosenOnRequest serves eBPF's requests to turn off conntrack's window check for a TCP connection. The bypass needs
+// that: conntrack misses the bypassed segments, and would take later ones for invalid. It returns when ctx ends.
 func (d *Datapath) loosenOnRequest(ctx context.Context) error {
 	requests, err := ringbuf.NewReader(d.collection.Maps[bpf.CMapLoosenings])
 	if err != nil {

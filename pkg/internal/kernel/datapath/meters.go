@@ -14,7 +14,7 @@ import (
 // Meter holds the figures of a Service port on both lanes, for the time that the node has been metered.
 type Meter struct {
 	Flows, Retries, FailedFlows uint64
-	// Payload counts bytes in both directions. A Tail does not switch it on.
+	// Payload counts bytes in both directions. It needs Options.Meters: an open Tail turns on only the other figures.
 	Payload uint64
 	// Refusals and Drops count packets.
 	Refusals, Drops uint64
@@ -84,7 +84,7 @@ func (w *Writer) dropOrphanedMeters() error {
 	defer w.mu.Unlock()
 	return each(w.maps, bpf.CMapMeters, func(id uint64, _ bpf.CMeter) {
 		if errors.Is(w.maps[bpf.CMapServices].Lookup(id, new(bpf.CService)), ebpf.ErrKeyNotExist) {
-			_ = w.maps[bpf.CMapMeters].Delete(id) // or the next round does it
+			_ = w.maps[bpf.CMapMeters].Delete(id) // after an error, the next thorough sweep tries again
 		}
 	})
 }

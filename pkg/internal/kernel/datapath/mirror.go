@@ -42,7 +42,8 @@ func (m *mirror[K, V]) set(key K, value V) error {
 	return nil
 }
 
-// write stands apart so that only a change moves its arguments to the heap.
+// write is a function of its own because Put makes key and value escape to the heap. This way set allocates only when
+// an entry changes.
 func (m *mirror[K, V]) write(key K, value V) error {
 	if err := m.kernel.Put(&key, &value); err != nil {
 		return fmt.Errorf("write to map %s: %w", m.name, err)
@@ -64,7 +65,8 @@ func (m *mirror[K, V]) remove(key K) error {
 	return nil
 }
 
-// reserve makes room for so many more entries, or says why it cannot.
+// reserve makes room for more entries, growing the kernel's map if need be. It fails if even the full size is too
+// small.
 func (m *mirror[K, V]) reserve(more int) error {
 	if fill := m.fill(); fill.Entries+more > fill.Capacity {
 		return fmt.Errorf("%w: the node's table of %s is full (it holds %d)", model.ErrUnservable, m.name, fill.Capacity)

@@ -68,7 +68,8 @@ func (w *Writer) writeNodeRanges() error {
 
 func (w *Writer) writeNodeFlags() error {
 	flags := map[bpf.CAddress]bpf.CAddressFlag{}
-	// Those that lose their flags stay listed until the maps have followed.
+	// Start each known address at zero, so that one that has left the node is refreshed below and loses its flags in
+	// the map.
 	for address := range w.nodeFlags {
 		flags[address] = 0
 	}
@@ -85,7 +86,8 @@ func (w *Writer) writeNodeFlags() error {
 	return nil
 }
 
-// localAddresses goes by what an earlier daemon knew, until this one has seen the node's network.
+// localAddresses returns the node's addresses. Before the first SetHost, they are those that an earlier daemon left in
+// the map.
 func (w *Writer) localAddresses() []hostnet.Address {
 	if w.host != nil {
 		return w.host.Addresses
@@ -127,8 +129,9 @@ func (w *Writer) writeLinks() error {
 	return errors.Join(append(errs, w.summarizeLinks())...)
 }
 
-// summarizeLinks copies the links' flags to where the programs look first. Of
-// links that share a place the newest gets it, and the others are looked up.
+// summarizeLinks copies the links' flags to the array link_summaries, which eBPF reads faster than the hash map links.
+// The index is the ifindex modulo the array's size. In a collision the highest ifindex wins, and eBPF finds the others
+// in links.
 func (w *Writer) summarizeLinks() error {
 	summaries := make([]uint64, len(w.summaries.entries))
 	for index, link := range w.links.entries {
@@ -145,7 +148,8 @@ func (w *Writer) summarizeLinks() error {
 
 func linkEntry(link *hostnet.Link, pods model.PodDetector) bpf.CLink {
 	var entry bpf.CLink
-	// kube-proxy sees a bridged packet come in on the bridge.
+	// To netfilter, a packet from a bridge port comes in on the bridge. So detect pods by the bridge's name, as
+	// kube-proxy does.
 	routedName := link.Name
 	if link.Bridge != nil {
 		routedName, entry.BridgeIfindex = link.Bridge.Name, uint32(link.Bridge.Index)

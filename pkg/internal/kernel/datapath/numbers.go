@@ -6,15 +6,16 @@ import (
 )
 
 // numbers gives each member of a Service port the number by which the nftables table knows it.
-// They are handed out in a circle, so one comes back only after 16 million others, when no
-// packet or flow still carries it.
+// Numbers are handed out in rising order and wrap at 24 bits. So a running daemon reuses one only after 16 million
+// others, when no packet or flow still carries it.
 type numbers struct {
 	last uint32
 	used map[uint32]bool
 	// reserved holds the numbers of endpoints that are about to become members.
 	reserved map[bpf.CMemberKey]uint32
-	// A number that has lost its member stays in the table for a sweep, for the packets that are
-	// on their way. retired holds those of the present sweep, and expiring those of the last.
+	// A removed endpoint's number stays in the nftables table for one more sweep, because packets in flight may still
+	// be tagged with it. retired holds the numbers removed since the last sweep, and expiring those of the interval
+	// before.
 	retired, expiring []uint32
 }
 
@@ -28,7 +29,7 @@ func (n *numbers) keep(number uint32) {
 	n.last = max(n.last, number)
 }
 
-// next always finds one, since the map of members is far smaller than the circle.
+// next returns an unused number. There always is one, since the map members holds far fewer entries than MaxNumber.
 func (n *numbers) next() uint32 {
 	for {
 		n.last = n.last%nftables.MaxNumber + 1

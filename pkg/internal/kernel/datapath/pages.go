@@ -14,7 +14,8 @@ import (
 
 const pageSize = uint32(len(bpf.CPageOfEndpoints{}.Seeds))
 
-// writePages lists a set's endpoints by weight, and returns the number of pages.
+// writePages stores a set's endpoints in pages, each of which lists endpoints of one weight, so that eBPF can walk a
+// large set in few lookups. It returns the number of pages.
 func (w *Writer) writePages(id model.PortID, set model.Set, weights map[netip.AddrPort]uint32) (uint32, error) {
 	old := make([]bpf.CPageOfEndpoints, w.balancings.entries[uint64(id)].Lines[set].Pages)
 	for index := range old {
@@ -42,8 +43,8 @@ func (w *Writer) trimPages(id model.PortID, entry bpf.CBalancing) error {
 	return nil
 }
 
-// layPages keeps each endpoint on its page if it can. One change is then one write, and
-// source-hash never meets a moment in which an endpoint that stays is on no page.
+// layPages keeps each endpoint on its page if it can, so that one change costs one write. Pages are written one by one,
+// so an endpoint that moved could be on neither page for a moment, and source-hash would send its clients elsewhere.
 func layPages(old []bpf.CPageOfEndpoints, weights map[netip.AddrPort]uint32) []bpf.CPageOfEndpoints {
 	// After a large Service has shrunk, most of its pages would be empty, and would still be walked.
 	if len(old) > 2*len(weights) {
@@ -88,7 +89,8 @@ func place(page *bpf.CPageOfEndpoints, addr netip.AddrPort, weight uint32, seed 
 	page.Count++
 }
 
-// seedOf is an endpoint's part in source-hash. Nodes of different releases must agree, so it can never change.
+// seedOf returns the hash of an endpoint that source-hash combines with the client's. Nodes that run different releases
+// must pick the same endpoint, so this function must never change.
 func seedOf(endpoint netip.AddrPort) uint64 {
 	address := endpoint.Addr().As16()
 	sum := sha256.Sum256(binary.BigEndian.AppendUint16(address[:], endpoint.Port()))
@@ -96,7 +98,7 @@ func seedOf(endpoint netip.AddrPort) uint64 {
 }
 
 // rendezvous returns the endpoint that source-hash gives a client while none is failing or new.
-// It is eBPF's rule in Go, for the nftables table, which cannot hash for the node's own clients.
+// It repeats eBPF's rendezvous hashing in Go, to fill the nftables pool that the node's own clients use.
 func rendezvous(client netip.Addr, weights map[netip.AddrPort]uint32) (winner netip.AddrPort) {
 	mix := func(x uint64) uint64 {
 		x *= 0x9e3779b97f4a7c15

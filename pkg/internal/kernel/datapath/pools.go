@@ -9,18 +9,20 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 )
 
-// No tc hook runs before OUTPUT, so the nftables table draws for the node's own clients, evenly from a pool.
-// What is in the pool brings that draw as close as it can come to the port's balancing.
+// No tc hook runs before OUTPUT, so the nftables table picks the endpoint for the node's own clients. It can only pick
+// uniformly at random from a list, the pool. So weights, affinity and source-hash are approximated by what the pool
+// holds.
 
 func (w *Writer) followPort(id uint64) {
 	service, present := w.services.entries[id]
 	balancing := w.balancings.entries[id]
-	// A SYN that is to be held must pass, untranslated, for tc egress to see it.
+	// If the port holds connections, the table must not refuse a SYN. It passes untranslated, so that tc egress can
+	// hold it.
 	refuse := present && service.SetSize == [2]uint32{} && !balancing.Holds
 	for _, set := range [...]model.Set{model.ClusterSet, model.LocalSet} {
 		pool := nftables.PoolID{Port: model.PortID(id), Set: set}
 		switch {
-		// The table must never send a connection to an endpoint that expects a PROXY header.
+		// Only the relay can send a PROXY header, so the table must pick no endpoint for a port that needs one.
 		case !present || set == model.LocalSet && !service.InternalLocal || balancing.ProxyVersion != 0:
 			w.table.DeletePool(pool)
 		case service.NodePin[set] != 0:
@@ -51,7 +53,7 @@ func (w *Writer) numbersOf(id model.PortID, set model.Set, size uint32) []uint32
 	return numbers
 }
 
-// weightedPoolSize is about the most places that weights add to a pool. Finer weights are rounded.
+// weightedPoolSize is roughly the most entries that weights add to a pool. Weights that would need more are rounded.
 const weightedPoolSize = 256
 
 // byWeight repeats each member's number in proportion to its weight, and at least once.
@@ -70,8 +72,8 @@ func byWeight(members []bpf.CMember) []uint32 {
 	return numbers
 }
 
-// chooseNodePin returns the one endpoint that the node's own clients use under affinity or source-hash, or zero.
-// The table keeps no pins and has no hash, so its pool holds just that endpoint.
+// chooseNodePin returns the number of the endpoint that all the node's own clients use under affinity or source-hash,
+// or zero. The nftables table neither remembers nor hashes clients, so the pool then holds only that endpoint.
 func (w *Writer) chooseNodePin(id model.PortID, port *model.Port, set model.Set, size, present uint32) uint32 {
 	hashes := port.Balancing.Algorithm == model.SourceHash
 	if port.Affinity == 0 && !hashes {
@@ -93,7 +95,7 @@ func (w *Writer) chooseNodePin(id model.PortID, port *model.Port, set model.Set,
 		}
 		return w.members.entries[memberKey(id, model.Endpoint{Addr: rendezvous(client, reducedWeights(port, set))})].Number
 	}
-	// Format 1 pinned the node's clients like any other.
+	// Format 1 kept the affinity of the node's own clients in the map pins. Keep that endpoint across an upgrade.
 	for address := range w.nodeFlags {
 		var pin bpf.CPin
 		if w.maps[bpf.CMapPins].Lookup(&bpf.CPinKey{PortId: uint64(id), Client: address}, &pin) != nil {
@@ -108,7 +110,7 @@ func (w *Writer) chooseNodePin(id model.PortID, port *model.Port, set model.Set,
 	return pool[rand.IntN(len(pool))]
 }
 
-// moveNodePin follows a client of the node that the relay has had to give another endpoint.
+// moveNodePin moves the affinity of the node's own clients to target, which the relay has dialed for one of them.
 func (w *Writer) moveNodePin(target bpf.CTarget) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -58,7 +58,8 @@ func (r *Reader) describePort(id uint64, service *bpf.CService) *Port {
 	if int(service.LaneReason) < len(laneReasons) {
 		port.LaneReason = laneReasons[service.LaneReason]
 	}
-	// A time that has passed is far ahead, once the subtraction has wrapped.
+	// This is eBPF's is_busy. The clock is unsigned, so for a BusyUntil in the past the difference wraps to a large
+	// value.
 	const longestBusy = 2000
 	if service.Adaptive && !service.Direct && service.BusyUntil-kernelMilliseconds()-1 < longestBusy {
 		port.Lane, port.LaneReason = model.Direct, model.ReasonBusy

@@ -14,8 +14,8 @@ const (
 	rangesOfNode = 1024
 )
 
-// checkRanges says why the Service's source ranges cannot be stored. Its load-balancer IPs then
-// admit no one: to keep an earlier version would admit those that the new one is meant to keep out.
+// checkRanges returns an error if the Service's source ranges do not fit in the map. Its load-balancer IPs then admit
+// no client, because keeping the previous ranges could admit clients that the new ones exclude.
 func (w *Writer) checkRanges(service *model.Service) error {
 	const effect = "so its load-balancer IPs admit no one"
 	total := 0

@@ -10,7 +10,7 @@ type Reason string
 const (
 	NoLocalEndpoints Reason = "no-local-endpoints"
 	StandingBy       Reason = "standing-by"
-	// DialFailed is the one reason for a failure that does not end the flow.
+	// DialFailed is a failed attempt that the client was not told of. Unlike other failures, it does not end the flow.
 	DialFailed Reason = "dial-failed"
 )
 

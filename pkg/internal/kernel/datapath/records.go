@@ -8,10 +8,11 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
-// firstHome is the slot of the first record in the array of homes. The slots below it are in the hash map.
+// firstHome is the first slot number of flow_homes, the array that holds a TCP flow's record at the hash of its tuple.
+// Lower slots are keys of the hash map flow_records.
 const firstHome = uint32(bpf.CHomeSlotsFIRST_HOME)
 
-// isLive is false of a record that is empty, or is being made or destroyed.
+// isLive reports whether a record holds a flow. Its generation is even while it is empty, or being made or destroyed.
 func isLive(flow *bpf.CFlow) bool { return flow.Generation&1 != 0 }
 
 // eachFlow visits the flows of both parts of the table.

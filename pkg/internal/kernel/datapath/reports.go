@@ -19,7 +19,7 @@ type Event struct {
 	Client, Frontend, Endpoint netip.AddrPort
 	// Service is "namespace/name:port", or empty once the Service is gone.
 	Service string
-	// Reason is empty unless the event is a failure, and Cause unless that is an endpoint's.
+	// Reason is set only for a failure, and Cause only if an endpoint caused that failure.
 	Reason Reason
 	Cause  contract.Cause
 	// Ending is "closed", "client-reset", "endpoint-reset" or "expired", or empty for a failure.

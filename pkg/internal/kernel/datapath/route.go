@@ -25,10 +25,12 @@ func relayFlow(flow *bpf.CFlow) contract.Flow {
 	return f
 }
 
-// routeTo says how a packet reaches one of the flow's peers, in the other's name.
+// routeTo returns the addresses and the label of a packet that the relay sends to one peer in the other's name.
 func routeTo(flow *bpf.CFlow, receiver bpf.CSide) contract.Route {
 	sender := endpointSide - receiver
-	// The node's own packets meet their hook after the NAT. Those for a localhost NodePort have none.
+	// tc captures the packets of the node's own clients after the DNAT, so the relay must use the translated tuple.
+	// Where the relay dials from the node, as for a localhost NodePort, there is no DNAT and the client's side keeps
+	// the original.
 	leg := originalLeg
 	if flow.FromNode && (receiver == endpointSide || !flow.DialsFromNode) {
 		leg = translatedLeg

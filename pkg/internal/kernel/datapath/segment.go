@@ -11,7 +11,7 @@ const (
 	flagAck   = 0x10
 )
 
-// segment is a TCP segment without data, which no socket would send.
+// segment is a TCP segment without data, which the daemon builds by hand and sends in the name of the other peer.
 type segment struct {
 	to       bpf.CSide
 	seq, ack uint32
@@ -21,7 +21,8 @@ type segment struct {
 	timestamps []uint32
 }
 
-// windowUpdate repeats the relay's last word to a peer, whose window a drain had closed.
+// windowUpdate repeats the relay's last ACK to a peer, with an open window. eBPF had shown that peer a closed window,
+// so that the relay could drain for a hand-off.
 func windowUpdate(flow *bpf.CFlow, side bpf.CSide) segment {
 	socket, peer, other := &flow.Sides[side].Relay, &flow.Sides[side].Peer, &flow.Sides[endpointSide-side].Peer
 	s := segment{to: side, seq: socket.End, ack: socket.Acked, flags: flagAck, window: socket.Window}
@@ -35,7 +36,8 @@ func windowUpdate(flow *bpf.CFlow, side bpf.CSide) segment {
 	return s
 }
 
-// keepalive lies just before the endpoint's window, so a live one must answer it.
+// keepalive returns a TCP keepalive for the endpoint. Its sequence number is one below the endpoint's receive window,
+// so a live endpoint must answer with an ACK.
 func keepalive(flow *bpf.CFlow) segment {
 	peer := &flow.Sides[endpointSide].Peer
 	return segment{

@@ -60,7 +60,8 @@ func (s *sender) close() {
 
 var errNoHeader = errors.New("the segment's header is missing")
 
-// sendFrame sends the segment from the relay's namespace, to resume where its sender's were captured.
+// sendFrame sends the segment from the relay's namespace. eBPF reinjects it at the tc hook that captures the packets of
+// the peer in whose name it is sent.
 func (s *sender) sendFrame(route *contract.Route, header []byte) error {
 	if len(header) < frame.TCPSize {
 		return errNoHeader

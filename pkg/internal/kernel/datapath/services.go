@@ -48,7 +48,8 @@ func (w *Writer) applyService(service *model.Service) error {
 	return errors.Join(conflicts, noRanges)
 }
 
-// checkRoom keeps a Service that cannot fit from taking the room that is left.
+// checkRoom makes sure that the maps can hold the whole Service before any of it is written. Otherwise a Service that
+// is too large would use up the free entries that smaller ones could have had.
 func (w *Writer) checkRoom(service *model.Service) error {
 	var ports, frontends, members, choices int
 	for i := range service.Ports {
@@ -96,7 +97,8 @@ func (w *Writer) writePort(port *model.Port, withRanges bool) error {
 			return err
 		}
 	}
-	// Endpoints that leave a set are barred only once they can no longer be drawn.
+	// An endpoint that leaves a set stays marked as in it until it is gone from the map choices. The second call of
+	// writeMembers, below, clears the mark.
 	if err := w.writeMembers(id, port, true); err != nil {
 		return err
 	}
@@ -150,7 +152,8 @@ func (w *Writer) serviceEntry(id model.PortID, port *model.Port, sizes [3]uint32
 	return entry
 }
 
-// writeMembers leaves each endpoint in the sets that it was in, if keepOld is set.
+// writeMembers writes the port's endpoints to the map members. With keepOld, each also stays in the sets that it is
+// leaving.
 func (w *Writer) writeMembers(id model.PortID, port *model.Port, keepOld bool) error {
 	for _, endpoint := range port.Endpoints {
 		key := memberKey(id, endpoint)

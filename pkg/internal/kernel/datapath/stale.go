@@ -11,8 +11,8 @@ import (
 )
 
 // A UDP client that keeps sending keeps its conntrack entry, and so its endpoint, for ever.
-// eBPF ends such an entry when it sees the next datagram before netfilter does. For the
-// node's own clients it comes too late, so the daemon deletes stale entries as well.
+// Once the endpoint is gone, tc ingress expires that entry at the next datagram, ahead of netfilter. The node's own
+// datagrams reach tc only after their DNAT, so the daemon deletes stale entries as well.
 
 // reviewRest bounds the time that is spent on reading conntrack while Services keep changing.
 const reviewRest = 100 * time.Millisecond
@@ -25,7 +25,8 @@ func (w *Writer) reviewUDP() {
 	}
 }
 
-// followChanges does what a change calls for and need not wait for.
+// followChanges does the work that Apply and the relay's dials leave to the background: it deletes stale UDP entries
+// from conntrack, and moves the affinity of the node's own clients.
 func (d *Datapath) followChanges(ctx context.Context) {
 	for d.reviewUDP(); ; {
 		select {
@@ -69,7 +70,7 @@ func (d *Datapath) deleteStaleUDP() error {
 }
 
 // takeGoneUDP returns the UDP frontends that have been removed since the last call.
-// While kube-proxy has the node, the entries are its business.
+// serving is false while sluice stands by, when the conntrack entries are kube-proxy's and must be left alone.
 func (w *Writer) takeGoneUDP() (gone map[bpf.CFrontendKey]bool, serving bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -95,7 +96,8 @@ func (w *Writer) isStale(client netip.Addr, frontend, endpoint netip.AddrPort, g
 	if !found {
 		return gone[key] && endpoint != frontend
 	}
-	// Any other client keeps an endpoint that is no longer ready until it sends again, and so gets a late reply.
+	// If the endpoint is still listed but may not keep its flows, only the node's own clients lose their entries now.
+	// For other clients eBPF expires the entry at their next datagram, so until then a late reply still reaches them.
 	member, listed := w.members.entries[bpf.CMemberKey{PortId: entry.PortId, Endpoint: toEndpoint(endpoint)}]
 	return !listed || w.isLocal(toAddress(client)) && !member.KeepsFlows
 }

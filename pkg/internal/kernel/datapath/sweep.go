@@ -11,7 +11,8 @@ import (
 
 const (
 	sweepInterval = 3 * time.Second
-	// The first sweep and every so many after it look in the slots that seem unused too.
+	// The first sweep, and one in every thoroughEvery after it, also reads the slots that the bitmap flow_slot_bits
+	// marks as free, since a migration may have lost bits.
 	thoroughEvery = 100
 	slotsPerWord  = 64
 )
@@ -28,7 +29,7 @@ func (d *Datapath) Run(ctx context.Context) {
 	})
 
 	s := sweeper{Datapath: d, end: d.slots()}
-	// Flows from a larger table keep their slots.
+	// After --max-flows has been lowered, migrated flows keep slots past the table's new size. Sweep those too.
 	err := each(d.collection.Maps, bpf.CMapFlowRecords, func(slot uint32, _ bpf.CFlowEntry) { s.end = max(s.end, slot+1) })
 	if err != nil {
 		d.log.Warn("cannot read the flow table", "error", err)
@@ -51,7 +52,7 @@ type sweeper struct {
 	*Datapath
 	end    uint32
 	sweeps int
-	// counted is true if the last sweep counted open flows.
+	// counted is true if the last sweep counted each endpoint's open flows, for least-connection.
 	counted bool
 }
 
@@ -69,7 +70,7 @@ func (s *sweeper) sweep(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// One more sweep stops the flows from counting themselves.
+	// After the last port has stopped using least-connection, one more recount takes its flows out of the map loads.
 	progress.Recounts = uint32(count(counts || s.counted))
 	s.counted = counts
 	for progress.End = s.end; progress.Done == 0; {

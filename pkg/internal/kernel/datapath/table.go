@@ -8,10 +8,10 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
 )
 
-// The nftables table follows the eBPF maps, which a successor inherits. There is one exception:
-// a new endpoint or frontend goes into the table first, since eBPF may tag a packet for it at once.
+// The nftables table is derived from the eBPF maps, which a successor inherits, and is written after them. The
+// exception is a new endpoint or frontend: it goes into the table first, since eBPF may tag a packet for it at once.
 
-// touched lists what has changed in the maps since the table last followed them.
+// touched lists the map entries that have changed since the nftables table was last brought up to date.
 type touched struct {
 	ports     map[uint64]bool
 	frontends map[bpf.CFrontendKey]bool
@@ -21,7 +21,7 @@ func newTouched() touched {
 	return touched{ports: map[uint64]bool{}, frontends: map[bpf.CFrontendKey]bool{}}
 }
 
-// reloadTable fills the table from the maps. The next commit replaces the kernel's.
+// reloadTable rebuilds the in-memory nftables table from the maps. The next commit replaces the kernel's table with it.
 func (w *Writer) reloadTable() error {
 	w.table.Reset()
 	w.numbers = newNumbers()
@@ -107,7 +107,8 @@ func (w *Writer) setTableFrontend(
 		w.table.DeleteFrontend(protocol, addr)
 		return
 	}
-	// The table draws only for clients inside the cluster, whom an external policy does not confine.
+	// The table picks endpoints only for clients inside the cluster, to which externalTrafficPolicy: Local does not
+	// apply.
 	pool := nftables.PoolID{Port: id, Set: model.ClusterSet}
 	if kind == model.ClusterIP && internalLocal {
 		pool.Set = model.LocalSet
@@ -125,7 +126,7 @@ func (w *Writer) dropRetiredNumbers() error {
 	return w.commitTable()
 }
 
-// writeTableNode needs both the node's settings and its addresses.
+// writeTableNode gives the nftables table the masquerade settings and the addresses that serve NodePorts.
 func (w *Writer) writeTableNode() {
 	node := nftables.Node{MasqueradeAll: w.node.MasqueradeAll, Pods: w.node.Pods}
 	for address, flags := range w.nodeFlags {

@@ -14,9 +14,10 @@ import (
 const (
 	// TailInterval is how often to call a Tail's Next.
 	TailInterval = 25 * time.Millisecond
-	// watchLease outlasts a takeover, so that --flow-log has no gap.
+	// watchLease is how long eBPF keeps logging after a Tail last renewed its lease. It outlasts a takeover, so that
+	// --flow-log has no gap.
 	watchLease = 5 * time.Second
-	// renewal is also how soon a Tail notices that an upgrade has replaced the maps.
+	// renewal is how often a Tail renews the lease and reopens the maps, which an upgrade may have replaced.
 	renewal = time.Second
 	// mostNames bounds the names that a Tail keeps, for the flows that outlive their Service.
 	mostNames = 1 << 16
@@ -28,12 +29,14 @@ type Tail struct {
 	*Reader
 	pinDir  string
 	renewed time.Time
-	// position counts the reports that have been read or lost. Those below limit were begun before
-	// the last call of Next returned, and so are complete by the next.
+	// position counts the reports that have been read or lost. limit is the kernel's count at the end of the last Next.
+	// eBPF counts a report before it writes it, so Next reads only up to limit: those reports have had time to be
+	// completed.
 	position, limit bpf.CTallies
 }
 
-// OpenTail starts at the end of the logs. With resume it starts where Remember left off, if the node is still watched.
+// OpenTail starts at the end of the logs. With resume it starts at the position that Remember stored, provided that the
+// lease has not run out, so that eBPF is still logging.
 func OpenTail(pinDir string, resume bool) (*Tail, error) {
 	reader, err := OpenReader(pinDir)
 	if err != nil {
@@ -97,14 +100,15 @@ func (t *Tail) Next(wantEndings bool) (events []Event, lost int, err error) {
 // readLog returns the reports from one count to another that have not been overwritten. The counts wrap.
 func readLog(log *ebpf.Map, from, to uint32) (reports []bpf.CReport, lost int) {
 	size, due := log.MaxEntries(), to-from
-	// A count that has gone back belongs to new maps.
+	// The count goes back only when the maps have been replaced by new ones, and then nothing is known to be lost.
 	if int32(due) < 0 {
 		return nil, 0
 	}
 	for sequence := to - min(due, size); sequence != to; sequence++ {
 		var report, again bpf.CReport
 		index := sequence % size
-		// A writer clears the sequence number first, so a report that reads the same twice was whole.
+		// eBPF may be overwriting the report. It clears the sequence number first, so a report that has the expected
+		// number and reads the same twice is not torn.
 		if log.Lookup(&index, &report) == nil && report.Sequence == sequence+1 && log.Lookup(&index, &again) == nil &&
 			again == report {
 			reports = append(reports, report)

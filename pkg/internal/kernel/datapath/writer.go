@@ -14,9 +14,8 @@ import (
 
 // Writer keeps the maps and the nftables table equal to the model and to the node's network.
 //
-// The programs read the maps all the while, and the daemon may be killed between
-// any two writes. So whatever leads to an entry is written after it, and removed
-// before it.
+// The programs read the maps all the while, and the daemon may be killed between any two writes. So an entry is written
+// before any entry that refers to it, and removed after.
 type Writer struct {
 	grow  grower
 	table *nftables.Table
@@ -39,7 +38,8 @@ type Writer struct {
 
 	node *model.Node
 	host *hostnet.State
-	// nodeRanges and nodeFlags are what the node and its network ask of two maps.
+	// nodeRanges and nodeFlags are the entries of the maps ranges and addresses that come from the node, not from
+	// Services.
 	nodeRanges []bpf.CRangeKey
 	nodeFlags  map[bpf.CAddress]bpf.CAddressFlag
 	// applied holds each Service's versions that may have entries in the maps. It
@@ -86,7 +86,7 @@ func (w *Writer) Reload() error {
 
 // StandBy leaves new flows to another proxy, or ends that. Flows under way carry on.
 func (w *Writer) StandBy(standBy bool) error {
-	// eBPF's tags mean nothing unless the table acts on them.
+	// Activate the nftables table before eBPF starts to tag packets, or their flows would get no DNAT.
 	if !standBy {
 		if err := w.table.SetActive(true); err != nil {
 			return err
@@ -178,8 +178,8 @@ func (w *Writer) Prune() error {
 	return errors.Join(w.ranges.prune(), w.raiseEpoch(), w.commitTable())
 }
 
-// divertInherited keeps from the relay the Services that only an earlier daemon
-// knew. They stay while a manifest that may hold them cannot be read.
+// divertInherited puts the Services that only an earlier daemon knew on the direct lane, because this daemon's relay
+// does not know them. They are not pruned while a manifest that may define them cannot be read.
 func (w *Writer) divertInherited() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -193,6 +193,7 @@ func (w *Writer) divertInherited() error {
 	return nil
 }
 
+// raiseEpoch makes eBPF check, at each UDP flow's next datagram, that its frontend and endpoint still exist.
 func (w *Writer) raiseEpoch() error {
 	settings := w.settings.entries[0]
 	settings.Epoch++

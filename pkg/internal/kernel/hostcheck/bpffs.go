@@ -39,7 +39,8 @@ func CheckBPFFS(dir string) error {
 }
 
 func diesWithContainer(dir string) (bool, error) {
-	// A mount namespace other than that of process 1 is not the container's.
+	// If process 1 is in another mount namespace, this process is not in a container's own, as under hostPID. Assume
+	// that the mount lasts.
 	own, _ := os.Readlink("/proc/self/ns/mnt")
 	if first, _ := os.Readlink("/proc/1/ns/mnt"); first != own {
 		return false, nil
@@ -55,8 +56,8 @@ func diesWithContainer(dir string) (bool, error) {
 	return isPrivateToPod(string(mountinfo), stat.Mnt_id), nil
 }
 
-// isPrivateToPod reports whether mountinfo is a pod's, and its mount id has no
-// tie to a mount outside. Propagation is the only sign of such a tie.
+// isPrivateToPod reports whether mountinfo is a pod's, and the mount with that id is private to it. mountinfo shows
+// that a mount also exists outside only by its propagation tags, "shared:" and "master:".
 func isPrivateToPod(mountinfo string, id uint64) bool {
 	const rootField, firstOptionalField = 3, 6
 	inPod, private := false, false

@@ -80,7 +80,8 @@ func checkFeatures(probed []feature) error {
 	return nil
 }
 
-// havePolicyRouting probes for what the relay's namespace needs. That has IPv6 on even where the node has it off.
+// havePolicyRouting probes for routing rules, which the relay's namespace needs. That namespace turns IPv6 on whenever
+// the kernel has it, even if the node has disabled it.
 func havePolicyRouting(family int) error {
 	if family == unix.AF_INET6 && !hostnet.KernelHasIPv6() {
 		return nil

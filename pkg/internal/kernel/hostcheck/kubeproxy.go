@@ -45,7 +45,8 @@ func KubeProxyRules() ([]string, error) {
 			}
 		}
 	}
-	// That link holds every cluster IP, which would make them all the node's own.
+	// In ipvs mode this dummy link has every cluster IP as an address. While it exists, the node takes them all for
+	// local.
 	if _, err := netlink.LinkByName(kubeProxyLink); err == nil {
 		found = append(found, "ipvs link "+kubeProxyLink)
 	} else if !nlquery.IsGone(err) {
@@ -63,7 +64,8 @@ func hasNftServicesChain(family model.Family) (bool, error) {
 		textAttribute(unix.NFTA_RULE_CHAIN, servicesChain))
 }
 
-// hasNftRule starts to list the rules in a place, and hangs up after the first reply.
+// hasNftRule reports whether the table or chain that place names has any rule. It starts a dump and closes the socket
+// after the first reply, so its cost does not depend on the number of rules.
 func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
 	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
 	if errors.Is(err, unix.EPROTONOSUPPORT) {
@@ -90,7 +92,7 @@ func hasNftRule(family model.Family, place ...*nl.RtAttr) (bool, error) {
 }
 
 // servedNAT holds the summary of each family's nat table when it last had kube-proxy's rules.
-// A legacy table can only be read whole, and theirs runs to megabytes.
+// An unchanged summary saves reading the table, which can only be read whole and with those rules runs to megabytes.
 var servedNAT = map[model.Family]*atomic.Pointer[xtables.Summary]{model.IPv4: {}, model.IPv6: {}}
 
 func hasLegacyServicesChain(family model.Family) (bool, error) {

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// nftSocket asks nf_tables questions. It reads into one buffer, because a large firewall takes thousands of them.
-// After an error it is fit only to be closed.
+// nftSocket sends queries to nf_tables. It reuses one buffer, because reading a large firewall takes thousands of
+// queries. After an error, replies may be left unread, so it must be closed.
 type nftSocket struct {
 	fd     int
 	buffer []byte
@@ -63,10 +63,11 @@ func textAttribute(kind int, text string) *nl.RtAttr {
 	return nl.NewRtAttr(kind, nl.ZeroTerminated(text))
 }
 
-// ask sends a request for a listing or an acknowledgement, and lends each reply to visit.
+// ask sends a request for a dump or an acknowledgement, and calls visit with each reply, which is valid during the
+// call.
 //
-// The kernel marks a listing as interrupted after any transaction in the namespace, and sluice makes
-// one for each change of a Service. A long listing might never end without that mark, so ask ignores it.
+// The kernel sets NLM_F_DUMP_INTR on a dump after any transaction in the namespace, and sluice makes one for each
+// change of a Service. A long dump might never complete without that flag, so ask ignores it.
 func (s *nftSocket) ask(request *nl.NetlinkRequest, visit func(family uint8, reply attributes)) error {
 	if _, err := unix.Write(s.fd, request.Serialize()); err != nil {
 		return err

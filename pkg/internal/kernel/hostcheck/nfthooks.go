@@ -41,8 +41,8 @@ func (c baseChain) seesTag() bool {
 	case !c.isIP():
 		return false
 	case c.hook == unix.NF_INET_PRE_ROUTING || c.hook == unix.NF_INET_LOCAL_OUT:
-		// The kernel runs all nat chains together at dnatPriority, and sluice's has -101 among them.
-		// A chain of another type with just that priority may come before them all.
+		// The kernel runs all nat chains from one hook at dnatPriority, ordered by their own priorities, and sluice's
+		// is -101. A chain of another type at exactly dnatPriority may run before that hook.
 		return c.priority < dnatPriority || c.priority == dnatPriority && !c.isNAT
 	}
 	return c.hook == inetIngress

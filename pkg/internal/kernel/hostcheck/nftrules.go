@@ -54,8 +54,8 @@ func (s *nftSocket) list(c nftChain, operation int, visit func(attributes), filt
 
 // eachExpression passes on the name and the attributes of each expression of a chain's rules.
 //
-// Rules are listed by chain because the kernel counts from the start again for each datagram of
-// a listing. For a whole table of 100,000 rules, that takes seconds.
+// Rules are dumped chain by chain, because for each datagram of a dump the kernel walks the rules from the start again.
+// For a whole table of 100,000 rules, that takes seconds.
 func (s *nftSocket) eachExpression(c nftChain, visit func(name []byte, data attributes)) error {
 	return s.list(c, unix.NFT_MSG_GETRULE, func(rule attributes) {
 		for _, expression := range rule.find(unix.NFTA_RULE_EXPRESSIONS).all() {

@@ -11,11 +11,12 @@ import (
 )
 
 const (
-	// restFactor keeps the reading of rules to a twentieth of the time, however large they are and however often
-	// they change. A reading of up to 50 ms does not delay a caller who comes each second.
+	// restFactor limits reading the rules to a twentieth of the time: a reading may start only 20 times the last one's
+	// duration after that one began. So up to 50 ms a reading, a caller that comes each second always gets fresh
+	// results.
 	restFactor = 20
-	// summaryLife is how long a legacy table's summary is trusted. It stays the same when a rule is replaced by
-	// another of the same size.
+	// summaryLife is how long an unchanged summary is taken to mean an unchanged legacy table. The summary has only
+	// sizes and offsets, so it misses a rule that is replaced by another of the same size.
 	summaryLife = 10 * time.Second
 )
 
@@ -33,11 +34,12 @@ type socketWatch struct {
 	mu     sync.Mutex
 	nft    reading[uint32]
 	legacy map[xtables.Table]reading[xtables.Summary]
-	// disturbed holds the findings of the reading before the last, if a transaction ran during the last.
+	// disturbed holds the previous reading's chains if a transaction ran during the latest, which may then have missed
+	// some.
 	disturbed []Chain
 }
 
-// reading is what was found in one version of some rules. The zero value is due to be repeated.
+// reading is what was found in one version of some rules. The zero value makes the next call read them.
 type reading[V comparable] struct {
 	version      V
 	chains       []Chain
@@ -85,7 +87,8 @@ func (w *socketWatch) updateNftables() error {
 	if err != nil {
 		return err
 	}
-	// A listing can skip rules that a transaction moves, so what was known stands until the next reading.
+	// A dump can skip rules if a transaction runs meanwhile. In that case keep reporting the previous findings too,
+	// until the next reading.
 	w.disturbed = nil
 	if after != generation {
 		w.disturbed = w.nft.chains

@@ -28,7 +28,8 @@ func expressionTraits(name []byte, data attributes) traits {
 			return usesPriority
 		}
 	case "socket":
-		// Transparent proxies ask these two of the socket that will receive a packet.
+		// The keys "transparent" and "wildcard" are for transparent proxies. They test the receiving socket, not the
+		// sender's.
 		if key := data.number(socketKey); key != keyTransparent && key != keyWildcard {
 			return matchesSocket
 		}

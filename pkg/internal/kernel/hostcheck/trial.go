@@ -15,7 +15,7 @@ import (
 // TrySetup makes a network namespace, and in it a veth pair and sluice's nftables table, and then lets it
 // all go. Only such a trial shows whether the kernel has, or can load, each module that these need.
 //
-// Preflight leaves it out, because the daemon is about to do the same in earnest and reports the same lacks.
+// Preflight does not call it, because the daemon is about to make the real ones and would report the same errors.
 func TrySetup() error {
 	return inNewNamespace(func() error {
 		if err := tryVeth(); err != nil {
@@ -56,8 +56,8 @@ func inNewNamespace(f func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
-		// The main thread cannot end, and /proc/self shows its namespace. Holding
-		// it sends the next goroutine to another.
+		// The main thread must not change namespace: Go cannot end it, and /proc/self shows its namespace. Keep it
+		// locked and recurse, which forces the next goroutine onto another thread.
 		if unix.Gettid() == unix.Getpid() {
 			defer runtime.UnlockOSThread()
 			done <- inNewNamespace(f)

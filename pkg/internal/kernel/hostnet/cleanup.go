@@ -18,7 +18,7 @@ func Cleanup(pinDir string) error {
 	}
 	defer k.close()
 	p := pinsIn(pinDir)
-	// The programs go first, so that no packet is steered down a path half removed.
+	// Detach the programs first, so that they redirect no packet to a link or a route that is being removed.
 	errs := []error{removeFilters(k, p), removePins(p), k.removeFormat1(p)}
 	for _, family := range model.Families() {
 		errs = append(errs, k.deleteRoutes(family, func(netlink.Route) bool { return true }))

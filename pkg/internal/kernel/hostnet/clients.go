@@ -11,11 +11,10 @@ import (
 // clientRoutes works out the routes that the node's own clients need, and reports
 // whether it knew every frontend.
 //
-// connect() looks for a route before netfilter translates the address, and takes the
-// source address from it. As a rule the default route sees to that, and nothing is
-// added. Without one, each Service range and each frontend outside them gets a route,
-// unless it has one already. The kernel routes the packet again after the translation,
-// so the link that the route names carries none of them.
+// connect() looks up a route before netfilter translates the address, and takes the source address from that route.
+// Usually the default route serves, and nothing is added. Without one, each Service range and each frontend outside
+// them gets a route, unless it has one already. The kernel routes the packet again after the DNAT, so the link that
+// such a route names carries no Service traffic.
 func (k *keeper) clientRoutes() (want map[netip.Prefix]route, complete bool) {
 	ways := map[model.Family]route{}
 	for _, family := range families(k.seen.ipv6) {
@@ -82,7 +81,7 @@ func (v *inventory) clientRoute(family model.Family, nodeIPs []netip.Addr) (way 
 			return route{link: index, source: way.source}, true
 		}
 	}
-	// IPv6 would take a route out of loopback for one that refuses.
+	// Fall back to loopback for IPv4 only. The kernel turns an IPv6 route out of loopback into a reject route.
 	return route{link: loopbackIndex, source: way.source}, family == model.IPv4
 }
 

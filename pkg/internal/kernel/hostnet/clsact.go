@@ -49,8 +49,8 @@ func isOurFilter(filter netlink.Filter) bool {
 	return ok && bpf.Name == filterName
 }
 
-// firstPriority returns the earliest that sluice's filter can have. Filters share
-// a priority only if they are of one kind and protocol; the newest then runs first.
+// firstPriority returns the earliest tc priority that sluice's filter can have. Filters can share a priority only if
+// they have the same kind and protocol, and the newest then runs first.
 func firstPriority(filters []netlink.Filter) uint16 {
 	priority := uint16(1)
 	for _, filter := range filters {
@@ -127,8 +127,8 @@ func (c *clsact) addQdisc(link int) error {
 	return os.MkdirAll(c.pins.qdisc(link), 0o700)
 }
 
-// checkQdisc looks at a qdisc that is newer than the inventory. An ingress qdisc
-// would take the egress filter too, and run it on the wrong packets.
+// checkQdisc fails if the qdisc that has appeared since the inventory was read is an ingress qdisc. That kind would
+// accept the egress filter too, and run it on incoming packets.
 func (c *clsact) checkQdisc(link int) error {
 	var now inventory
 	if err := now.readQdiscs(c.kernel); err != nil {

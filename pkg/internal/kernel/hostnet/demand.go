@@ -8,7 +8,8 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// demand is the little that a Host needs of the model.
+// demand holds what a Host needs of the model to work out its routes: the node's IPs, the Service ranges and the
+// frontends' addresses.
 type demand struct {
 	mu       sync.Mutex
 	ips      []netip.Addr

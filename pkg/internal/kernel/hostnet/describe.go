@@ -54,7 +54,8 @@ func (v *inventory) plain(d *device) (in, out bool) {
 }
 
 // uplinks returns the links that lead away from the node, whatever their kind.
-// Any address will not do as a sign: CNIs put gateway addresses on pods' links.
+// Those are the links with a default gateway or a node IP. Other addresses prove nothing, since CNIs put gateway
+// addresses on pods' links.
 func (v *inventory) uplinks(nodeIPs []netip.Addr) map[int]bool {
 	uplinks := map[int]bool{}
 	for _, p := range v.defaults {

@@ -61,12 +61,12 @@ func (v *inventory) serves(d *device) bool {
 		return true
 	case d.isRelay(), d.isFormat1(), !d.isEthernet() && !d.isBare():
 		return false
-	case d.kind == "bridge", d.kind == "vrf": // their ports see all that they do
+	case d.kind == "bridge", d.kind == "vrf": // their packets also cross a member link, which has the programs
 		return false
-	case d.kind == "ifb": // it borrows other links' packets to shape them
+	case d.kind == "ifb": // it only shapes packets that other links redirect to it
 		return false
 	case d.kind == "veth" && !d.hasRemotePeer() && d.Flags&net.FlagUp == 0:
-		// A CNI is about to move one end into a pod, where the programs must not follow.
+		// This looks like a new pair whose one end a CNI will move into a pod. Attached programs would move with it.
 		return false
 	}
 	master := v.devices[d.MasterIndex]

@@ -30,7 +30,8 @@ func (d *device) isFormat1() bool {
 	return d != nil && d.kind == "veth" && (d.Name == format1Link || d.Name == format1Peer)
 }
 
-// isFormat1Route judges a route of sluice's protocol. Format 1 could use any table but the kernel's own.
+// isFormat1Route reports whether a route with RouteProtocol is one of format 1's. That release could use any table but
+// main and local, which are the only two that this one uses.
 func isFormat1Route(route netlink.Route) bool {
 	return route.Table != unix.RT_TABLE_MAIN && route.Table != unix.RT_TABLE_LOCAL
 }

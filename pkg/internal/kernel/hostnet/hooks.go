@@ -42,8 +42,8 @@ func (o occupancy) shared() bool { return o.programs+o.filters > 0 }
 // attacher puts programs on tc hooks in one of the kernel's two ways.
 type attacher interface {
 	kind() string
-	// inspect updates o with what netlink does not report, and when the link has
-	// changed also with its filters.
+	// inspect updates o with who runs on h. It always reads tcx programs, which netlink does not report, but lists the
+	// qdisc's filters only if changed is set.
 	inspect(h hook, q queueing, changed bool, o *occupancy) error
 	// attach makes program the first on h, in place of any other of sluice's.
 	attach(h hook, q queueing, program *ebpf.Program) error
@@ -102,7 +102,7 @@ func (k *keeper) survey(c changes) []*device {
 
 // keepHooks attaches to the surveyed links, and lets go of those that are gone.
 func (k *keeper) keepHooks(surveyed []*device, c changes) error {
-	// First, because a link that has left for a pod takes its programs along.
+	// Detach first. A link that has been moved into a pod's namespace keeps running sluice's programs there until then.
 	if err := k.releaseHooks(c.all); err != nil {
 		return err
 	}

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// checkPeriod paces the check of what netlink does not report: tcx and
-	// namespace links, and sysctls. It bounds the time to a repair.
+	// checkPeriod is how often a Host polls what netlink does not report: tcx and sk_lookup attachments, and sysctls.
+	// It bounds the time to a repair.
 	checkPeriod = 2 * time.Second
 	// resyncPeriod paces a full comparison, in case an event was misjudged.
 	resyncPeriod = time.Minute
@@ -30,7 +30,8 @@ const (
 	PartRoute      Part = "route"
 	// PartTable is the nftables table, whose repairs the daemon reports through CountRepair.
 	PartTable Part = "table"
-	// PartRule is never repaired, because the node gets no routing rule. Metrics keep the value.
+	// PartRule is never counted, because sluice adds no routing rule to the node. It exists so that its series stays in
+	// the metrics.
 	PartRule Part = "rule"
 )
 
@@ -92,8 +93,8 @@ func New(options Options) *Host {
 // relayNamespace is a descriptor of the relay's network namespace. The Host keeps
 // a copy of it until Close, and so keeps the namespace alive.
 //
-// A link that cannot take the programs shows in Status and stops no other. After
-// any other failure a node that had nothing of sluice's is left with nothing.
+// A link that cannot take the programs shows in Status and stops no other. After any other failure, Attach removes what
+// it has set up, unless an earlier daemon's pins were there before.
 func (h *Host) Attach(programs Programs, relayNamespace int, publish func(*State) error) error {
 	h.work.Lock()
 	defer h.work.Unlock()

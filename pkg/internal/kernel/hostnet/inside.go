@@ -14,14 +14,15 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/nlquery"
 )
 
-// deliveryTable is the routing table, and the priority of the rule that leads to it,
-// by which the relay's namespace takes all that arrives on InnerLink for its own.
+// deliveryTable is the routing table that makes the relay's namespace deliver every packet from InnerLink locally,
+// whatever its destination. It is also the priority of the rule that selects that table.
 const deliveryTable = 100
 
 type setting struct{ name, value string }
 
 var insideSettings = []setting{
-	// Any source and destination are in order. A new namespace inherits the node's IPv4 settings.
+	// The relay must accept packets with any source and destination. A new namespace inherits the node's IPv4 settings,
+	// which may filter them.
 	{"ipv4/conf/all/rp_filter", "0"},
 	{"ipv4/conf/" + InnerLink + "/rp_filter", "0"},
 	{"ipv4/conf/" + InnerLink + "/accept_local", "1"},
@@ -30,7 +31,7 @@ var insideSettings = []setting{
 	{"ipv4/conf/" + InnerLink + "/log_martians", "0"},
 	// A socket in TIME_WAIT would keep a client's next connection from using its tuple.
 	{"ipv4/tcp_max_tw_buckets", "0"},
-	// What one connection learns about a peer's address need not hold for the next.
+	// Cache no TCP metrics by peer address: what one connection measures need not hold for the next.
 	{"ipv4/tcp_no_metrics_save", "1"},
 	{"ipv4/tcp_ecn", "0"},
 	// A connection whose reader has stalled holds under half a MiB. What is in flight to a distant peer is not limited.
@@ -46,7 +47,7 @@ var insideSettings6 = []setting{
 	{"ipv6/conf/lo/disable_ipv6", "0"},
 }
 
-// copiedSettings are the node's, so that the relay's sockets are tuned as its owner chose.
+// copiedSettings are copied from the node, so that the relay's sockets follow the administrator's TCP tuning.
 var copiedSettings = []string{"ipv4/tcp_wmem", "ipv4/tcp_congestion_control"}
 
 // gateways belong to no host, and are never resolved because ARP is off. A route with
@@ -98,7 +99,8 @@ func (in *inside) configure(inner netlink.Link) (changed bool, err error) {
 	return changed, nil
 }
 
-// keepSettings does not report a change that only follows the node's own settings.
+// keepSettings writes the namespace's sysctls. A change to copiedSettings is no repair, and so does not count as
+// changed.
 func (in *inside) keepSettings(netlink.Link) (changed bool, err error) {
 	fixed := insideSettings
 	if KernelHasIPv6() {

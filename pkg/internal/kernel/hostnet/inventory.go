@@ -20,8 +20,8 @@ type inventory struct {
 	devices map[int]*device
 	// addresses are sorted by link, and within a link as the kernel lists them.
 	addresses []address
-	// defaults and networks are the main table's routes to everywhere, and to
-	// anything less that is not one host. sluice's own are not among them.
+	// defaults holds the main table's default routes, and networks its other routes except host and link-local routes.
+	// sluice's own are in neither.
 	defaults, networks []path
 	qdiscs             map[int]queueing
 	ipsec, ipv6        bool
@@ -62,8 +62,8 @@ func (v *inventory) touchesRelay(c changes) bool {
 	return false
 }
 
-// widen adds what follows from c without an event of its own: IPv4 routes vanish
-// in silence when their link goes down or their address goes.
+// widen adds the changes that c implies but that netlink does not report: the kernel deletes IPv4 routes without an
+// event when their link goes down or loses its address.
 func (v *inventory) widen(c changes) changes {
 	onChangedLink := func(p path) bool { return c.links[p.link] }
 	c.routes = c.routes || slices.ContainsFunc(v.defaults, onChangedLink) || slices.ContainsFunc(v.networks, onChangedLink)
@@ -107,7 +107,7 @@ func (v *inventory) readLinks(k *kernel) error {
 
 func (v *inventory) rereadLinks(k *kernel, indexes map[int]bool) error {
 	for index := range indexes {
-		if index <= 0 || index > maxLinkIndex { // a filter of a block that links share
+		if index <= 0 || index > maxLinkIndex { // the event was for a shared tc block, which has no ifindex
 			continue
 		}
 		switch link, err := k.LinkByIndex(index); {

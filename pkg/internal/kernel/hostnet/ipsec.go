@@ -27,7 +27,7 @@ func IPsecCoversFlows() (bool, error) {
 
 func coversFlows(policy netlink.XfrmPolicy) bool {
 	switch {
-	case policy.Ifid != 0: // it applies behind a link of its own
+	case policy.Ifid != 0: // it applies inside an xfrm interface, on which tc still sees plaintext
 		return false
 	case policy.Dir >= netlink.XFRM_SOCKET_IN: // it is one socket's, such as an IKE daemon's
 		return false

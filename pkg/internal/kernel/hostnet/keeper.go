@@ -7,7 +7,7 @@ import (
 	"reflect"
 )
 
-// keeper is an attached Host's memory of the node, and the passes that correct it.
+// keeper holds what an attached Host knows of the node's network, and runs the passes that correct it.
 type keeper struct {
 	host     *Host
 	programs Programs
@@ -61,7 +61,8 @@ func (k *keeper) open(relayNamespace int) (err error) {
 	if err != nil {
 		return fmt.Errorf("open the relay's namespace: %w", err)
 	}
-	// What is set up inside would take the node off the network.
+	// The relay's routing delivers locally or sends everything to InnerLink. On the node, that would cut off the
+	// network.
 	if k.relay.inode == k.node.inode {
 		return errors.New("the relay's namespace is the node's own")
 	}
@@ -116,8 +117,8 @@ func (k *keeper) correct(c changes) error {
 		k.state = state
 	}
 
-	// On a new node, packets must have somewhere to go before any is steered.
-	// Later a fault in routing must not keep new links waiting.
+	// In the first pass, set up socket lookups and routes before the tc programs start to steer packets to them. In
+	// later passes attach first, so that a routing error does not leave new links without programs.
 	if !k.settled {
 		if err := k.keepDelivery(c); err != nil {
 			return err

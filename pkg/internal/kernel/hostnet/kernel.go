@@ -12,8 +12,8 @@ import (
 // kernel holds the route netlink sockets.
 type kernel struct {
 	*netlink.Handle
-	// strict has the kernel filter dumps of routes, of which a node may hold very
-	// many. The library's other requests do not pass strict checking.
+	// strict has NETLINK_GET_STRICT_CHK set, so that the kernel filters a dump of routes, of which a node may hold very
+	// many. It is a second socket because the library's other requests fail strict checking.
 	strict *netlink.Handle
 }
 

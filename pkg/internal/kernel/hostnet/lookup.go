@@ -18,7 +18,8 @@ func (k *keeper) keepLookups() error {
 	return nil
 }
 
-// keepLookup swaps the program only in the first pass: a different one found later is a successor's.
+// keepLookup keeps an sk_lookup link attached to ns. It updates an existing link's program only in the first pass: a
+// different program found later is a successor's, and must stay.
 func (k *keeper) keepLookup(name string, ns *namespace, program *ebpf.Program) error {
 	path := k.pins.path(name)
 	pinned, info, err := loadPin(path)

@@ -49,8 +49,8 @@ func (n *namespace) do(f func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
-		// Other processes take the main thread's namespace for the daemon's. While
-		// this goroutine holds that thread, the next one must run on another.
+		// The main thread must stay in the node's namespace, since /proc/PID/ns/net shows that thread's. If this
+		// goroutine landed on it, keep it locked and recurse, which forces the next goroutine onto another thread.
 		if unix.Gettid() == unix.Getpid() {
 			defer runtime.UnlockOSThread()
 			done <- n.do(f)
@@ -61,8 +61,8 @@ func (n *namespace) do(f func() error) error {
 	return <-done
 }
 
-// visit moves the locked thread into the namespace for f, and unlocks it once it
-// is back. Go ends a thread that stays locked, so none is reused in the wrong place.
+// visit moves the locked thread into the namespace for f, and unlocks it once it is back. If it cannot get back it
+// stays locked, so Go ends the thread and runs no other goroutine in the wrong namespace.
 func (n *namespace) visit(f func() error) error {
 	home, err := ownNamespace()
 	if err != nil {

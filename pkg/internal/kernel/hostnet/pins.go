@@ -20,7 +20,7 @@ import (
 //	lookup                        format 1's link on the node's socket lookups
 //	clsact-INDEX/                 an empty directory: sluice made that link's qdisc
 //
-// A Host keeps no descriptor of a link, so that its pin alone decides its life.
+// A Host keeps no descriptor of an eBPF link open, so a link lives exactly as long as its pin.
 type pins string
 
 const nodeLookupPin, relayLookupPin = "node-lookup", "relay-lookup"

@@ -29,9 +29,9 @@ const (
 )
 
 var (
-	// innerMAC is where eBPF addresses the frames that it sends to the relay. With ARP
-	// off, the relay's own frames go to it too. The node's stack therefore drops them
-	// as another host's if the Return program is ever missing.
+	// innerMAC is InnerLink's address, to which eBPF sends the relay's frames. With ARP off, the frames that the relay
+	// sends have it as their destination too. So if the Return program is ever missing, the node drops them as another
+	// host's.
 	innerMAC = net.HardwareAddr{0x02, 's', 'l', 'c', 'e', 0x02}
 	// outerMAC is given only to keep udev from assigning one.
 	outerMAC = net.HardwareAddr{0x02, 's', 'l', 'c', 'e', 0x03}
@@ -98,8 +98,8 @@ func (k *keeper) findRelayLink() (outer, inner netlink.Link, err error) {
 	return outer, inner, nil
 }
 
-// makeRelayLink replaces whatever is left of the pair. It asks from inside the
-// relay's namespace, because the kernel lets only the first end choose its ifindex.
+// makeRelayLink replaces whatever is left of the pair. InnerLink needs a fixed ifindex, which can be asked for only for
+// the first end of a new veth, so the request is made in the relay's namespace.
 func (k *keeper) makeRelayLink() (outer, inner netlink.Link, err error) {
 	if err := errors.Join(k.kernel.deleteVeth(RelayLink), k.relay.kernel.deleteVeth(InnerLink)); err != nil {
 		return nil, nil, err

@@ -53,7 +53,8 @@ func (k *keeper) keepRoutes(disturbed bool) error {
 	for i, n := range listed {
 		to := toPrefix(n.Dst)
 		if isFormat1Route(n) && !k.format1Ended {
-			// Format 1's flows must keep leaving by its link, and its route serves new flows as well.
+			// Add no route for a prefix that format 1 still routes. Its flows must keep leaving by its veth, and its
+			// route lets new connections reach OUTPUT just as well.
 			delete(want, to)
 		}
 		if n.Table == unix.RT_TABLE_MAIN {
@@ -128,7 +129,7 @@ func (k *kernel) deleteRoutes(family model.Family, chosen func(netlink.Route) bo
 }
 
 func (k *kernel) deleteRoute(n *netlink.Route) error {
-	n.Flags = 0 // a listed route's flags describe its link, and a request may not have them
+	n.Flags = 0 // a dump sets flags such as RTNH_F_LINKDOWN, which the kernel rejects in a request
 	err := k.RouteDel(n)
 	if err != nil && !errors.Is(err, unix.ESRCH) && !nlquery.IsGone(err) {
 		return fmt.Errorf("delete the route to %s in table %d: %w", n.Dst, n.Table, err)

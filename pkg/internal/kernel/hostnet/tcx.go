@@ -123,10 +123,10 @@ func (t *tcx) create(h hook, program *ebpf.Program) error {
 	return pin(l, t.pins.hook(h))
 }
 
-// moveToHead gets ahead of a program that has attached before old. A hook cannot
-// hold one program twice, and detaching waits for an RCU grace period, in which
-// packets would pass untranslated. Updates do not wait, so two links trade
-// programs instead, each holding one that does nothing for the rest of the time.
+// moveToHead makes program run first on a hook where another program has got ahead of the link old. A hook cannot hold
+// one program twice, and detaching old first would wait for an RCU grace period, in which packets would miss sluice.
+// Updating a link does not wait. So attach a new link with a no-op program at the head, update old to a no-op and the
+// new link to program, and only then detach old.
 func (t *tcx) moveToHead(h hook, old link.Link, program *ebpf.Program) error {
 	var idle [2]*ebpf.Program
 	for i := range idle {

@@ -16,7 +16,8 @@ import (
 // what is there is read afresh, so their order and number do not matter.
 type changes struct {
 	all bool
-	// silent stands for what changes without an event.
+	// silent asks for a check of what netlink does not report: tcx and sk_lookup attachments, sysctls, and the inside
+	// of the relay's namespace.
 	silent bool
 	// links holds those whose attributes or tc filters changed.
 	links map[int]bool

@@ -15,8 +15,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
 
-// RemoveRules leaves the rules of the kubelet, the CNI and any policy engine,
-// although some of those begin with KUBE- too.
+// RemoveRules removes kube-proxy's rules. It leaves those of the kubelet, the CNI and any policy engine, although some
+// of their chains begin with KUBE- too.
 func RemoveRules() error {
 	// The sets of the ipvs mode can go only after the rules that use them.
 	return errors.Join(removeFromNftables(), removeFromLegacy(), removeIPVS())
@@ -41,7 +41,8 @@ func isOwn(chain string) bool {
 		slices.ContainsFunc(chainPrefixes, func(p string) bool { return strings.HasPrefix(chain, p) })
 }
 
-// chooseChains picks kube-proxy's. The two that masquerade stay if others use them, as the CNI's portmap plugin can.
+// chooseChains picks kube-proxy's chains. markChain and masqueradeChain stay if another program's chain jumps to
+// markChain, as the CNI's portmap plugin can.
 func chooseChains(chains []string, jumps []xtables.Jump) map[string]bool {
 	isShared := slices.ContainsFunc(jumps, func(j xtables.Jump) bool { return j.To == markChain && !isOwn(j.From) })
 	doomed := map[string]bool{}
@@ -103,7 +104,7 @@ func removeSets() error {
 		name, isKube := strings.CutPrefix(sets[i].SetName, "KUBE-")
 		name = strings.TrimPrefix(name, "6-")
 		if isKube && slices.ContainsFunc(setPrefixes, func(p string) bool { return strings.HasPrefix(name, p) }) {
-			// A large set is listed in several parts.
+			// A large set appears several times in the dump, so ENOENT means that it has just been destroyed.
 			if destroyErr := netlink.IpsetDestroy(sets[i].SetName); !errors.Is(destroyErr, unix.ENOENT) {
 				err = errors.Join(err, destroyErr)
 			}

@@ -18,7 +18,8 @@ type clause []expr.Any
 // register is the first of the four-byte registers. A key of several fields fills those that follow it.
 const register = unix.NFT_REG32_00
 
-// originalField loads a field of conntrack's original tuple. The library leaves out the direction for most such keys.
+// originalField loads a field of conntrack's original tuple. The nftables library omits NFTA_CT_DIRECTION for most such
+// keys, so writeExpression encodes this type by hand.
 type originalField struct{ *expr.Ct }
 
 func loadOriginal(key, into uint32) expr.Any {
@@ -134,8 +135,9 @@ func (h header) matches() clause {
 	return clause{loadMeta(expr.MetaKeyNFPROTO, register), equals(h.nfproto)}
 }
 
-// eachProtocol returns a match for each protocol of the family's Services. The nft tool loads a rule that translates a
-// port, or reads one from conntrack, only if it names its protocol. A saved ruleset would otherwise fail as a whole.
+// eachProtocol returns a match for each protocol of the family's Services. The nft tool rejects a rule that translates
+// a port, or reads one from conntrack, unless the rule names its protocol. Without these matches, the output of `nft
+// list ruleset` could not be loaded again.
 func (h header) eachProtocol() (matches []clause) {
 	for _, p := range serviceProtocols() {
 		matches = append(matches, slices.Concat(h.matches(), protocolIs(p)))

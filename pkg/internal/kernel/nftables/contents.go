@@ -15,7 +15,7 @@ const firstPoolTag = 0xf5000010
 // contents is what the table should hold.
 type contents struct {
 	families [2]*family
-	// choices maps a position in a pool to a tagged number, or position 0 to Refuse.
+	// choices maps a position in a pool to an endpoint's tag. A pool that refuses has one entry: Refuse, at position 0.
 	choices   *set[choice, uint32]
 	protocols *set[model.Protocol, none]
 	sets      []anySet

@@ -62,7 +62,7 @@ func targetOf(protocol model.Protocol, addr netip.AddrPort) target {
 	return target{ip: addr.Addr().As16(), port: addr.Port(), protocol: protocol}
 }
 
-// choice is a position in the pool that has the tag.
+// choice is a key of the map "choices": a pool's tag and a position in that pool.
 type choice struct{ tag, index uint32 }
 
 func appendPort(b []byte, port uint16) []byte {
@@ -100,7 +100,8 @@ func (f *family) appendIP(b []byte, addr ip) []byte {
 
 func (f *family) addressType() datatype[ip] { return datatype[ip]{id: f.typeID, encode: f.appendIP} }
 
-// pairType holds an address twice, since a rule cannot compare two fields of a packet in any other way.
+// pairType encodes an address as the key "address . address". A rule cannot compare a packet's source with its
+// destination, so it looks the pair up in a set instead.
 func (f *family) pairType() datatype[ip] {
 	encode := func(b []byte, addr ip) []byte { return f.appendIP(f.appendIP(b, addr), addr) }
 	return datatype[ip]{id: concatenation(f.typeID, f.typeID), encode: encode}

@@ -14,12 +14,13 @@ import (
 const (
 	// eventBuffer holds the events of another program's large transaction. It takes memory only while they wait.
 	eventBuffer = 32 << 20
-	// settleTime lets a burst of damage end, so that one repair covers it. It also keeps two programs that both want
-	// the table from spinning.
+	// settleTime is the wait between another program's change to the table and the repair, so that one repair covers a
+	// burst of changes. It also keeps two programs that overwrite each other's table from doing so in a busy loop.
 	settleTime = 20 * time.Millisecond
 )
 
-// events hears of the nf_tables transactions of all other sockets. They queue up whether or not anyone is waiting.
+// events receives the notifications of nf_tables transactions, except the Table's own. They queue in the socket whether
+// or not anyone is waiting.
 type events struct {
 	file   *os.File
 	buffer []byte
@@ -30,8 +31,8 @@ func openEvents(ownPort uint32) (*events, error) {
 	if err != nil {
 		return nil, err
 	}
-	// All the messages in a datagram come from one transaction, so the first header speaks for them. Classic BPF loads
-	// words in network order.
+	// This socket filter drops the events of the Table's own transactions, by their netlink port id. All messages in a
+	// datagram come from one transaction, so it checks only the first header. Classic BPF loads words in network order.
 	const portOffset = 12
 	filter := []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: portOffset},

@@ -10,13 +10,13 @@ import (
 type family struct {
 	header
 
-	// endpoints maps a tagged number to an address and port.
+	// endpoints maps a tag, EndpointTag plus an endpoint's number, to that endpoint's address and port.
 	endpoints *set[uint32, target]
 	// hairpins holds the addresses of the endpoints that are masqueraded when they reach themselves.
 	hairpins countedSet
 
-	// Each frontend is in exactly one of these, which decides how it is masqueraded. Linux 6.1 cannot test whether a
-	// map has a key, so the maps below cannot stand in for them.
+	// Each frontend is in exactly one of these sets, which decides how it is masqueraded. The maps below have the same
+	// keys, but on Linux 6.1 a rule cannot use a map just to test for a key.
 	cluster, external, externalLocal, nodePorts, nodePortsLocal *set[target, none]
 	// pools and nodePortPools map a frontend to the tag of its pool.
 	pools, nodePortPools *set[target, uint32]

@@ -20,9 +20,10 @@ const (
 
 // marker is the route that lets the table act on the packets of one family.
 //
-// The first release of sluice knows nothing of the table, but deletes the routes of its protocol that it does not want.
-// So a rollback to it switches the table off, even after a crash. The route leads to an address that no real packet
-// has, and gives it a type that it would not have otherwise. It is in the local table, which no routing rule precedes.
+// The first release of sluice knows nothing of the table, but deletes any route with routeProtocol that it did not
+// make. So a rollback to it switches the table off, even after a crash. The route is for an address that no real packet
+// has, and gives that address a route type, broadcast or prohibit, that the rules test with the fib expression. It is
+// in the local table, which the kernel consults before any other routing rule.
 type marker struct {
 	addr netip.Addr
 	kind int
@@ -47,7 +48,8 @@ func (m marker) route() *netlink.Route {
 	return route
 }
 
-// present asks the kernel what the table's rules ask it. Unlike a listing, that is cheap however many routes there are.
+// present looks up the route to the marker's address, as the table's rules do. Unlike a dump, that is cheap however
+// many routes there are. A lookup that hits a prohibit route fails with EACCES.
 func (m marker) present(routes *netlink.Handle) bool {
 	found, err := routes.RouteGet(m.addr.AsSlice())
 	if m.kind == unix.RTN_PROHIBIT {

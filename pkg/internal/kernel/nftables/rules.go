@@ -17,7 +17,7 @@ const (
 	beforeSNAT = 100 - 1
 )
 
-// The chains that rules lead to. Each one that changes a packet or ends its way calls chainActive first.
+// The regular chains. Every path that changes, drops or rejects a packet passes chainActive first.
 const (
 	chainActive        = "only-if-active"
 	chainTagged        = "tagged"
@@ -81,11 +81,13 @@ func (c *contents) toClusterIP(f *family) clause {
 	return slices.Concat(f.matches(), f.destinationKey(), in(f.clusterIPs.set), protocol(), in(c.protocols))
 }
 
-// activeChain returns if the marker route exists, and otherwise ends the base chain. The fib expression can only look
-// up an address of the packet, so the marker's address takes the source's place for the length of that lookup.
+// activeChain builds a chain that returns to its caller if the marker route exists, and otherwise accepts the packet,
+// which skips the rest of the table. The fib expression can only look up an address of the packet, so the chain
+// overwrites the source with the marker's address for the lookup, and then restores it from conntrack.
 func (c *contents) activeChain() chain {
 	ch := chain{name: chainActive}
-	// A reset that the node makes for a rejected packet passes the nat chains as a reply of that packet's flow.
+	// The reset for a rejected packet passes the nat chains as a reply of that packet's flow. restoreSource would give
+	// it the source of the original direction, so it must not reach the rules below.
 	ch.add("a reply's source could not be restored", isReply(), verdict(expr.VerdictAccept))
 	for _, f := range c.families {
 		m := markerOf(f.version)
@@ -96,7 +98,8 @@ func (c *contents) activeChain() chain {
 	return ch
 }
 
-// entryChains lead from the base chains to the draw, or past it for a packet that has its tag.
+// entryChains lead from the base chains to the chain that picks an endpoint, or straight to the DNAT for a packet that
+// is tagged already.
 func (c *contents) entryChains() []chain {
 	tagged := chain{name: chainTagged}
 	tagged.add("", jump(chainActive))
@@ -120,15 +123,16 @@ func (c *contents) entryChains() []chain {
 			storePriority(), jump(chainDraw))
 	}
 	pool.add("", goTo(chainTranslate))
-	// kube-proxy refuses these as they come in, so a UDP sender gets no EPERM.
+	// kube-proxy rejects a packet for a NodePort without endpoints in INPUT. A reject here in OUTPUT would make a UDP
+	// sender's write fail with EPERM, so let the packet through for the node's own stack to refuse.
 	nodePort.add("with no endpoints, the node's own stack refuses", priorityIs(Refuse), clearPriority())
 	nodePort.add("", goTo(chainTranslate))
 	return []chain{tagged, frontend, nodePort, pool}
 }
 
-// drawChain replaces a pool's tag by one of its choices, without knowing the pool's size. Each rule tries a random
-// position below its modulus. A position past the pool's end misses and leaves the draw to the next rule, and after a
-// hit the priority is no longer a key.
+// drawChain picks an endpoint: it replaces the pool's tag in the priority by a random entry of that pool. The rules do
+// not know the pool's size, so each tries a random position below its own modulus. A position past the pool's end
+// misses in the map, and the next rule tries. After a hit the priority names no pool, so all later rules miss.
 func (c *contents) drawChain() chain {
 	ch := chain{name: chainDraw}
 	for _, modulus := range moduli() {
@@ -138,8 +142,9 @@ func (c *contents) drawChain() chain {
 	return ch
 }
 
-// moduli descend from 65,536 to 1 in steps of the square root of 2. A draw is even unless it gets as far as a modulus
-// below the pool's size. For pools of up to 8,192 endpoints, at most 5% of the draws do.
+// moduli descend from 65,536 to 1 in steps of the square root of 2. A draw is uniform unless it misses until the
+// modulus is below the pool's size, which favours the first positions. For pools of up to 8,192 endpoints, at most 5%
+// of the draws do.
 func moduli() []uint32 {
 	var all []uint32
 	for halfPower := 32; halfPower >= 0; halfPower-- {
@@ -172,7 +177,8 @@ func refuseChain() chain {
 	return ch
 }
 
-// postroutingChain goes by conntrack's original tuple, because IPv4 forwarding has overwritten the priority by now.
+// postroutingChain decides which flows are masqueraded. It finds the frontend in conntrack's original tuple and cannot
+// use the tag, because IPv4 forwarding has overwritten the priority by now.
 func (c *contents) postroutingChain() chain {
 	ch := chain{name: "postrouting", hook: &hook{unix.NF_INET_POST_ROUTING, beforeSNAT}}
 	ch.add("not a Service's flow", isUntranslated(), verdict(expr.VerdictAccept))
@@ -184,7 +190,7 @@ func (c *contents) postroutingChain() chain {
 	return ch
 }
 
-// addSourceRules sorts the flows that match by the kind of their frontend.
+// addSourceRules sends each flow that matches to the chain that decides on masquerading for its kind of frontend.
 func addSourceRules(ch *chain, f *family, match clause) {
 	frontend := slices.Concat(match, f.originalFrontendKey())
 	ch.add("a cluster IP", frontend, in(f.cluster), goTo(chainClusterSource))

@@ -18,8 +18,8 @@ type set[K, V comparable] struct {
 	// value is the zero datatype unless the set is a map.
 	value    datatype[V]
 	elements map[K]V
-	// committed holds what the last commit left under each key that has been touched since. It is nil until the first
-	// commit, which has no use for a difference.
+	// committed holds the value as of the last commit for each key that has been touched since. It is nil until the
+	// first commit, which writes all elements and so needs no record of changes.
 	committed map[K]slot[V]
 	// capacity is the most elements that the kernel's set can hold.
 	capacity int
@@ -102,7 +102,7 @@ func (s *set[K, V]) committedElements(yield func(K, V) bool) {
 // A set with a size gets a hash table that never grows. One without would be resized again and again while it is
 // filled, which takes most of a large transaction's time.
 func (s *set[K, V]) declare(b *batch, id uint32) {
-	// The touched keys make up for the committed elements that have been removed since.
+	// The set is filled as of the last commit, which may include elements removed since. Those are all in s.committed.
 	s.capacity = 2*(len(s.elements)+len(s.committed)) + spareCapacity
 	b.begin(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE)
 	b.text(unix.NFTA_SET_NAME, s.name)

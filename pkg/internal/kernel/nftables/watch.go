@@ -10,11 +10,12 @@ import (
 )
 
 const (
-	// checkInterval is how often the markers are looked up, and a failed repair is tried again. Events would not do
-	// for the markers: the kernel sends none for the IPv4 routes that go with a link.
+	// checkInterval is how often the markers are looked up, and a failed repair is tried again. The markers must be
+	// polled, because the kernel sends no event for the IPv4 routes that it deletes when their link goes down.
 	checkInterval = 250 * time.Millisecond
-	// maxAnnounced is the most elements that a transaction may have while the table listens to events. With a listener,
-	// the kernel allocates a page for each element and holds them all until the transaction ends.
+	// maxAnnounced is the most elements that a transaction may have while the Table is subscribed to nf_tables events.
+	// If anyone is subscribed, the kernel allocates a page for each element's event, and holds them all until the
+	// transaction ends.
 	maxAnnounced = 2048
 )
 
@@ -37,7 +38,8 @@ func (t *Table) Watch(ctx context.Context, restored func()) error {
 	return nil
 }
 
-// stopListening spares a successor the cost of a listener, while it replaces the whole table.
+// stopListening unsubscribes from events, which would make it costly for a successor to replace the whole table (see
+// maxAnnounced). Changes go unnoticed from then on, so the next commit replaces the table.
 func (t *Table) stopListening() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -72,7 +74,8 @@ func (t *Table) repair(ctx context.Context, damaged bool) (repaired bool) {
 	return repaired
 }
 
-// apply commits a transaction, and makes sure that later changes by others are heard of.
+// apply commits a transaction, and leaves the Table subscribed to events, so that Watch notices later changes by
+// others.
 func (t *Table) apply(b *batch) error {
 	if b.elements > maxAnnounced {
 		return t.applyUnannounced(b)
@@ -86,8 +89,8 @@ func (t *Table) apply(b *batch) error {
 	return t.socket.commit(b)
 }
 
-// applyUnannounced stops listening for the length of a large transaction. The ruleset's generation shows whether
-// another one slipped in meanwhile.
+// applyUnannounced unsubscribes from events for the length of a large transaction. If the ruleset's generation has
+// risen by more than one afterwards, another program committed unnoticed, and may have damaged the table.
 func (t *Table) applyUnannounced(b *batch) error {
 	before, err := t.socket.generation()
 	if err != nil {
@@ -109,8 +112,9 @@ func (t *Table) applyUnannounced(b *batch) error {
 	return t.checkNotFlushed()
 }
 
-// checkNotFlushed counts the rules and looks for one element of each set. Reading all the elements would take longer
-// than writing them, and so would writing them again each time that another program is busy with its own tables.
+// checkNotFlushed is a cheap test for a flush: it counts the rules and looks up one element of each set. Reading all
+// elements would take longer than writing them, and rewriting the table whenever another program commits is too slow as
+// well.
 func (t *Table) checkNotFlushed() error {
 	surplus, err := t.socket.count(unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP)
 	if err != nil {

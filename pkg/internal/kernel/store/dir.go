@@ -36,7 +36,7 @@ func Dir(bpffs string) (string, error) {
 
 // Remove unpins everything under dir, whichever release pinned it.
 func Remove(dir string) error {
-	// The mark goes first, so that a kill leaves no current generation with maps missing.
+	// Remove the symlink "current" first, so that a kill cannot leave it pointing at a generation with maps missing.
 	err := os.Remove(filepath.Join(dir, mapsDir, currentLink))
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		err = os.RemoveAll(dir)

@@ -112,8 +112,8 @@ func mapIDs(path string, except map[ebpf.MapID]bool) ([]ebpf.MapID, error) {
 	return ids, closeAll(pinned)
 }
 
-// inUse reports whether any program uses one of the maps, not counting those
-// pinned in path. With its daemon gone, only a hook can be keeping it loaded.
+// inUse reports whether any program uses one of the maps, not counting the programs pinned in path. The generation's
+// daemon is gone, so such a program can only still be loaded because it is attached to a hook.
 func inUse(path string, ids []ebpf.MapID) (bool, error) {
 	pinned, err := loadPrograms(path)
 	if err != nil {

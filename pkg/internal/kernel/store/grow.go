@@ -9,11 +9,11 @@ import (
 	"github.com/cilium/ebpf"
 )
 
-// A holder is an array through which programs reach a map that may be replaced by a
-// larger one. It belongs to one load of the programs, so only the map itself is stored.
+// isHolder reports whether spec is a holder: a map of maps through which the programs reach a map that may be replaced
+// by a larger one. Each load of the programs makes its own holders, so only the inner map is stored.
 func isHolder(spec *ebpf.MapSpec) bool { return spec.Type == ebpf.ArrayOfMaps }
 
-// keepGrowth makes each held map of spec as large as any that is stored for it.
+// keepGrowth raises the size of each inner map in spec to that of the largest stored map of its name.
 func keepGrowth(spec *ebpf.CollectionSpec, stored map[string][]*ebpf.Map) {
 	for _, holder := range spec.Maps {
 		if !isHolder(holder) {
@@ -32,7 +32,8 @@ func keepGrowth(spec *ebpf.CollectionSpec, stored map[string][]*ebpf.Map) {
 // Close, since a migration may still be writing to the old one.
 func (s *Store) Replace(name string, m *ebpf.Map) error {
 	s.replacements = append(s.replacements, m)
-	// A kill may leave this pin behind, where nothing looks for maps.
+	// Pin the map in a subdirectory first, and rename it into place. loadMaps skips subdirectories, so a pin that a
+	// kill leaves there is harmless.
 	aside := filepath.Join(s.path(), "replacement")
 	next := filepath.Join(aside, name)
 	err := errors.Join(os.RemoveAll(aside), os.Mkdir(aside, 0o700))

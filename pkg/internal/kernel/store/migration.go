@@ -18,7 +18,8 @@ type migration struct {
 	name string
 	// copied holds what the last run saw, by the key in the source.
 	copied map[string]*copiedEntry
-	// written holds the keys that were put in the target, where keys change.
+	// written holds the keys that were put in the target. It is kept only if the key's layout changes, when two source
+	// keys may convert to the same one.
 	written map[string]bool
 	runs    int
 }
@@ -73,7 +74,8 @@ func (m *migration) carry(sourceKey, sourceValue []byte) error {
 		m.copied[string(sourceKey)] = entry
 	}
 	entry.run = m.runs
-	// A flow that starts during a run may be missed until the next, so later runs must be quick.
+	// Skip an entry that is unchanged since the last run. A flow that starts during a run may be missed until the next,
+	// so later runs must be quick.
 	if entry.state != entryLost && bytes.Equal(entry.original, sourceValue) {
 		return nil
 	}
@@ -104,12 +106,14 @@ func (m *migration) insert(entry *copiedEntry) error {
 			m.written[string(entry.key)] = true
 		}
 	case errors.Is(err, unix.EEXIST):
-		// Unless two old keys have become one, the new programs got there first.
+		// If this migration wrote the key, two source keys have converted to the same one, and this entry is lost.
+		// Otherwise the new programs wrote it, and their value wins.
 		if !m.written[string(entry.key)] {
 			entry.state = entrySuperseded
 		}
 	case errors.Is(err, unix.E2BIG), errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EINVAL):
-		// The map has shrunk, or a prefix no longer fits its key.
+		// The entry stays counted as lost: the new map is too small, or an LPM trie's prefix is too long for the new
+		// key.
 	default:
 		return fmt.Errorf("write entry: %w", err)
 	}
@@ -170,7 +174,7 @@ func (m *migration) outcome(witness Witness) (migrated, lost int, err error) {
 		}
 	}
 	if isLRU(m.target.Type()) {
-		// It takes every entry, and evicts others without a word.
+		// An insert into a full LRU map succeeds and silently evicts another entry, so count what is really there.
 		kept, err := countEntries(m.target.Map)
 		if err != nil {
 			return 0, 0, err

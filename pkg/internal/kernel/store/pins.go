@@ -51,7 +51,7 @@ func closeAll[T io.Closer](objects map[string]T) error {
 	return errors.Join(errs...)
 }
 
-// pinMap adds a pin. Pinning m itself would move the one that it has.
+// pinMap pins a clone of m, because the library's Pin would move any pin that m already has instead of adding one.
 func pinMap(m *ebpf.Map, path string) error {
 	clone, err := m.Clone()
 	if err != nil {

@@ -49,9 +49,9 @@ type namedMap struct {
 	*ebpf.Map
 }
 
-// Open makes a generation with every map of spec but the data sections and the
-// holders, and gives spec the sizes that maps have grown to. What is running stays
-// current and untouched until Commit. Versions start at 1.
+// Open makes a generation with every map of spec, except the data sections and the maps of maps (see isHolder). It
+// raises the sizes in spec to those that the stored maps have grown to. The running generation stays current and
+// untouched until Commit. Versions start at 1.
 func Open(dir string, spec *ebpf.CollectionSpec, version int) (*Store, error) {
 	root := filepath.Join(dir, mapsDir)
 	if err := os.MkdirAll(root, 0o700); err != nil {
@@ -245,7 +245,7 @@ func (s *Store) Commit(witness Witness) (Report, error) {
 	return s.report, nil
 }
 
-// Close releases this process's hold on the maps. They stay pinned.
+// Close closes this process's descriptors of the maps. They stay pinned.
 func (s *Store) Close() error {
 	s.releaseSources()
 	for _, m := range s.replacements {

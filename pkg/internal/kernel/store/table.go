@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// batchBytes is about how much one system call reads. A batch must also hold a
-// whole hash bucket, hence the least number of entries.
+// batchBytes is about how much one system call reads. A batch lookup fails unless it has room for a whole hash bucket,
+// so it asks for batchAtLeast entries however large they are.
 const (
 	batchBytes    = 1 << 20
 	batchAtLeast  = 64
@@ -76,7 +76,8 @@ func typesOf(m *ebpf.Map) (key, value btf.Type, err error) {
 
 func (t table) valueBytes() int { return t.copies * t.stride }
 
-// lockFlag keeps a value whole while a program is writing it.
+// lockFlag returns BPF_F_LOCK for a value with a bpf_spin_lock, so that the kernel copies it under that lock and no
+// program's write tears it.
 func (t table) lockFlag() uint64 {
 	if t.value.locked {
 		return unix.BPF_F_LOCK

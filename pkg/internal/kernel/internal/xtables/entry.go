@@ -17,7 +17,7 @@ type Entry struct {
 	// IsPolicy is true for the last entry of a built-in chain.
 	IsPolicy        bool
 	Matches, Target Extensions
-	// isHead is true for the entry that only names a user's chain, and for the one that ends the table.
+	// isHead is true for the entry that only names a user-defined chain, and for the one that ends the table.
 	isHead bool
 	// at is where the entry begins in the table, and bytes is all of it.
 	at    int
@@ -83,7 +83,7 @@ func (t Table) parse(s *Summary, contents []byte, visit func(Entry)) error {
 			Matches: whole[layout.entrySize:targetAt], Target: whole[targetAt:], at: at, bytes: whole,
 		}
 		chain = cmp.Or(starts[at], chain)
-		// A user's chain begins with an entry whose target is ERROR and names it.
+		// A user-defined chain begins with an entry whose target is ERROR and has the chain's name as its options.
 		if name, options, _ := entry.Target.First(); string(name) == "ERROR" {
 			chain, entry.isHead = unix.ByteSliceToString(options), true
 		}

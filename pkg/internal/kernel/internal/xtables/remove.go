@@ -18,8 +18,8 @@ const lockFile = "/run/xtables.lock"
 // A Jump is a rule of one chain that jumps or goes to another.
 type Jump struct{ From, To string }
 
-// RemoveChains removes the user's chains that choose picks, and every rule that leads into them. The other
-// rules keep their counters.
+// RemoveChains removes the user-defined chains that choose picks, and every rule that leads into them. The other rules
+// keep their counters.
 func (t Table) RemoveChains(choose func(chains []string, jumps []Jump) map[string]bool) error {
 	lock, err := takeLock()
 	if err != nil {
@@ -62,7 +62,7 @@ func takeLock() (*os.File, error) {
 	return nil, errors.Join(fmt.Errorf("lock %s: %w", lockFile, err), lock.Close())
 }
 
-// survey lists the user's chains and the jumps, and says which chain each entry leads to.
+// survey lists the user-defined chains and the jumps, and says which chain each entry leads to.
 func survey(entries []Entry) (chains []string, jumps []Jump, leadsTo map[int]string) {
 	beginsAt, leadsTo := map[int]string{}, map[int]string{}
 	for _, entry := range entries {
@@ -120,8 +120,8 @@ func (t Table) replace(s *Summary, entries []Entry, kept []int) error {
 	})
 }
 
-// compact joins the kept entries, and returns each old offset's new one. That of a
-// removed entry leads to the next that is kept.
+// compact joins the kept entries and corrects their jump offsets. moved maps each old offset to the new one, and a
+// removed entry's offset to that of the next entry that is kept.
 func compact(entries []Entry, kept []int) (contents []byte, moved map[int]uint32) {
 	moved = make(map[int]uint32, len(entries))
 	size, next := 0, kept

@@ -58,7 +58,7 @@ const validHooksAt, chainsAt, policiesAt, countAt, sizeAt = 32, 36, 56, 76, 80
 
 func (s *Summary) field(at int) int { return int(binary.NativeEndian.Uint32(s[at:])) }
 
-// Summary changes whenever the table's size does.
+// Summary reads the table's summary, which changes whenever the table's size does.
 func (t Table) Summary() (s Summary, err error) {
 	const getInfo = 64 // IPT_SO_GET_INFO
 	copy(s[:], t.Name)

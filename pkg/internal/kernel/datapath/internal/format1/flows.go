@@ -34,8 +34,8 @@ var outcomes = [...]contract.Outcome{
 	contract.StaysMSS, contract.StaysOptions, contract.StaysClosing,
 }
 
-// Offer asks the old programs to carry a connection that the relay has inherited. No
-// sender is held back for that, so a busy connection waits for a quiet moment.
+// Offer asks the old programs to carry a connection that the relay has inherited. It closes no sender's window to drain
+// the relay, so a busy connection is handed off only at a quiet moment.
 func (t *Table) Offer(id contract.FlowID) (contract.Outcome, error) {
 	m := about(id, opOffer)
 	if err := t.call(m); err != nil {
@@ -81,8 +81,8 @@ func (t *Table) Remove(flow *Flow) error {
 	return t.maps[flowsName].Delete(flow.Slot)
 }
 
-// Sweep frees the flows that have expired, and reports whether any is left. It also finishes
-// hand-offs, for which loosen must make conntrack liberal about the middle leg.
+// Sweep frees the flows that have expired, and reports whether any is left. It also finishes hand-offs, for which it
+// calls loosen to turn off conntrack's window check for the tuple after the DNAT.
 func (t *Table) Sweep(loosen func(middle *bpf.CTuple) error) (bool, error) {
 	var slot uint32
 	var record []byte
@@ -101,18 +101,18 @@ func (t *Table) Sweep(loosen func(middle *bpf.CTuple) error) (bool, error) {
 		if m.Sweep.Chore != choreSettle {
 			continue
 		}
-		// By the second look, the relay has closed its sockets.
+		// Finish a hand-off only in the second sweep that finds it, when the relay has had time to close its sockets.
 		t.unsettled[slot] = true
 		if earlier[slot] && loosen(&m.Flow.Legs[MiddleLeg]) == nil {
-			_ = t.call(&message{Operation: opSettle, Slot: slot, Generation: m.Flow.Generation}) // or it has just gone
+			_ = t.call(&message{Operation: opSettle, Slot: slot, Generation: m.Flow.Generation}) // the flow may be gone
 		}
 	}
 	first, err := t.maps[flowsName].NextKeyBytes(nil)
 	return first != nil, err
 }
 
-// CloseLane sends the new flows of every Service direct. The nftables table would
-// translate a packet that was on its way to the old relay.
+// CloseLane makes the old programs send the new flows of every Service direct. Packets for the old relay pass netfilter
+// with the frontend's address, so today's nftables table would DNAT them.
 func (t *Table) CloseLane() error {
 	_, err := edit(t, servicesName, func(_ uint64, s *service) { s.Direct = true })
 	return err
@@ -121,7 +121,7 @@ func (t *Table) CloseLane() error {
 // StandBy keeps the old programs from starting a flow in the place of one that has ended.
 func (t *Table) StandBy() error { return t.editSettings(func(s *settings) { s.StandingBy = true }) }
 
-// Dismiss ends the UDP flows of the endpoints that keepsFlows denies.
+// Dismiss ends the UDP flows to each endpoint for which keepsFlows returns false.
 func (t *Table) Dismiss(keepsFlows func(bpf.CMemberKey) bool) error {
 	changed, err := edit(t, membersName, func(key bpf.CMemberKey, m *member) {
 		m.KeepsFlows = m.KeepsFlows && keepsFlows(key)
@@ -141,7 +141,7 @@ func (t *Table) editSettings(change func(*settings)) error {
 	return t.maps[settingsName].Put(uint32(0), &s)
 }
 
-// edit applies a change to every entry of the map in a holder, and reports whether that changed any.
+// edit applies a change to every entry of the map inside holder, a map of maps, and reports whether any entry changed.
 func edit[K, V comparable](t *Table, holder string, change func(K, *V)) (changed bool, err error) {
 	var m *ebpf.Map
 	if err := t.maps[holder].Lookup(uint32(0), &m); err != nil {

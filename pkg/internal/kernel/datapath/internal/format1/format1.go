@@ -70,7 +70,7 @@ func OpenAdopted(maps map[string]*ebpf.Map) (*Table, error) {
 	return open(control)
 }
 
-// open finds the maps through the control program, since their pins do not last.
+// open finds the maps through the control program that uses them, since an upgrade removes their pins.
 func open(control *ebpf.Program) (*Table, error) {
 	t := &Table{control: control, maps: map[string]*ebpf.Map{}}
 	info, err := control.Info()
@@ -101,7 +101,7 @@ func (t *Table) openMap(id ebpf.MapID) error {
 	return nil
 }
 
-// Close releases this process's hold.
+// Close closes this process's descriptors of the control program and the maps.
 func (t *Table) Close() {
 	_ = t.control.Close()
 	for _, m := range t.maps {
@@ -109,8 +109,8 @@ func (t *Table) Close() {
 	}
 }
 
-// Adopt puts the programs and the index where today's programs look for them. It must
-// come before those are attached, which would free the old ones.
+// Adopt puts the old programs and their flow index in the maps where today's programs look for them. Call it before
+// attaching today's programs: the hooks hold the last references to the old ones, so the kernel would free them.
 func (t *Table) Adopt(maps map[string]*ebpf.Map) error {
 	hooks, err := t.findHooks()
 	if err != nil {
@@ -130,8 +130,8 @@ func (t *Table) Adopt(maps map[string]*ebpf.Map) error {
 	return nil
 }
 
-// findHooks looks through all loaded programs, since format 1 pinned these two only by
-// their hooks. Those of other network namespaces use another index.
+// findHooks finds format 1's tc ingress and egress programs. They have no pins of their own, so it searches all loaded
+// programs by name. It takes only those that use this table's index map, since other network namespaces have their own.
 func (t *Table) findHooks() (map[bpf.CFormat1Program]*ebpf.Program, error) {
 	places := map[string]bpf.CFormat1Program{
 		ingressName: bpf.CFormat1ProgramFORMAT1INGRESS, egressName: bpf.CFormat1ProgramFORMAT1EGRESS,
@@ -156,7 +156,7 @@ func (t *Table) findHooks() (map[bpf.CFormat1Program]*ebpf.Program, error) {
 		if info, err := program.Info(); err == nil {
 			place, isHook := places[info.Name]
 			if used, _ := info.MapIDs(); isHook && slices.Contains(used, indexID) {
-				// A later ID is of a later daemon.
+				// IDs rise, so a later match is a later daemon's program. Keep it, and close the earlier one below.
 				program, hooks[place] = hooks[place], program
 			}
 		}
