@@ -22,21 +22,24 @@ enum nothing { DONE };
 enum action {
 	// The packet goes on, to other tc programs first.
 	NEXT = TC_ACT_UNSPEC,
-	// Use the function drop, which counts. A bare DROP follows report_failure, or a test for NULL that cannot fail.
+	// Prefer the function drop, which counts the reason. Return DROP itself only after report_failure, or after a
+	// test for NULL that cannot fail.
 	DROP = TC_ACT_SHOT,
 	REDIRECT = TC_ACT_REDIRECT,
-	// This one never reaches the kernel: the packet now has a flow to follow.
+	// STARTED is internal and never returned to the kernel. It tells the caller that the packet now has a flow, and
+	// must be carried as part of it.
 	STARTED = -3,
 };
 
-// swallow drops a packet without telling a sender on the node. After such an error, TCP would
-// try again sooner, and give up within seconds. tcx has no action for this, but no link has index 0.
+// swallow drops a packet silently. TC_ACT_SHOT at egress returns an error to a socket of the node, whose TCP would then
+// retransmit sooner and give up within seconds. tcx has no action for a silent drop, so this redirects to ifindex 0,
+// which no link has.
 INLINE enum action swallow(void)
 {
 	return bpf_redirect(0, 0);
 }
 
-// ENSURE writes only a change, which leaves other CPUs their copy of the cache line.
+// ENSURE writes a field only if its value changes, so that other CPUs keep their copy of the cache line.
 #define ENSURE(field, value)                                        \
 	do {                                                        \
 		if (*(volatile typeof(field) *)&(field) != (value)) \

@@ -1,8 +1,8 @@
 // The bypass: a lasting flow's packets skip netfilter and routing, where that changes nothing.
 //
-// Nothing is predicted. One packet, the probe, goes the long way, and egress records how
-// it came out. For the next second, packets that come in alike are given the same
-// translation, link and next hop. Then another probe must come out, or the bypass stays off.
+// One packet, the probe, passes through netfilter and routing, and tc egress records the result. For the next second,
+// packets that arrive like the probe are given the same translation, link and next hop. Then another probe must reach
+// tc egress, or the bypass stays off.
 #pragma once
 
 #include "../choice/tag.h"
@@ -53,7 +53,8 @@ INLINE bool may_bypass(const struct packet *p, const struct flow *flow)
 	return flow->loosened || (flow->answered && bytes_of(flow) >= BYTES_BEFORE_LOOSENING);
 }
 
-// follows_probe reports whether the last probe speaks for this packet too, which enters by the link.
+// follows_probe reports whether a packet that enters by ifindex may be replayed: the last probe is recent, had the same
+// link, mark, DSCP and TTL, and was at least as large.
 INLINE bool follows_probe(struct __sk_buff *skb, const struct packet *p, const struct hop *hop, __u32 ifindex)
 {
 	return hop->open && lately().ms - hop->probed < PROBE_LIFE_MS && ifindex == hop->in_ifindex &&
@@ -61,7 +62,7 @@ INLINE bool follows_probe(struct __sk_buff *skb, const struct packet *p, const s
 	       wire_size(skb, p) <= hop->size;
 }
 
-// begin_probe stops the bypass of the packet's side, and has egress learn from this packet.
+// begin_probe stops the bypass in the packet's direction, and makes the packet a probe for tc egress to record.
 GLOBAL enum nothing begin_probe(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);

@@ -1,7 +1,7 @@
-// Keeping conntrack content with a TCP connection whose segments it misses.
+// Keeping the conntrack entry of a bypassed TCP connection valid, although conntrack misses most of its segments.
 //
-// conntrack drops a segment that lies outside the window that it has seen, as each would
-// after a bypass. Only the daemon can loosen that check, so eBPF asks it to.
+// conntrack marks a segment invalid if it lies outside the window that conntrack last saw, as each would after a
+// bypass. "Loosening" an entry sets IP_CT_TCP_FLAG_BE_LIBERAL on it. That takes netlink, so eBPF asks the daemon.
 #pragma once
 
 #include "../flow/conntrack.h"
@@ -25,9 +25,8 @@ INLINE __u64 bytes_of(const struct flow *flow)
 	return flow->sides[CLIENT].bytes + flow->sides[ENDPOINT].bytes;
 }
 
-// lap_of changes with each GiB, and is never zero. conntrack checks a reset against the last
-// acknowledgement that it saw, and must be loosened again before the stream has gone half
-// way round the sequence space.
+// lap_of changes with each GiB that the flow carries, and is never zero. conntrack checks a reset against the last
+// acknowledgement that it saw, and that comparison wraps after 2 GiB. So the entry is loosened again in each lap.
 INLINE __u8 lap_of(const struct flow *flow)
 {
 	return bytes_of(flow) >> 30 | 0x80;
@@ -46,9 +45,9 @@ INLINE void ask_for_loosening(const struct flow *flow)
 	bpf_ringbuf_submit(request, 0);
 }
 
-// prolong_entry follows each segment of a loosened connection that has passed conntrack. If that sees
-// data and misses the acknowledgement, it takes the peer for dead, and keeps the entry for only
-// five minutes. A connection that then fell idle would lose its translation.
+// prolong_entry restores the established timeout after a segment of a loosened connection has passed conntrack. If
+// conntrack sees data but the acknowledgement bypasses it, it applies nf_conntrack_tcp_timeout_unacknowledged, five
+// minutes. A connection that then fell idle would lose its translation.
 GLOBAL enum nothing prolong_entry(struct __sk_buff *skb, const struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);

@@ -44,7 +44,8 @@ INLINE void edit_ipv6(struct __sk_buff *skb, struct ipv6_header *ip, const struc
 		replace(&ip->dst.words[i], to->dst.words[i], sum);
 	}
 	ip->ttl -= routed;
-	// A device's sum of the whole packet takes in both, with no header checksum to cancel them.
+	// With CHECKSUM_COMPLETE, skb->csum covers the addresses and the hop limit. IPv6 has no header checksum whose
+	// change would cancel theirs, so skb->csum must be updated.
 	bpf_csum_update(skb, fold(*sum + (routed ? change(bpf_htons(1), 0) : 0)));
 }
 
@@ -72,7 +73,7 @@ INLINE bool edit_headers(struct __sk_buff *skb, const struct packet *p, const st
 	return fold(ports) == 0xffff || !fix_checksum(skb, p, ports, 0);
 }
 
-// translate gives a packet that has come in the tuple and the frame with which its side's probe left.
+// translate rewrites a packet's addresses, ports, TTL and MAC addresses to those with which its side's probe left.
 GLOBAL bool translate(struct __sk_buff *skb, struct packet *p, const struct flow *flow)
 {
 	const struct hop *hop;

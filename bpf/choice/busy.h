@@ -12,7 +12,7 @@
 
 INLINE bool is_busy(const struct service *service, __u32 time)
 {
-	// A time that has passed is far ahead, once the subtraction has wrapped.
+	// This tests time < busy_until on a clock that wraps. Once busy_until has passed, the difference is huge.
 	return service->busy_until - time - 1 < 2 * BUSY_WINDOW_MS;
 }
 

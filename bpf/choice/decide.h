@@ -18,7 +18,8 @@ struct decision {
 	bool may_resend;
 	// The caller sets this if no packet has come, so that nothing is counted.
 	bool hypothetical;
-	// The nftables table masquerades by the same rules. Only a hypothetical decision says so.
+	// Whether the flow would be masqueraded, for `sluice explain`. It is valid only in a hypothetical decision. For
+	// real packets, the nftables table applies the same rules itself.
 	bool masquerade;
 	// The flow has no direct lane to fall back on.
 	bool needs_relay;
@@ -141,7 +142,7 @@ INLINE bool belongs_to_host(struct __sk_buff *skb, const struct packet *p)
 	return receiver == RECEIVER_LISTENER || (receiver == RECEIVER_CONNECTED && p->tuple.protocol == PROTO_UDP);
 }
 
-// may_be_service is false of an address that decide would always let pass.
+// may_be_service is a cheap test ahead of decide. If it is false, decide would let any packet to the address pass.
 GLOBAL bool may_be_service(const union address *address)
 {
 	return address && (address_flags(address) & ~ADDRESS_LOCAL || in_range(RANGE_SERVICES, 0, address));
@@ -195,7 +196,8 @@ GLOBAL enum verdict decide(struct __sk_buff *skb, const struct packet *p, struct
 	if (!service->set_size[d->target.set & 1]) {
 		if (balancing && balancing->holds)
 			return insist_on_relay(p, node, d, REASON_NO_ENDPOINTS);
-		// nftables has no endpoint for such a port, and leaves its refusals to eBPF.
+		// The nftables table neither draws nor refuses for a port that needs a PROXY header, so eBPF must
+		// refuse the node's own clients.
 		d->needs_relay = d->target.proxy_version;
 		if (service->set_size[SET_CLUSTER] || service->set_size[SET_LOCAL])
 			return conclude(d, VERDICT_DROP, REASON_NO_LOCAL_ENDPOINTS);

@@ -22,8 +22,8 @@ MAP(avoidances, BPF_MAP_TYPE_LRU_HASH, struct avoidance_key, struct avoidance, 8
 
 // How long a client avoids an endpoint when Go has no say.
 #define AVOID_TIME (5 * SECOND)
-// When such a time ends, one connection tries the endpoint, and has this long to
-// report before another does. After a long lull there is no rush of them to hold back.
+// When an avoidance ends, one connection tries the endpoint, and the others avoid it for TRIAL_TIME more. If the
+// avoidance ended over LONGEST_LULL ago, traffic is too light to need a trial.
 #define TRIAL_TIME SECOND
 #define LONGEST_LULL (30 * SECOND)
 

@@ -61,11 +61,12 @@ GLOBAL enum nothing offer_next_point(struct search *search)
 	return DONE;
 }
 
-// Where most endpoints have a tenth of their share, it takes about ten points to find one that accepts.
+// In slow start an endpoint may take only a tenth of the flows that it is offered. If most endpoints are in that state,
+// it takes about ten points to find one that accepts.
 #define MOST_POINTS 16
 
-// draw_by_weight offers endpoints until one is fit. Least-connection takes the less loaded of two such.
-// Every node has only its own counts, and if each took its least loaded endpoint, they would herd.
+// draw_by_weight offers endpoints until one is fit. Least-connection finds two and takes the less loaded. A node counts
+// only its own flows, so if each took the least loaded of all, the nodes would rush to the same endpoint.
 INLINE void draw_by_weight(struct search *search, __u32 size)
 {
 	for (int i = 0; i < MOST_POINTS && search->rivals < MIN(size, search->ranks_by_load ? 2 : 1); i++)

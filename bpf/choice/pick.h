@@ -6,7 +6,7 @@
 #include "pins.h"
 #include "rendezvous.h"
 
-// prepare tells the search what the port's balancing asks for in the search's set, and returns the size of that.
+// prepare copies the port's affinity and balancing options into the search, and returns the size of the search's set.
 GLOBAL __u32 prepare(struct search *search)
 {
 	struct service *service = search ? find_service(search->port_id) : NULL;
@@ -31,7 +31,7 @@ INLINE bool spill(struct search *search)
 	if (search->fitness > FAILING || search->set != SET_CLUSTER || !search->is_balanced)
 		return false;
 	search->set = SET_SPARE;
-	// A spare endpoint that fails too must not replace the preferred one.
+	// No rank is below zero, so a spare endpoint that is failing too cannot replace the one already found.
 	search->rank = 0;
 	return true;
 }
@@ -50,14 +50,16 @@ INLINE void search_port(struct search *search)
 	for (int pass = 0; pass < 2; pass++) {
 		__u32 size = prepare(search);
 
-		// Other flows' failures do not break a pin. Only that of the flow in hand does.
+		// A pin holds even if its endpoint has failed other flows, but not once an endpoint has failed this
+		// one.
 		if (search->pins && !search->failed && search->purpose != FOR_RELAY && recall_pin(search))
 			return;
 		if (search->hashes)
 			draw_by_hash(search);
 		else if (search->is_balanced)
 			draw_by_weight(search, size);
-		// Where an algorithm has met only failing endpoints, a good one of little weight may be left.
+		// This is the draw of a port with no algorithm. It is also the fallback for an algorithm that has found
+		// only failing endpoints, and may have missed a good one of little weight.
 		draw_evenly(search, size);
 		if (search->purpose == FOR_RELAY || !spill(search))
 			return;
@@ -86,7 +88,7 @@ GLOBAL enum nothing commit_choice(const struct target *target, const struct sear
 		return DONE;
 	if (service->affinity_seconds && (search->fitness != FAILING || !search->failed))
 		set_pin(search->port_id, &search->client, &search->endpoint);
-	// Only a connection shows whether its endpoint answers.
+	// Only TCP can serve as a trial, because only a handshake shows whether the endpoint answers.
 	if (search->may_be_avoided && service->protocol == PROTO_TCP)
 		begin_trial(target, &search->client);
 	return DONE;

@@ -67,8 +67,8 @@ GLOBAL __u64 exponential(__u64 draw)
 // A rank is an exponential draw divided by the weight, with this many bits kept after the point.
 #define RANK_SHIFT 24
 
-// ceiling_for returns a draw from which on no endpoint of the weight could beat the best so far. That
-// holds because -ln(1 - u) is never below u, and it spares nearly all of a large set the arithmetic.
+// ceiling_for returns a draw at or above which no endpoint of this weight can beat the best so far, because -ln(1 - u)
+// is never below u. So exponential runs for only a few endpoints of a large set.
 INLINE __u64 ceiling_for(const struct search *search, __u32 weight)
 {
 	__u64 best = (search->rank >> RANK_SHIFT) + 1;
@@ -97,7 +97,8 @@ static long scan_page(__u32 step, struct scan *scan)
 		draw = draw_of(page->seeds[at], client);
 		rank = (exponential(draw) << RANK_SHIFT) / (page->weight ?: 1);
 		scan->floor = draw + 1;
-		// The lottery number is the client's own, so a rising share only ever gains clients.
+		// The lottery number comes from the client's hash and not from chance. So as an endpoint's share rises
+		// in slow start, it gains clients and never loses one.
 		if ((search->fitness != FIT || rank < search->rank) &&
 		    consider(search, &page->endpoints[at], rank, draw >> 16) != FIT)
 			return 0;

@@ -8,7 +8,7 @@
 enum fitness {
 	UNFIT,
 	FAILING,
-	// It is in its slow start, and sits this flow out if another can take it.
+	// It is in its slow start and has lost the lottery in consider, so it gets the flow only if none is FIT.
 	WARMING,
 	FIT,
 };
@@ -58,8 +58,8 @@ INLINE __u32 share_after(__u64 since, __u64 time, __u64 slow_start)
 	return age >= slow_start ? FULL_SHARE : FIRST_SHARE + (FULL_SHARE - FIRST_SHARE) * age / slow_start;
 }
 
-// share_of returns how much of its weight an endpoint has by now. That is measured against the
-// set's oldest endpoint, so that endpoints which are all new hold nothing back.
+// share_of returns how much of its weight an endpoint in slow start has by now, out of FULL_SHARE. The share is
+// relative to that of the set's oldest endpoint, so if all endpoints are equally new, each has its full weight.
 INLINE __u32 share_of(const struct search *search, const struct member *member)
 {
 	struct balancing *balancing = search->warms ? find_balancing(search->port_id) : NULL;
@@ -103,12 +103,12 @@ GLOBAL enum fitness consider(struct search *search, const struct endpoint *endpo
 	return fitness;
 }
 
-// Random draws spread a failing endpoint's share evenly. The walk that follows
-// them is sure to find the last good one of a small set.
+// The first RANDOM_DRAWS draws are random, which spreads a failing endpoint's flows evenly over the others. The rest
+// take consecutive indexes, and so are sure to find the last good endpoint of a small set.
 #define RANDOM_DRAWS 4
 #define MOST_DRAWS 20
 
-// draw_evenly offers random endpoints of a set that has so many, until one is not failing.
+// draw_evenly offers endpoints from a set of the given size, ignoring weights, until one is not failing.
 GLOBAL enum nothing draw_evenly(struct search *search, __u32 size)
 {
 	struct choice_key key;

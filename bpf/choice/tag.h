@@ -3,8 +3,8 @@
 
 #include "../base.h"
 
-// The nftables table reads a tag in skb->priority. It sees only a packet that
-// conntrack takes for a flow's first, so a tag on any other does nothing.
+// The nftables table reads a tag in skb->priority. Its chains are of type nat and see only a packet that creates a
+// conntrack entry, so a tag on any other packet does nothing.
 enum tag {
 	// The endpoint's number is in the lower 24 bits.
 	TAG_ENDPOINT = 0xf4000000,
@@ -28,11 +28,11 @@ INLINE bool take_tag(struct __sk_buff *skb)
 	return prefix == TAG_ENDPOINT >> 24;
 }
 
-// A note travels in skb->tc_index, which netfilter cannot see and a redirect keeps.
-// Each network namespace has values of its own, since a veth keeps it too.
+// A note tells a later tc hook what an earlier one has done. It travels in skb->tc_index, which netfilter cannot see
+// and a redirect keeps. A veth keeps it too, so first_note gives each network namespace values of its own.
 enum note {
-	// The packet has been dealt with. The next ingress hook only tags it, since a redirect
-	// to ingress clears the priority.
+	// The packet is back from the relay. The next ingress hook must not capture it again, but must set its tag,
+	// because a redirect to ingress clears skb->priority.
 	NOTE_ENTERS,
 	// The packet has been dealt with, and egress hooks let it by.
 	NOTE_LEAVES,

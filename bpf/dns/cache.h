@@ -23,8 +23,8 @@ struct dns_asker {
 	__u16 port, unused;
 };
 
-// A hit never meets the firewall. So an asker is served only until a while after
-// the firewall last let a new flow of its own reach the server.
+// A cache hit never passes the firewall. So an asker is served only while it has a lease, which lasts DNS_LEASE_MS from
+// when the firewall last let a new flow of that asker reach the server.
 struct dns_lease {
 	// The token stands for the asker in the keys of its answers.
 	__u64 token, until;

@@ -10,8 +10,8 @@
 #define DNS_OPTION_COOKIE 10
 #define DNS_COOKIE_SIZE 8
 
-// A query and its reply while they are worked on, which the stack has no room for. The spare bytes let
-// the verifier see that no offset of eight bits leads outside.
+// Per-CPU scratch space for a query and its reply, which are too large for the stack. The spare bytes let the verifier
+// see that no 8-bit offset leads outside the struct.
 struct dns_workspace {
 	struct dns_question question;
 	struct dns_answer answer;
@@ -33,7 +33,8 @@ INLINE __u64 token_of(struct __sk_buff *skb, const struct packet *p, __u32 answe
 
 	if (!lease)
 		return 0;
-	// A socket that lives on makes no new flows, so a recent answer on its own flow serves as well.
+	// Only a new flow renews a lease, and a long-lived socket makes none. So a recent answer from the server on the
+	// socket's own flow counts as well.
 	return now() < lease->until || (answered_at && now_ms() - answered_at < DNS_LEASE_MS) ? lease->token : 0;
 }
 

@@ -66,7 +66,8 @@ GLOBAL enum nothing swap_addresses(__u32 first, __u32 second)
 	return DONE;
 }
 
-// finish_records makes the workspace's answer into the one for this moment and this query.
+// finish_records prepares the workspace's answer for sending. It reduces the TTLs by the answer's age, shuffles the
+// addresses, and puts in the query's cookie.
 GLOBAL enum nothing finish_records(void)
 {
 	struct dns_workspace *w = only_entry(&dns_workspaces);
@@ -149,7 +150,8 @@ INLINE bool reverse_ipv6(struct __sk_buff *skb, const struct packet *p, __u32 le
 	return !bpf_skb_store_bytes(skb, ETH_HLEN, &ip, sizeof(ip), 0);
 }
 
-// reverse_headers addresses the packet to its sender. Swapping changes no checksum, but the UDP length counts twice.
+// reverse_headers addresses the packet to its sender. Swapping addresses and ports changes no checksum. The new length
+// changes the UDP checksum twice: in the UDP header and in the pseudo-header.
 GLOBAL bool reverse_headers(struct __sk_buff *skb, const struct packet *p, __u32 length)
 {
 	__u8 macs[3 * ETH_ALEN];

@@ -1,4 +1,4 @@
-// The path of a packet that has a flow, at the hook where its peer meets the node's wire.
+// The handling of a packet that has a flow. Each direction is handled at one tc hook:
 //
 //                        the client's packets    the endpoint's packets
 //     pod, outside       ingress, untranslated   egress, translated back
@@ -13,8 +13,9 @@
 // Go may take this long over a DNS query, while it asks for other names.
 #define DNS_SEARCH_MS 2000
 
-// note_dns_reply records that a reply is leaving by the link that the query came in on, and that this is a pod's.
-// The reply to a forged source leaves by another, and must not be cached for the forger.
+// note_dns_reply records the time of a reply that leaves by the pod link on which its query came in. Go caches only
+// such replies. The reply to a query with a forged source leaves by another link, and must not be cached for the
+// forger.
 GLOBAL enum nothing note_dns_reply(struct __sk_buff *skb, struct flow *flow)
 {
 	__u32 ifindex = flow ? flow->captures[CLIENT].ifindex : 0;
@@ -29,8 +30,8 @@ INLINE bool relay_takes_datagram(struct __sk_buff *skb, const struct packet *p, 
 {
 	enum relay_state relay;
 
-	// The peers hear of errors themselves, and conntrack reassembles fragments. The relay
-	// needs only those of a DNS answer, which may be to a question that it has changed.
+	// ICMP errors go straight to the peers, and conntrack reassembles fragments. The relay needs only the fragments
+	// of a DNS answer, because Go may have rewritten the question and must restore it.
 	if (is_error(p) || (is_fragment(p) && !(flow->dns && p->place.from == ENDPOINT)))
 		return false;
 	if (!flow->target.number)
@@ -75,8 +76,8 @@ INLINE void note_passing(struct __sk_buff *skb, const struct packet *p, struct f
 		note_activity(skb, p, flow);
 }
 
-// bypass sends a peer's packet past netfilter, once try_bypass has allowed it. That of an
-// endpoint is then as its capture would find it, and may be for the relay.
+// bypass sends a peer's packet past netfilter, once try_bypass has allowed it. An endpoint's segment then skips tc
+// egress on the client's link, where a spliced connection's are captured, so it is sent to the relay from here.
 INLINE enum action bypass(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	if (!translate(skb, p, flow))
@@ -92,7 +93,8 @@ INLINE enum action bypass(struct __sk_buff *skb, struct packet *p, struct flow *
 // send_to_netfilter lets a client's packet go on from ingress.
 INLINE enum action send_to_netfilter(struct __sk_buff *skb, const struct packet *p, const struct flow *flow)
 {
-	// conntrack may have forgotten a flow that the table remembers, and take any packet for a first.
+	// Every packet is tagged, not only the first. If conntrack has lost the flow's entry, the next packet makes a
+	// new one, and must get the same DNAT.
 	tag_endpoint(skb, flow->target.number);
 	if (!flow->target.number)
 		skb->priority = TAG_REFUSE;
@@ -103,8 +105,8 @@ INLINE enum action send_to_netfilter(struct __sk_buff *skb, const struct packet 
 
 #define LOOPBACK_IFINDEX 1
 
-// refuse_from_egress has nftables refuse an untranslated SYN of the node. That has passed OUTPUT
-// already, so it is sent in by loopback, to be refused in PREROUTING like a pod's.
+// refuse_from_egress has nftables refuse an untranslated SYN from a socket of the node. The SYN has already passed
+// OUTPUT, so it is redirected to the ingress of loopback, and refused in PREROUTING like a pod's.
 GLOBAL enum action refuse_from_egress(struct __sk_buff *skb, const struct packet *p)
 {
 	const __u8 loopback_mac[ETH_ALEN] = {};
@@ -131,7 +133,8 @@ GLOBAL enum nothing return_to_relay(struct __sk_buff *skb, const struct packet *
 	return DONE;
 }
 
-// note_first_reply tells a UDP endpoint that answers from one whose host sends an error.
+// note_first_reply judges a UDP endpoint by its first answer. A datagram shows that it works, and an ICMP error is
+// reported as its failure.
 INLINE void note_first_reply(struct __sk_buff *skb, const struct packet *p, const struct flow *flow)
 {
 	if (p->shape == SHAPE_ERROR)
@@ -140,14 +143,16 @@ INLINE void note_first_reply(struct __sk_buff *skb, const struct packet *p, cons
 		trust_endpoint(&flow->target);
 }
 
-// carry_packet returns STARTED for the first packet of a flow that has just left the relay, and needs an endpoint.
+// carry_packet handles one packet of a flow. It returns STARTED if the flow has just left the relay without an
+// endpoint. The caller must then pick one and call again.
 GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	if (!p || !flow)
 		return DROP;
 	if (flow->target.proxy_size && p->place.from == ENDPOINT && !raise_answer(skb, p, flow))
 		return drop_unedited();
-	// Either step may leave the flow with Go, which then gets the packet below.
+	// A refusal may start a rescue, and a SYN-ACK may race with one. The carrier is then the relay, and shake_hands
+	// below gets the packet.
 	if (flow->carrier == CARRIER_DIRECT && !flow->answered && p->place.from == ENDPOINT &&
 	    p->tuple.protocol == PROTO_TCP) {
 		if (is_syn_ack(p))
@@ -186,7 +191,8 @@ GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct 
 	return !p->egress && p->place.from == CLIENT ? send_to_netfilter(skb, p, flow) : NEXT;
 }
 
-// carry is part of the hook's own function, because picking an endpoint needs most of the stack.
+// carry is inlined into the hook, and picks the endpoint on carry_packet's behalf. Picking needs most of the 512 bytes
+// of stack, and so cannot be done from deeper in the chain of calls.
 INLINE enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	enum action action = carry_packet(skb, p, flow);

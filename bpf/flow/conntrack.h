@@ -122,9 +122,8 @@ GLOBAL bool find_conntrack(struct __sk_buff *skb, const struct tuple *tuple, boo
 	return true;
 }
 
-// expire_conntrack ends the entry of an original tuple after so many milliseconds, unless
-// a packet renews it first. The next packet is then a first one again, and is translated
-// anew. It reports whether there was an entry.
+// expire_conntrack sets the timeout of an original tuple's entry to so many milliseconds. Unless a packet renews the
+// entry first, the next packet creates a new one and gets a new DNAT. It reports whether there was an entry.
 GLOBAL bool expire_conntrack(struct __sk_buff *skb, const struct tuple *original, __u32 milliseconds)
 {
 	bool is_reply;
@@ -138,8 +137,9 @@ GLOBAL bool expire_conntrack(struct __sk_buff *skb, const struct tuple *original
 	return !is_reply;
 }
 
-// was_translated reports whether the flow's SYN got past the node's own firewall, with a DNAT. Only
-// then does conntrack keep an entry. One without a DNAT would keep the next SYN from getting any.
+// was_translated reports whether the flow has a conntrack entry with a DNAT. conntrack confirms an entry only after the
+// firewall has accepted its packet, so this shows that the SYN got through. An entry without a DNAT does not count:
+// while it lasts, later SYNs are not translated either.
 GLOBAL bool was_translated(struct __sk_buff *skb, const struct tuple *original)
 {
 	struct tracking tracking = {};

@@ -6,7 +6,7 @@
 // A home has this generation while one CPU fills or empties it, and zero while it is free.
 #define CLAIMED 2
 
-// destroy removes a flow. Its memory may be another's from then on.
+// destroy removes a flow. Another flow may reuse its memory at once, so the caller must not use the pointer again.
 GLOBAL enum nothing destroy(struct flow *flow)
 {
 	__u32 generation = flow ? flow->generation : 0, slot;

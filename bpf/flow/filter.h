@@ -1,5 +1,5 @@
-// A filter before the flow table. Most packets have no entry there, and a lookup
-// in a hash map costs several cache misses. This tells nearly all of them so with one.
+// A filter in front of the flow table. Most packets have no flow, and a lookup in a hash map costs several cache
+// misses. The filter rules out nearly all such packets with one.
 //
 // It is a Bloom filter with one hash. Indexing a leg sets its bit, and only the daemon's
 // sweep clears bits. With no daemon the filter fills up, which costs time and nothing else.
@@ -11,8 +11,8 @@
 #define FILTER_CELLS 8192
 
 struct cell {
-	// Lookups read the lower half. The upper half has only the bits that have been set since
-	// the last sweep ended, and takes the lower one's place when the next sweep ends.
+	// Lookups read the lower 32 bits. The upper 32 have only the bits that were set since the last sweep ended.
+	// They replace the lower 32 when the next sweep ends, which clears the bits of flows that are gone.
 	__u64 bits;
 	// The hash of the last connection to live in the home of the same number.
 	__u32 resident;
@@ -21,8 +21,8 @@ struct cell {
 
 MAP(flow_filter, BPF_MAP_TYPE_ARRAY, __u32, struct cell, FILTER_CELLS);
 
-// hash_of is the same for both directions of a flow. Anyone can find tuples that collide, and
-// gains only that their lookups take the usual time.
+// hash_of is the same for both directions of a flow. It needs no secret key: a packet that is crafted to collide only
+// passes the filter, and costs an ordinary lookup.
 INLINE __u32 hash_of(const struct tuple *tuple)
 {
 	const __u64 *src = (const __u64 *)&tuple->src, *dst = (const __u64 *)&tuple->dst;
@@ -68,8 +68,8 @@ INLINE void note_resident(const struct tuple *tuple)
 		cell->resident = hash;
 }
 
-// renew_cell is for the end of a sweep that has noted every indexed leg. If a new leg gets in
-// between, the cell keeps its old bits for one more sweep.
+// renew_cell drops a cell's stale bits, after a sweep has set the bit of every indexed leg again. If a new leg races
+// with the swap, the cell keeps its old bits for one more sweep.
 static long renew_cell(__u32 index, void *unused)
 {
 	struct cell *cell = filter_cell(index);

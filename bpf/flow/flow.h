@@ -1,4 +1,4 @@
-// A flow's record, and what follows from it.
+// A flow's record, and the state and idle timeout that are derived from it.
 #pragma once
 
 #include "../maps/report.h"
@@ -17,7 +17,7 @@ enum stage {
 	STAGE_ANSWERED,
 	// Go has a socket for each peer.
 	STAGE_SPLICED,
-	// Go has held the SYN in vain, and it is to be refused as for a Service without endpoints.
+	// Go held the SYN, but no endpoint turned up. The SYN is to be refused as for a Service without endpoints.
 	STAGE_REFUSED,
 };
 
@@ -30,22 +30,23 @@ enum stream_flag {
 	STREAM_SCALES = 1 << 4,
 	STREAM_SACK = 1 << 5,
 	STREAM_TIMESTAMPS = 1 << 6,
-	// It came in IP fragments, so where it ends is not known.
+	// A segment came in IP fragments, so its length is unknown and stream.end cannot be trusted.
 	STREAM_FRAGMENTED = 1 << 7,
 };
 
-// What one TCP speaker has said so far.
+// The TCP state of one sender, a peer or one of the relay's sockets, as its segments show it.
 struct stream {
 	// For SCTP this is the verification tag, and the rest is unused.
 	__u32 isn;
 	// One past the highest sequence number that it has used.
 	__u32 end;
 	__u32 acked;
-	// For a DNS endpoint over UDP, this is when its reply last left by the pod's own link, by now_ms, or zero.
+	// The sender's latest TCP timestamp. A DNS flow over UDP reuses the endpoint's field for the time, by now_ms,
+	// at which a reply last left by the client pod's own link, or zero.
 	__u32 timestamp;
 	__u16 window, mss;
 	__u8 scale, flags;
-	// The window is to be scaled, which that of a SYN is not.
+	// The window above came from a segment after the SYN, so the window scale applies to it.
 	bool past_syn;
 	// The latest segment was one that its receiver could not accept.
 	bool astray;
@@ -70,7 +71,7 @@ struct capture {
 
 // What netfilter and routing did to one side's latest probe, which the bypass replays.
 struct hop {
-	// When the probe set out, by now_ms.
+	// When the probe entered the node, by now_ms.
 	__u32 probed;
 	// How the probe came in. A packet follows it only if it is alike, and no larger.
 	__u32 in_ifindex, mark;
@@ -80,7 +81,7 @@ struct hop {
 	__u32 out_ifindex, priority;
 	__u8 macs[2 * ETH_ALEN];
 	bool was_routed, into_peer;
-	// The probe has come out, so packets may follow it for a while.
+	// The probe has reached tc egress and can be replayed, so packets may bypass for PROBE_LIFE_MS.
 	bool open;
 	__u8 unused;
 };
@@ -88,8 +89,7 @@ struct hop {
 // Arrays of two are indexed by side. Two CPUs may write a flow at once, one for
 // each side, so its flags are bytes of their own.
 struct flow {
-	// Each points from the client's end. The translated leg has no ports until a hook
-	// needs to know it.
+	// In both legs the source is the client's end. The translated leg's ports are zero until a hook needs them.
 	struct tuple legs[LEGS];
 	struct target target;
 	__u64 created;
@@ -98,8 +98,8 @@ struct flow {
 	struct hop hops[2];
 	// When the client last sent a SYN that has had no answer, by now_ms, or zero.
 	__u32 waiting_since;
-	// Go must have moved the handshake on by this time, or the flow goes direct. For DNS, it
-	// is when Go was last given a query.
+	// Go must take the handshake's next step by this time, by now_ms, or the flow goes direct. For DNS over UDP,
+	// this is instead when Go was last given a query.
 	__u32 deadline;
 	// The generation tells this flow from others that had its slot. It is odd,
 	// except while the flow is being made or destroyed.
@@ -107,12 +107,12 @@ struct flow {
 	__u32 epoch;
 	// The mark of the client's socket, if that is on the node.
 	__u32 socket_mark;
-	// Its place among the recent connections.
+	// The index of the connection's entry in the map recents. See relay/rescue.h.
 	__u16 recent;
 	__u8 carrier, stage;
 	// It began on the direct lane, and Go only helps with its handshake.
 	bool rescued;
-	// Go counts its dials, and so can tell news of an earlier one.
+	// This rises with each dial, so that Go can recognise a late event from an earlier one.
 	__u8 attempt;
 	// No endpoint is left after this one, so its refusal goes to the client.
 	bool last_attempt;
@@ -120,19 +120,21 @@ struct flow {
 	bool from_node;
 	// The relay speaks to the endpoint from a socket of the node, on the translated leg.
 	bool dials_from_node;
-	// It is the relay's own: a DNS query that goes to a second endpoint.
+	// The relay opened this flow itself, to send a client's DNS query to another endpoint.
 	bool branch;
 	bool dns;
 	bool answered, ended;
-	// The flow's lap when conntrack was last told to accept segments outside the window, or zero.
+	// The value of lap_of when conntrack was last told to accept segments outside the window, or zero if never.
 	__u8 loosened;
 	__u8 retries, probes;
-	// The steps of a hand-off.
+	// The state of a hand-off, which Go has offered. drain: Go asks that the side be shown a closed window.
+	// endpoint_first: which side is first if both are to drain. clamped: the side's window has been closed.
+	// crossed: since the hand-off, the side has been sent a segment straight from the other peer.
 	bool offered;
 	bool drain[2], endpoint_first, clamped[2], crossed[2];
 };
 
-// The lock stands apart so that the rest can be passed to global functions. It
+// The lock lies outside struct flow, because a struct with a bpf_spin_lock cannot be passed to a global function. It
 // orders the packets of a relayed TCP flow with the moment of its hand-off.
 struct flow_entry {
 	struct flow flow;
@@ -244,8 +246,8 @@ INLINE __u64 idle_limit(const struct flow *flow)
 	if (protocol_of(flow) == PROTO_UDP)
 		return flow->dns || flow->legs[ORIGINAL].dport == DNS_PORT ? MIN(udp_idle, DNS_IDLE) : udp_idle;
 	state = state_of(flow);
-	// The relay may still owe a slow peer bytes after the end that it announced.
-	// A client that waits for a localhost NodePort sends its SYN again less and less often.
+	// After Go has ended a spliced flow, its sockets may still have bytes to deliver to a slow peer.
+	// A client that waits for a localhost NodePort backs off, so its SYNs can be more than 10 s apart.
 	if (flow->ended ? is_spliced(flow) : is_localhost(flow) && state == STATE_OPENING)
 		return 2 * MINUTE;
 	if ((state == STATE_OPENING && !flow->branch) || state == STATE_CLOSED)
@@ -256,8 +258,9 @@ INLINE __u64 idle_limit(const struct flow *flow)
 	return 24 * HOUR;
 }
 
-// eBPF learns of the node's own flows only from a packet that conntrack takes for a first. So a resolver
-// on the node would lose DNS handling for good, if its flow's conntrack entry outlived the record.
+// ends_with_conntrack reports whether the flow's conntrack entry must be expired along with its record. eBPF makes a
+// record for a client on the node only when a packet creates a conntrack entry. If the entry outlived the record, a
+// resolver that keeps its socket would lose DNS handling for good.
 INLINE bool ends_with_conntrack(const struct flow *flow)
 {
 	return flow->dns && flow->from_node && !flow->dials_from_node && protocol_of(flow) == PROTO_UDP;

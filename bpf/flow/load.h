@@ -32,7 +32,7 @@ GLOBAL enum nothing update_load(struct flow *flow)
 	return DONE;
 }
 
-// mind_load costs the flows of other algorithms no call.
+// mind_load updates the flow's count if its port uses least-connection. The test is inline to spare other flows a call.
 INLINE void mind_load(struct flow *flow)
 {
 	if (flow->target.counts_load)

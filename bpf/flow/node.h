@@ -7,8 +7,8 @@
 
 #include "start.h"
 
-// An unanswered SYN's entry ends just before the client's first retransmission, for
-// which nftables then draws again.
+// The conntrack entry of an unanswered SYN expires just before the client's first retransmission, at 1 s. So the
+// retransmission passes the nat chain, and nftables draws an endpoint again.
 #define REDRAW_MILLISECONDS 900
 
 // leaves_choice_to_go reports whether a SYN is to be held, although nftables has given it an endpoint.
@@ -45,8 +45,9 @@ GLOBAL enum nothing join_flow(struct __sk_buff *skb, struct packet *p, struct fl
 	return DONE;
 }
 
-// reaches_listener reports whether a socket of the node would get a packet that is to be refused.
-// The stack itself refuses what the node sends to a NodePort without endpoints, as under kube-proxy.
+// reaches_listener reports whether a socket of the node would receive a packet that must be refused. As under
+// kube-proxy, what the node sends to a NodePort without endpoints is left for the stack to refuse, which it does only
+// if no socket has that port.
 GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
 {
 	struct tracking tracking = {};
@@ -70,8 +71,8 @@ GLOBAL enum nothing report_localhost_refusal(const struct packet *p, __u64 port_
 	return report_failure(&p->tuple, port_id, REASON_RELAY_CLOSED);
 }
 
-// start_original handles a packet of the node that has its original tuple, or has
-// been given it back for the decision.
+// start_original decides on a first packet from a socket of the node, and opens its flow. p has the original tuple. If
+// translated is set, nftables has already made the DNAT, and find_original has restored that tuple.
 GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool translated)
 {
 	__u32 epoch = current_epoch();
@@ -86,7 +87,7 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 	if (translated || d.needs_relay)
 		mind_obstacle(&d, obstacle_on_path(skb, p));
 	if (d.verdict == VERDICT_DROP) {
-		// The entry would keep the flow from being translated once it may be.
+		// Expire the conntrack entry, or it would keep the flow from getting a DNAT once the rules allow one.
 		expire_conntrack(skb, &p->tuple, 0);
 		report_failure(&p->tuple, d.target.port_id, d.reason);
 		return swallow();
@@ -95,7 +96,8 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		return translated ? drop(d.reason) : refuse_from_egress(skb, p);
 	if (d.verdict == VERDICT_REJECT)
 		return reaches_listener(skb, p) ? drop(d.reason) : NEXT;
-	// The entry is older than the Service, or than the table. Without it the next packet is translated.
+	// The packet got no DNAT, because its conntrack entry is older than the Service or the nftables table. Expire
+	// the entry, so that the next packet is translated.
 	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst)) {
 		expire_conntrack(skb, &p->tuple, 0);
 		return NEXT;
@@ -111,8 +113,8 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 	return NEXT;
 }
 
-// find_original gives a translated packet of the node the tuple that it had, and
-// returns the one that it has on the wire. It fails for a packet with no entry.
+// find_original replaces p's translated tuple with the original one from conntrack, and stores the translated one in
+// wire. It leaves the skb alone, and fails for a packet with no conntrack entry.
 GLOBAL bool find_original(struct __sk_buff *skb, struct packet *p, struct tuple *wire)
 {
 	struct tracking tracking = {};
@@ -158,8 +160,9 @@ INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
 	return carry(skb, p, flow);
 }
 
-// judge_refusal counts the refusal of one of the node's own clients. That answer, on loopback, is the first
-// that eBPF sees of it. nftables knows no source ranges, so a client that they exclude must not hear it.
+// judge_refusal handles a reset or an ICMP error on loopback, which may be nftables refusing one of the node's own
+// clients. The request never reached a tc hook, so the refusal is counted here. nftables does not know the source
+// ranges, so if they exclude the client, the refusal is dropped.
 GLOBAL enum action judge_refusal(struct __sk_buff *skb, const struct packet *answer)
 {
 	struct packet request = {.egress = true};

@@ -13,8 +13,8 @@ struct streak {
 
 MAP(streaks, BPF_MAP_TYPE_LRU_HASH, struct member_key, struct streak, 4096);
 
-// extend_streak adds a failure. Without a cause it only makes sure that there is a streak, and blames silence for a new
-// one.
+// extend_streak adds a failure to the endpoint's streak. With CAUSE_NONE it does not count one in an existing streak,
+// and starts a new streak as CAUSE_TIMED_OUT.
 GLOBAL enum nothing extend_streak(const struct target *target, enum cause cause)
 {
 	struct member_key key = {};
@@ -74,7 +74,8 @@ GLOBAL enum nothing log_flow(const struct flow *flow, enum reason reason, enum c
 	return DONE;
 }
 
-// claim_ending returns the flow's log state as it was. Of several CPUs that see a flow end, one finds it unreported.
+// claim_ending sets END_REPORTED and returns the previous log_state. So of several CPUs that see a flow end, only one
+// finds the flag clear and reports the end.
 INLINE __u32 claim_ending(const struct flow *flow)
 {
 	struct flow_entry *entry = entry_at(flow->slot);
@@ -140,8 +141,8 @@ GLOBAL enum nothing time_handshake(__u32 slot)
 		return DONE;
 	took = MIN((time - entry->flow.created) / 1000 + 1, END_REPORTED - 1);
 	entry->log_state = took;
-	// The subtraction borrows from the top bit for each bound that is too low. A branch would cost the verifier
-	// more.
+	// Count the bounds that are below took: for each, the subtraction wraps and sets the top bit. A branch would
+	// multiply the paths that the verifier must check.
 	for (int i = 0; i < HANDSHAKE_BUCKETS - 1; i++)
 		bucket += (((__u64)FIRST_BOUND_US << i) - took) >> 63;
 	meter_at(entry->flow.target.port_id, __builtin_offsetof(struct meter, handshakes[bucket]), 1);
@@ -173,7 +174,7 @@ GLOBAL enum nothing note_outcome(const struct flow *flow)
 	return is_watched() && ending_of(flow) != ENDING_EXPIRED ? report_ending(flow) : DONE;
 }
 
-// mind_outcome costs no call for most packets, nor for an orderly close while no one watches.
+// mind_outcome calls note_outcome only for a reset, or for a FIN while a tool watches, so most packets cost no call.
 INLINE void mind_outcome(const struct packet *p, const struct flow *flow)
 {
 	if (p->flags & TCP_RST || (p->flags & TCP_FIN && is_watched()))

@@ -25,8 +25,8 @@ INLINE bool may_retry(const struct flow *flow)
 	return has_good_endpoint(&flow->target, &flow->legs[ORIGINAL].src);
 }
 
-// note_silence has the client avoid the endpoint that left its SYN unanswered. One that
-// answers others has only lost a packet.
+// note_silence reports an unanswered SYN, and has the client avoid the endpoint. If the endpoint has accepted other
+// connections meanwhile, a packet was probably just lost, and the endpoint is not avoided.
 INLINE void note_silence(const struct flow *flow)
 {
 	report_fault(flow, REASON_DIAL_FAILED, CAUSE_TIMED_OUT);
@@ -52,7 +52,7 @@ INLINE bool move_on(struct __sk_buff *skb, struct flow *flow)
 		note_silence(flow);
 	begin_waiting(flow);
 	number = flow->target.number;
-	// An endpoint that is no better is still worth a try: this one had its chance.
+	// Take what pick finds even if it is failing too, since the present endpoint has just left a SYN unanswered.
 	if (!pick(&flow->target, &flow->legs[ORIGINAL].src, FOR_FLOW))
 		return member_of(&flow->target) != NULL;
 	if (flow->target.number != number)

@@ -32,8 +32,7 @@ GLOBAL bool is_outdated(struct flow *flow)
 	return false;
 }
 
-// stays_held reports whether a flow that the relay has yet to take up may go on waiting.
-// Otherwise it goes direct.
+// stays_held reports whether a flow may go on waiting for Go. If not, it takes the flow out of the relay lane.
 INLINE bool stays_held(const struct packet *p, struct flow *flow)
 {
 	bool running = relay_is_running(p->ipv6);
@@ -62,8 +61,9 @@ INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct fl
 	if (p->seq != flow->sides[CLIENT].peer.isn) {
 		if (state == STATE_OPENING || state == STATE_CLOSED || both_finished(flow) || has_waited(flow))
 			return false;
-		// Anyone can forge a SYN. The other end will set a true client right, and only
-		// if that end is silent does the next SYN replace the flow.
+		// A SYN with a new sequence number may be forged, so it must not destroy a live flow. If the client
+		// really has reconnected, the other end's challenge ACK makes it reset the old connection. Only if that
+		// end stays silent does a later SYN replace the flow.
 		if (!flow->waiting_since)
 			begin_waiting(flow);
 		return true;
@@ -81,11 +81,12 @@ INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct fl
 		begin_waiting(flow);
 		return flow->target.number;
 	}
-	// The node's own SYN has been translated by now.
+	// A SYN from the node has already had its DNAT in OUTPUT, so it is too late to move it to another endpoint.
 	return flow->answered || flow->from_node || !has_waited(flow) || move_on(skb, flow);
 }
 
-// needs_review spares the usual datagram: one whose flow is fresh, with nothing changed since.
+// needs_review reports whether a packet could start a new flow in this one's place. It is false for the usual datagram,
+// whose flow is not idle and has seen no change of Services.
 INLINE bool needs_review(const struct packet *p, const struct flow *flow)
 {
 	struct settings *node = only_entry(&settings);
@@ -101,7 +102,8 @@ GLOBAL bool belongs(struct __sk_buff *skb, const struct packet *p, struct flow *
 {
 	if (!p || !flow || (has_expired(flow) && !ends_with_conntrack(flow)))
 		return false;
-	// The client has come to use the port that the relay borrowed from it, and has the better claim.
+	// The relay opened this branch from the client's address, on a port that was free. Now the client uses that
+	// port itself, so the branch gives way.
 	if (flow->branch) {
 		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
 		return false;

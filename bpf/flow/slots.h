@@ -1,18 +1,19 @@
 // Finding room for a new flow.
 //
-// This needs no daemon. A new flow tries random slots and clears away whatever has
-// expired there, so the table can never fill up with the dead.
+// This needs no daemon. A new flow tries random slots and destroys any expired record that it finds there, so expired
+// records can never fill the table.
 #pragma once
 
 #include "destroy.h"
 
-// How hard a search for a slot has become.
+// A search tries up to ATTEMPTS slots. At first it evicts only expired flows, then closed ones as well, and at last
+// those that are silent but may still be alive.
 #define ATTEMPTS 64
 #define ATTEMPTS_BEFORE_CLOSED 4
 #define ATTEMPTS_BEFORE_DOUBTFUL 32
 
-// may_evict reports whether a search has gone on long enough to take the flow's
-// place. No search takes that of a flow in use.
+// may_evict reports whether a search that has tried so many slots may take this flow's. A flow that is in use is never
+// evicted.
 GLOBAL bool may_evict(const struct flow *flow, __u32 attempt)
 {
 	enum flow_state state;
@@ -22,7 +23,8 @@ GLOBAL bool may_evict(const struct flow *flow, __u32 attempt)
 		return false;
 	if (has_expired(flow))
 		return true;
-	// conntrack remembers the endpoint of a UDP flow that has fallen silent, unless that is a localhost NodePort's.
+	// A silent UDP flow can do without its record, because conntrack remembers its endpoint. A localhost NodePort's
+	// flow has no DNAT, and so cannot.
 	if (protocol_of(flow) == PROTO_UDP && !flow->dials_from_node && attempt >= ATTEMPTS_BEFORE_DOUBTFUL &&
 	    now() > last_seen(flow) + 10 * SECOND)
 		return true;
@@ -52,8 +54,8 @@ static const __u64 blank_entry[sizeof(struct flow_entry) / sizeof(__u64)];
 typedef int slot_or_none;
 #define NO_SLOT (-1)
 
-// take_slot returns the slot of a new blank flow, or NO_SLOT. It first tries by a slot
-// that has just been freed, if there is one, since the CPU's cache still has its bucket.
+// take_slot returns the slot of a new blank flow, or NO_SLOT. If the caller has just freed a slot, that slot's pair is
+// tried first, because the freed hash bucket is still in the CPU's cache.
 GLOBAL slot_or_none take_slot(const union address *client, slot_or_none freed)
 {
 	__u32 hash = 0;
@@ -92,7 +94,7 @@ INLINE void make_live(struct flow *flow)
 	__sync_lock_test_and_set(&flow->generation, bpf_get_prandom_u32() | 1);
 }
 
-// new_flow returns a flow in the hash map, which nothing leads to yet.
+// new_flow returns a new flow in flow_records. Packets cannot find it until it is indexed.
 INLINE struct flow *new_flow(const struct tuple *original, slot_or_none freed)
 {
 	slot_or_none slot = take_slot(&original->src, freed);
@@ -114,7 +116,7 @@ INLINE bool is_over(const struct flow *flow)
 	return !flow->ended && tcp_state(flow) == STATE_CLOSED;
 }
 
-// A table that has been made small on purpose gets no homes on top.
+// Homes add to the table's capacity, so a table that is configured smaller than this does not use them.
 #define SMALLEST_WITH_HOMES (8 * HOMES)
 
 // claim_home empties a home for a new connection, and reports whether it could. The connection
@@ -131,7 +133,7 @@ GLOBAL bool claim_home(__u32 cell)
 		destroy(flow);
 	if (flow->generation || __sync_val_compare_and_swap(&flow->generation, 0, CLAIMED))
 		return false;
-	// The generation stays as it is, or another CPU could claim the home too.
+	// Clear all but the slot and the generation. If the generation were zero, another CPU could claim the home.
 	__builtin_memset(flow, 0, offsetof(struct flow, slot));
 	__builtin_memset(&flow->epoch, 0, sizeof(*flow) - offsetof(struct flow, epoch));
 	home->log_state = 0;

@@ -12,7 +12,8 @@ INLINE __u32 current_epoch(void)
 	return node ? node->epoch : 0;
 }
 
-// mind_obstacle keeps the decision's flow from Go, if there is an obstacle.
+// mind_obstacle changes a decision for the relay if there is an obstacle. The flow goes direct instead, or is refused
+// if it needs the relay.
 INLINE void mind_obstacle(struct decision *d, enum reason obstacle)
 {
 	if (!obstacle)
@@ -56,8 +57,8 @@ GLOBAL bool open_flow(struct __sk_buff *skb, struct packet *p, const struct deci
 	flow->deadline = flow->waiting_since + SHORTEST_TIMEOUT_MS;
 	p->place = (struct place){flow->slot, ORIGINAL, CLIENT};
 	note_capture(skb, p, flow);
-	// This comes last, so that no packet meets half a flow. If another CPU was
-	// quicker with the same client's next datagram, both use that one's flow.
+	// Publish last, so that no packet finds a half-filled record. If another CPU has already published a flow with
+	// this tuple, for the client's next datagram, both packets use that flow.
 	if (!publish(flow)) {
 		claim_ending(flow);
 		destroy(flow);
@@ -80,16 +81,16 @@ INLINE void count_unrecorded(__u64 port_id)
 }
 
 enum history {
-	// conntrack takes the packet for a first.
+	// The packet will create a conntrack entry, and so pass the nat chains.
 	HISTORY_NONE,
-	// It belongs to an entry that the decision may take over.
+	// It belongs to an existing entry, whose endpoint the flow keeps.
 	HISTORY_KNOWN,
-	// It belongs to an entry that is none of the decision's business.
+	// It belongs to the entry of a connection that is not a Service's, and must be left alone.
 	HISTORY_FOREIGN,
 };
 
-// consult_conntrack squares a decision with any entry that the packet's tuple has. A UDP
-// flow keeps an endpoint that still serves, and the decision's target is aimed at it.
+// consult_conntrack checks a decision against any conntrack entry that the packet's tuple already has. A UDP flow keeps
+// the entry's endpoint if that still serves. A stale entry is expired, so that the DNAT is made anew.
 GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet *p, struct decision *d)
 {
 	struct tracking tracking = {};
@@ -97,11 +98,13 @@ GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet
 
 	if (!p || !d || !find_conntrack(skb, &p->tuple, false, &tracking))
 		return HISTORY_NONE;
-	// A reply to a socket that has a NodePort's number, or the data of a helper such as TFTP's.
+	// The packet only looks like a Service's. It is a reply to a socket whose port number is also a NodePort, or
+	// belongs to a data connection that a conntrack helper such as TFTP's expects.
 	if (tracking.is_reply || d->reason == REASON_NO_SUCH_PORT)
 		return HISTORY_FOREIGN;
-	// conntrack itself knows when a SYN reopens a connection that has been answered.
-	// But an entry left by an abandoned handshake must not lead a SYN past the relay.
+	// If the entry has seen a reply, conntrack itself decides whether this SYN reopens the connection. The entry of
+	// an abandoned handshake, or of a flow that needs the relay, is expired below. Its old DNAT would override the
+	// new choice of endpoint.
 	if (p->tuple.protocol == PROTO_TCP && tracking.has_answer && !d->needs_relay)
 		return HISTORY_NONE;
 	member = find_member(d->target.port_id, &tracking.other.dst, tracking.other.dport);
@@ -114,8 +117,8 @@ GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet
 	return HISTORY_NONE;
 }
 
-// pick_first gives a direct flow its endpoint. If the flow is direct only because its port
-// is busy, and no endpoint is known to answer, it is the relay's after all.
+// pick_first gives a direct flow its endpoint. If the flow is direct only because its port is busy, and the best
+// endpoint found is failing, the flow goes to the relay after all.
 INLINE void pick_first(const struct packet *p, struct decision *d)
 {
 	enum fitness fitness = pick(&d->target, &p->tuple.src, FOR_FLOW);

@@ -1,5 +1,5 @@
-// The daemon's round of the flow table. It frees memory sooner than new flows
-// would, and finds the connections whose endpoint may have died.
+// The sweep: the daemon's periodic walk through the flow table. It frees expired records sooner than new flows would,
+// and finds the connections whose endpoint may have died.
 #pragma once
 
 #include "../maps/balancing.h"
@@ -8,7 +8,8 @@
 
 enum task { TASK_NONE, TASK_PROBE, TASK_ABORT };
 
-// An endpoint that has left its Service keeps its connections while it answers.
+// An endpoint that has left its Service keeps its connections while it answers. If it falls silent, the daemon probes
+// it with TCP keepalives, and at last resets the connection. These are not the bypass's probes.
 #define SILENCE_BEFORE_PROBE (3 * SECOND)
 #define SILENCE_BEFORE_ABORT (10 * SECOND)
 #define PROBES_BEFORE_ABORT 3
@@ -21,14 +22,15 @@ INLINE enum task check_endpoint(struct flow *flow)
 	if (state == STATE_OPENING || state == STATE_CLOSED || time < heard + SILENCE_BEFORE_PROBE ||
 	    member_of(&flow->target))
 		return TASK_NONE;
-	// An endpoint on the node cannot fall silent, and no probe could be sent to it.
+	// Over loopback the endpoint is a socket of the node, which cannot vanish without a FIN or a reset. No
+	// keepalive could be sent to it either.
 	if (flags_of_link(flow->captures[CLIENT].ifindex) & LINK_LOOPBACK)
 		return TASK_NONE;
 	if (flow->probes < PROBES_BEFORE_ABORT || time < heard + SILENCE_BEFORE_ABORT) {
 		flow->probes += flow->probes < PROBES_BEFORE_ABORT;
 		return TASK_PROBE;
 	}
-	// The record stays a little longer, to carry the resets.
+	// The record stays a little longer, because the daemon's resets need it to reach the peers.
 	flow->ended = true;
 	flow->sides[CLIENT].seen = time;
 	report_fault(flow, REASON_ENDPOINT_GONE, CAUSE_NONE);
@@ -43,7 +45,7 @@ GLOBAL enum task inspect(struct flow *flow)
 	return check_endpoint(flow);
 }
 
-// A client that has waited this long for a SYN-ACK has been failed, whether or not it waits on.
+// A connection counts as failed after this long without a SYN-ACK, even if its client keeps trying.
 #define LONGEST_HANDSHAKE (5 * SECOND)
 
 // No packet tells of a connection that gets no answer, so the sweep reports it.
@@ -54,7 +56,7 @@ INLINE void report_unanswered(struct __sk_buff *skb, const struct flow_entry *en
 
 	if (protocol_of(flow) != PROTO_TCP || flow->answered || flow->ended || entry->log_state & END_REPORTED)
 		return;
-	// A held connection has no endpoint, and ends in a refusal of its own.
+	// A held connection has no endpoint to blame. If Go gives up on it, that refusal is reported instead.
 	if (now() < flow->created + LONGEST_HANDSHAKE || (!flow->target.number && !is_localhost(flow)))
 		return;
 	left_node = flow->from_node || was_translated(skb, &flow->legs[ORIGINAL]);
@@ -64,7 +66,7 @@ INLINE void report_unanswered(struct __sk_buff *skb, const struct flow_entry *en
 struct sweep {
 	// The end may lie past the table's size, after a change to a smaller one.
 	__u32 next, end, live, task;
-	// A thorough sweep looks in every slot, since a migration may have lost bits.
+	// A thorough sweep ignores flow_slot_bits and looks in every slot, since a map migration may have lost bits.
 	__u32 thorough;
 	__u32 done;
 	// Some port uses least-connection, or did so at the last sweep.
@@ -86,7 +88,7 @@ INLINE struct flow_entry *next_entry(struct sweep *sweep)
 		return NULL;
 	}
 	entry = entry_at(slot);
-	// A new flow may come before the bit is cleared, so the slot gets another look.
+	// A new flow may take the slot just before its bit is cleared, so look at the slot again afterwards.
 	if (!entry && word) {
 		__sync_fetch_and_and(word, ~bit_of_slot(slot));
 		entry = entry_at(slot);
@@ -96,7 +98,8 @@ INLINE struct flow_entry *next_entry(struct sweep *sweep)
 	return entry;
 }
 
-// recount moves a flow into the present era. It also follows a change of its port's algorithm.
+// recount moves a flow's count in the map loads into the current era. It also starts or stops counting the flow if its
+// port's algorithm has changed.
 GLOBAL enum nothing recount(struct flow *flow)
 {
 	struct balancing *balancing = flow ? find_balancing(flow->target.port_id) : NULL;

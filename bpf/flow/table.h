@@ -3,9 +3,9 @@
 // conntrack translates a flow with or without a record. The record is for the relay,
 // the bypass, retries and `sluice flows`.
 //
-// A TCP connection has a home as well: a record in a small array, at the hash of its tuple. If
-// that is free the connection lives there, and needs no allocation and no index for its original
-// leg. That halves what eBPF adds to the cost of a short connection.
+// Most records are in the hash map flow_records. But each TCP connection also has a "home": the record in the small
+// array flow_homes at the hash of its tuple. If its home is free the connection uses it, and needs no allocation and no
+// index entry for its original leg. That halves what eBPF adds to the cost of a short connection.
 #pragma once
 
 #include "filter.h"
@@ -23,10 +23,10 @@ struct leg_ref {
 HASH_MAP(flow_records, __u32, struct flow_entry, 1);
 HASH_MAP(flow_index, struct tuple, struct leg_ref, LEGS);
 
-// The homes' slots lie above those of the largest table.
+// Homes have slot numbers too. These start above the highest that flow_records can have.
 enum home_slots { FIRST_HOME = 1 << 22, HOMES = FILTER_CELLS };
 
-// The flag aligns the records with cache lines.
+// BPF_F_MMAPABLE makes the array start on a page boundary, which aligns the records with cache lines.
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(map_flags, BPF_F_MMAPABLE);
@@ -45,7 +45,7 @@ INLINE struct flow_entry *home_at(__u32 cell)
 	return bpf_map_lookup_elem(&flow_homes, &cell);
 }
 
-// A bit for each slot that may hold a flow, which spares the sweep the others.
+// A bitmap of the slots that may hold a flow, so that the sweep can skip the empty ones.
 #define SLOTS_PER_WORD 64
 
 MAP(flow_slot_bits, BPF_MAP_TYPE_ARRAY, __u32, __u64, 1);
@@ -163,7 +163,7 @@ GLOBAL enum nothing unindex(const struct tuple *tuple, __u32 slot)
 	return DONE;
 }
 
-// index_leg makes one of the flow's legs lead to it. It fails if that is another flow's original leg.
+// index_leg adds one of the flow's legs to flow_index. It fails if the tuple is another flow's original leg.
 GLOBAL bool index_leg(const struct flow *flow, enum leg leg)
 {
 	struct leg_ref ref = {.leg = leg}, *holder;
@@ -177,16 +177,16 @@ GLOBAL bool index_leg(const struct flow *flow, enum leg leg)
 	note_indexed(&key);
 	if (!bpf_map_update_elem(&flow_index, &key, &ref, BPF_NOEXIST))
 		return true;
-	// conntrack gives a translated tuple to one flow at a time, so an earlier holder is over.
-	// An entry can also outlive its flow, when one CPU adds a leg as another destroys it.
+	// conntrack gives a translated tuple to one flow at a time, so a flow that had it before has ended. An index
+	// entry can also outlive its flow, when one CPU adds a leg as another destroys the flow.
 	holder = bpf_map_lookup_elem(&flow_index, &key);
 	if (!holder || (holder->leg == ORIGINAL && entry_of(holder)))
 		return false;
 	return !bpf_map_update_elem(&flow_index, &key, &ref, BPF_EXIST);
 }
 
-// drop_translation forgets the translated leg. It equals the original one where the
-// endpoint is also the frontend, and must then stay in the index.
+// drop_translation forgets the translated leg. If the endpoint is also the frontend, both legs have the same tuple and
+// share one index entry, which must stay.
 INLINE void drop_translation(struct flow *flow)
 {
 	if (!same_tuple(&flow->legs[TRANSLATED], &flow->legs[ORIGINAL]))

@@ -1,5 +1,5 @@
-// Following what the speakers of a flow say. The inline functions make no calls,
-// so they may run under the flow's lock.
+// Tracking a flow's state from its packets: sequence numbers, windows, options and activity. The inline functions make
+// no calls, so they may run under the flow's lock.
 #pragma once
 
 #include "../packet/options.h"
@@ -19,7 +19,7 @@ INLINE void note_ack(struct stream *stream, const struct packet *p)
 {
 	if (!(p->flags & TCP_ACK) || (stream->flags & STREAM_ACKS && after(stream->acked, p->ack)))
 		return;
-	// A speaker that gets further was not the one that reset.
+	// A sender that acknowledges new data is alive, so an earlier reset in its name was not its own.
 	if (p->ack != stream->acked)
 		stream->flags &= ~STREAM_RESET;
 	stream->flags |= STREAM_ACKS;
@@ -46,13 +46,13 @@ INLINE void note_data(struct stream *stream, const struct packet *p)
 		stream->flags |= STREAM_FIN;
 }
 
-// receiver_for returns whom a side's peer speaks to: the other peer, or the socket that stands in for it.
+// receiver_for returns the stream of whoever receives a side's segments: the other peer, or the relay's socket.
 INLINE const struct stream *receiver_for(const struct flow *flow, bool side)
 {
 	return is_spliced(flow) ? &flow->sides[side].relay : &flow->sides[!side].peer;
 }
 
-// This allows for bytes that are not counted, which are those of a SYN or of IP fragments.
+// The window checks allow this margin for bytes that a stream does not count: data in a SYN or in IP fragments.
 #define SLACK 65536
 
 // could_be_accepted reports whether a peer's segment begins within the receiver's window, and
@@ -66,8 +66,8 @@ INLINE bool could_be_accepted(const struct flow *flow, const struct packet *p, b
 	return !after(p->seq, start + window + SLACK) && !(p->flags & TCP_ACK && after(p->ack, receiver->end + SLACK));
 }
 
-// is_true_reset reports whether a peer's reset could be accepted. One that is not
-// passes all the same, but someone who only guesses cannot end the flow with it.
+// is_true_reset reports whether the receiver could accept a peer's reset. Any other reset is still forwarded, but does
+// not close the record, so a blindly forged one cannot end the flow.
 INLINE bool is_true_reset(const struct flow *flow, const struct packet *p, bool side)
 {
 	const struct stream *peer = &flow->sides[side].peer;
@@ -98,7 +98,8 @@ INLINE void note_segment(struct flow *flow, const struct packet *p, bool side)
 		note_syn(peer, p);
 	} else {
 		peer->astray = !could_be_accepted(flow, p, side);
-		// If both peers seem astray, it is the record that has missed packets, as when its map was migrated.
+		// Ignore a segment that is out of the window, unless the other peer's latest one was too. Then it is
+		// the record that is out of date, as after a map migration, and it must catch up.
 		if (peer->astray && (is_spliced(flow) || !flow->sides[!side].peer.astray))
 			return;
 	}

@@ -54,7 +54,7 @@ struct call {
 	__u32 milliseconds;
 	bool last_attempt;
 	bool drain[2], endpoint_first;
-	// The sides that have been shown a closed window and must be told otherwise.
+	// The sides that were shown a closed window, and to which the daemon must now send a window update.
 	bool reopen[2];
 	__u8 outcome, state;
 	// A SYN of the flow has passed the node's firewall, or its localhost client still has a socket.
@@ -130,7 +130,8 @@ GLOBAL enum status connect(struct __sk_buff *skb, struct call *call)
 		METER(flow->target.port_id, retries, 1);
 	if (flow->dials_from_node)
 		return protocol_of(flow) == PROTO_UDP ? dial_from_node(skb, flow, call) : STATUS_OK;
-	// A held SYN of the node has passed conntrack, perhaps without a DNAT.
+	// The old conntrack entry would override the new endpoint. A held SYN of the node has an entry too, perhaps
+	// without a DNAT, because it passed OUTPUT before it was held.
 	if (moves || (was_held && flow->from_node && protocol_of(flow) == PROTO_TCP)) {
 		drop_translation(flow);
 		expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
@@ -165,7 +166,8 @@ GLOBAL enum status hold(struct __sk_buff *skb, const struct call *call, bool giv
 	expire_conntrack(skb, &flow->legs[ORIGINAL], 0);
 	if (!give_up)
 		return STATUS_OK;
-	// The record must outlast the SYN's way back, however long ago the client last sent one.
+	// Go will send the held SYN on to be refused. The record must not expire before that, however long ago the
+	// client last sent a SYN.
 	flow->sides[CLIENT].seen = now();
 	// Egress counts the refusals of the node's own clients.
 	if (flow->from_node)
@@ -175,8 +177,8 @@ GLOBAL enum status hold(struct __sk_buff *skb, const struct call *call, bool giv
 	return STATUS_OK;
 }
 
-// branch makes a flow of the relay's own, to the call's endpoint. For a pod it is one more
-// flow from that pod, on a borrowed port, so the firewall judges it as the pod's.
+// branch opens a flow for the relay to send the trunk's DNS query to the call's endpoint. For a pod, the branch has the
+// pod's address and a free port, so the firewall judges it as the pod's own.
 GLOBAL enum status branch(struct __sk_buff *skb, const struct flow *trunk, struct call *call)
 {
 	struct flow *flow = trunk && call ? new_flow(&trunk->legs[ORIGINAL], NO_SLOT) : NULL;
@@ -226,8 +228,8 @@ INLINE enum status splice(struct flow_entry *entry, const struct call *call)
 	return ready ? STATUS_OK : STATUS_NO_FLOW;
 }
 
-// release leaves the rest of a handshake to the kernel. If that has it already, Go may
-// still hold a SYN-ACK that it must send on.
+// release moves a flow to the direct lane before its handshake is complete. It succeeds too if the flow has already
+// gone direct, since Go may still hold a SYN-ACK that it must send on.
 INLINE enum status release(struct flow *flow, const struct call *call)
 {
 	if (flow->carrier == CARRIER_DIRECT && flow->target.number)

@@ -3,8 +3,8 @@
 #include "../flow/node.h"
 #include "format1.h"
 
-// is_from_node reports whether a socket of the node sent the packet. Cutting a
-// reassembled IPv6 packet up again may lose the note of where it came in.
+// is_from_node reports whether a socket of the node sent the packet. A forwarded IPv6 packet that is reassembled and
+// fragmented again may lose skb->ingress_ifindex, so a fragment must also have a socket.
 GLOBAL bool is_from_node(struct __sk_buff *skb, const struct packet *p)
 {
 	return p && !skb->ingress_ifindex && (!is_fragment(p) || skb->sk);
@@ -41,7 +41,8 @@ int sluice_egress(struct __sk_buff *skb)
 	if (flow && (!flow->from_node || (flow->dials_from_node && p.place.leg == TRANSLATED)))
 		return NEXT;
 	if (skb->ingress_ifindex) {
-		// conntrack has given the tuple to a flow that it masquerades, so the node's own is over.
+		// The packet is forwarded, yet has the tuple of one of the node's own flows. So conntrack has reused
+		// the tuple to masquerade another flow, and the node's has ended.
 		if (flow && may_open(&p))
 			destroy(flow);
 		return NEXT;

@@ -1,5 +1,5 @@
-// Flows that a release with format 1 started. Its programs translate without conntrack,
-// so they keep serving those flows, until the daemon finds none left and lets them go.
+// Flows that were started by the first release, whose maps have format 1. Its programs translate without conntrack, so
+// those flows' packets are passed to them by a tail call. The daemon unloads the programs when no such flow is left.
 #pragma once
 
 #include "../flow/table.h"

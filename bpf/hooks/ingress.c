@@ -68,8 +68,8 @@ INLINE enum action from_endpoint(struct __sk_buff *skb, struct packet *p, struct
 	return p->link_flags & LINK_BRIDGED && !is_addressed_to_node(skb) ? switched(skb, p, true) : NEXT;
 }
 
-// from_relay_as_client handles a packet at the end of its detour. It may be a probe for those that follow it out of the
-// relay.
+// from_relay_as_client handles a packet that the relay has sent in the client's name, as it re-enters the client's
+// link. It is never bypassed here, but may become the probe that lets sluice_return bypass later ones.
 INLINE enum action from_relay_as_client(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	if (!flow->from_node && is_spliced(flow))
@@ -121,7 +121,7 @@ int sluice_ingress(struct __sk_buff *skb)
 	}
 	if (!may_open(&p) && p.shape != SHAPE_PING)
 		return NEXT;
-	// Most datagrams are for no Service, and there is no flow to say so for the next.
+	// A datagram for no Service gets no flow, so every such datagram comes this far. Rule it out cheaply.
 	if (p.tuple.protocol == PROTO_UDP && !may_be_service(&p.tuple.dst))
 		return NEXT;
 	action = start(skb, &p);

@@ -54,7 +54,8 @@ int sluice_lookup(struct bpf_sk_lookup *ctx)
 		return SK_PASS;
 	if (tuple.protocol == PROTO_UDP)
 		return deliver(ctx, place.from == CLIENT ? SOCKET_NODE_CLIENTS : SOCKET_NODE_ENDPOINTS);
-	// With no socket, the stack refuses the SYN.
+	// The listener gets the SYN only once Go has reached an endpoint. Otherwise the stack finds no socket, and
+	// refuses the SYN.
 	return place.from == CLIENT && flow->stage == STAGE_SPLICED ? deliver(ctx, SOCKET_LISTENER) : SK_PASS;
 }
 

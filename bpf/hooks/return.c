@@ -17,7 +17,8 @@ struct label {
 	__u32 slot, generation;
 };
 
-// skips_netfilter reports whether a segment in the client's name would follow the last probe, once it had resumed.
+// skips_netfilter reports whether a segment in the client's name can take the bypass straight from here. It gives the
+// segment the link, mark, DSCP and TTL with which it would resume, to compare them with the last probe's.
 INLINE bool skips_netfilter(struct __sk_buff *skb, struct packet *p, const struct flow *flow)
 {
 	const struct capture *way = &flow->captures[CLIENT];

@@ -5,7 +5,8 @@
 
 enum algorithm { ALGORITHM_RANDOM, ALGORITHM_ROUND_ROBIN, ALGORITHM_LEAST_CONNECTION, ALGORITHM_SOURCE_HASH };
 
-// Lay a set's endpoints out on a line, each as long as its weight. To choose one is then to choose a point.
+// Weighted choice pictures a set's endpoints laid end to end on a line, each as long as its weight. An algorithm
+// chooses a point on the line, and gets the endpoint that covers it.
 struct line {
 	// The weights have been divided by their greatest common divisor, so the length equals the
 	// size if all are equal.
@@ -42,11 +43,11 @@ INLINE struct balancing *balancing_of(const struct service *service, __u64 port_
 
 INLINE struct line *line_of(struct balancing *balancing, enum endpoint_set set)
 {
-	// Linux 6.1 would lose the bound of an index, but not of this choice.
+	// The verifier of Linux 6.1 would lose the bound of set as an array index. It can follow this form.
 	return set == SET_SPARE ? &balancing->lines[SET_SPARE] : &balancing->lines[set & 1];
 }
 
-// This many make a page just fit in 1 KiB of kernel memory.
+// With this many endpoints, a page's map entry just fits in 1 KiB of kernel memory.
 #define PAGE_ENDPOINTS 32
 
 // A page lists some of a set's endpoints that have one weight, so that a walk through a large

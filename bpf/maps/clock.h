@@ -29,8 +29,8 @@ struct reading {
 
 MAP(clock, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct reading, 1);
 
-// lately is now and now_ms, or a tick less. It is for what every packet does, since the
-// kernel's tick can be read without a call.
+// lately returns now and now_ms from a per-CPU cache, which may be one jiffy old. Code that runs for every packet uses
+// it, because the verifier inlines bpf_jiffies64, while reading the clock costs a helper call.
 INLINE struct reading lately(void)
 {
 	struct reading *last = only_entry(&clock);

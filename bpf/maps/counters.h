@@ -3,10 +3,11 @@
 
 #include "define.h"
 
-// Who moves a flow's packets. The last is only format 1's, whose counters carry on.
+// Who moves a flow's packets. Only the first release, whose maps have format 1, uses CARRIER_REMAPPED. Its counts carry
+// over an upgrade.
 enum carrier { CARRIER_RELAY, CARRIER_HANDOFF, CARRIER_DIRECT, CARRIER_REMAPPED, CARRIERS };
 
-// Those that nothing here counts are format 1's.
+// Why a packet or a flow was refused, dropped or kept from the relay. Some reasons are counted only by format 1.
 enum reason {
 	REASON_NONE,
 	// Refused.
@@ -98,7 +99,7 @@ INLINE enum action drop(enum reason reason)
 	return DROP;
 }
 
-// drop_unedited is the fate of a packet that a helper could not change, as a rule for lack of memory.
+// drop_unedited drops a packet that a kernel helper failed to edit, usually for lack of memory.
 INLINE enum action drop_unedited(void)
 {
 	return drop(REASON_NO_MEMORY);

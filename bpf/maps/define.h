@@ -24,7 +24,7 @@
 		__type(value, value_type);                 \
 	} name SEC(".maps")
 
-// As a local, this key would take stack in nearly every function.
+// The key of an array's only entry. It is static because a local would take stack in nearly every function.
 static const __u32 first_index;
 
 INLINE void *only_entry(void *array)
@@ -32,8 +32,9 @@ INLINE void *only_entry(void *array)
 	return bpf_map_lookup_elem(array, &first_index);
 }
 
-// A hash map pays for all its buckets at once. So the tables of Services start
-// small, and the daemon puts a large one in the holder of any that fills up.
+// A hash map allocates all its buckets when it is created, and cannot grow. So each table of Services starts small and
+// is reached through a holder, a map of maps with one entry. When the table fills up, the daemon puts a larger one in
+// the holder.
 #define FIRST_SIZE 2048
 
 #define HOLDER(table)                                     \

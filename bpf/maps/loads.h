@@ -1,8 +1,8 @@
 // How many flows each endpoint has open, which least-connection compares.
 //
-// A count that only rose and fell would keep every error, such as a record that a migration has lost.
-// So the counts belong to an era. Before each sweep the daemon begins a new one, the sweep moves every
-// open flow's count into it, and the daemon then deletes what is left of the old.
+// A count that was only incremented and decremented would keep every error, such as a flow record lost in a map
+// migration. So each count belongs to an era. The daemon begins a new era before each sweep of the flow table, the
+// sweep moves every open flow's count into it, and the daemon then deletes what is left of the old era.
 #pragma once
 
 #include "node.h"

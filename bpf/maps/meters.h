@@ -4,7 +4,8 @@
 #include "clock.h"
 #include "counters.h"
 
-// Whoever follows flows keeps this time a few seconds ahead. So the work ends by itself when the last of them dies.
+// A tool that follows flows keeps this time a few seconds in the future. So the extra logging and metering stop by
+// themselves when the last such tool exits.
 MAP(watched_until, BPF_MAP_TYPE_ARRAY, __u32, __u64, 1);
 
 INLINE bool is_watched(void)

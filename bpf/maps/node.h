@@ -6,7 +6,8 @@
 
 // Arrays of two are indexed by family: IPv4, then IPv6.
 struct settings {
-	// The epoch rises with each change of Services, so that UDP flows look again.
+	// The epoch rises with each change of Services. A UDP flow with an older epoch checks that its frontend and
+	// endpoint still exist.
 	__u32 epoch;
 	// The node's end of the link to the relay's namespace.
 	__u32 relay_ifindex;
@@ -25,7 +26,7 @@ struct settings {
 	bool socket_rules;
 	// Programs of format 1 still have flows.
 	bool has_format1;
-	// Which of the counts in the map loads are the present ones.
+	// The current era of the map loads. See loads.h.
 	__u8 load_era;
 	__u8 unused[2];
 };
@@ -37,7 +38,7 @@ enum link_flag {
 	LINK_LOOPBACK = 1 << 1,
 	// A local pod may be on the other side.
 	LINK_POD = 1 << 2,
-	// The configured detector takes all that arrives here for pod traffic.
+	// The configured detector of local traffic treats every packet that arrives on this link as a pod's.
 	LINK_DETECTED = 1 << 3,
 	// A veth into another namespace.
 	LINK_PEER = 1 << 4,
@@ -98,7 +99,7 @@ GROWING_MAP(addresses, union address, __u32);
 
 INLINE __u32 address_flags(const union address *address)
 {
-	// Linux 6.1 takes no key from the memory that a global function is given.
+	// The verifier of Linux 6.1 rejects a map key that points into a global function's argument, so copy it.
 	union address key = *address;
 	__u32 *flags = find_in(&addresses_holder, &key);
 
@@ -110,7 +111,7 @@ enum range_kind { RANGE_PODS, RANGE_SERVICES, RANGE_SOURCES };
 struct range_key {
 	__u32 bits;
 	__u16 kind;
-	// Without this an IPv6 prefix could match a mapped address.
+	// The family is part of the key, or an IPv6 prefix could match an IPv4-mapped address.
 	__u16 ipv6;
 	// Whose source range it is, or zero.
 	__u64 port_id;

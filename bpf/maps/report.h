@@ -1,7 +1,7 @@
 // The logs of failures and of ended flows, which `sluice flows` and --flow-log read.
 //
-// Each log is an array that writers go round and round, and never wait for a reader. A reader
-// keeps its own position, and can tell from the tallies how many reports it has missed.
+// Each log is a circular array. Writers overwrite the oldest report, and never wait for a reader. A reader keeps its
+// own position, and can tell from the tallies how many reports it has missed.
 #pragma once
 
 #include "../packet/address.h"
@@ -38,7 +38,7 @@ MAP(tallies, BPF_MAP_TYPE_ARRAY, __u32, struct tallies, 1);
 // How far --flow-log has read, so that the next daemon goes on from there. Only the daemon uses it.
 MAP(logged, BPF_MAP_TYPE_ARRAY, __u32, struct tallies, 1);
 
-// begin_report returns a blank report, and the sequence number that is to complete it.
+// begin_report returns a blank report, and the sequence number to pass to end_report once the report is filled in.
 INLINE struct report *begin_report(bool failure, __u32 *sequence)
 {
 	struct tallies *tally = only_entry(&tallies);

@@ -29,7 +29,8 @@ struct service {
 	// Pins from before this time are void.
 	__u64 affinity_since;
 	__u32 affinity_seconds;
-	// The number of the endpoint that the node's own clients stay with, in each set, under affinity.
+	// For each set, the number of the one endpoint that the node's own clients use under affinity or source-hash.
+	// It is zero otherwise.
 	__u32 node_pin[2];
 	// How busy the port is, which eBPF alone writes. The times are from now_ms.
 	__u32 busy_until, counting_since;

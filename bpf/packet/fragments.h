@@ -1,4 +1,4 @@
-// IP fragments. tc runs before reassembly, so later ones must be told what the first one knew.
+// IP fragments. tc runs before reassembly, and only the first fragment has the ports, so they are stored for the rest.
 #pragma once
 
 #include "../maps/define.h"

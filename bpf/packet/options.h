@@ -32,13 +32,14 @@ struct options {
 	// The offset of the timestamp in the TCP header, or zero if there is none.
 	__u8 timestamp_at;
 	bool scales, sack_permitted;
-	// An option ties the connection to its two peers, so no relay can stand in for them.
+	// The segment has MD5, TCP-AO or MPTCP. Each ties the connection to its two peers, so it cannot be relayed.
 	bool end_to_end;
 	// The offset of the next option to read.
 	__u8 next;
 };
 
-// load_number reads in place where it can, as it nearly always can.
+// load_number reads four bytes in network order. It uses direct packet access if they are in the skb's linear data, as
+// they nearly always are, and a helper otherwise.
 INLINE __u32 load_number(struct __sk_buff *skb, __u64 offset)
 {
 	const __u16 furthest = 1024;

@@ -50,7 +50,7 @@ enum shape {
 	SHAPE_FIRST_FRAGMENT,
 	SHAPE_LATER_FRAGMENT,
 	SHAPE_PING,
-	// An ICMP error is taken for a reply to the packet that it quotes.
+	// An ICMP error gets the reversed tuple of the packet that it quotes, so it is looked up as a reply to that.
 	SHAPE_ERROR,
 	SHAPE_TOO_BIG,
 };
@@ -61,7 +61,7 @@ enum side { CLIENT, ENDPOINT };
 struct place {
 	__u32 slot;
 	__u8 leg;
-	// The side whose direction it travels in.
+	// The side that sent the packet, or in whose name it was sent: CLIENT or ENDPOINT.
 	__u8 from;
 };
 

@@ -224,8 +224,8 @@ INLINE bool parse_common(struct __sk_buff *skb, struct packet *p)
 	return p->tuple.protocol == PROTO_TCP && (void *)(header + 1) <= end && read_tcp(p, header);
 }
 
-// kept_ethernet reports whether a packet on a link without that header has one all
-// the same. IPsec leaves on what it decrypts the header that the ciphertext came with.
+// kept_ethernet reports whether a packet begins with an Ethernet header although its link has none. This happens after
+// IPsec decryption, which keeps the encrypted packet's MAC header.
 GLOBAL bool kept_ethernet(struct __sk_buff *skb)
 {
 	__u64 network, first, after_ethernet;
@@ -235,13 +235,13 @@ GLOBAL bool kept_ethernet(struct __sk_buff *skb)
 	       !bpf_skb_load_bytes(skb, ETH_HLEN, &after_ethernet, sizeof(after_ethernet)) && after_ethernet == network;
 }
 
-// parse fills in a packet that is blank but for its hook. It reports whether the
-// packet could concern a Service.
+// parse fills in p, in which the caller has set only link_flags and egress. It reports whether the packet could concern
+// a Service.
 INLINE bool parse(struct __sk_buff *skb, struct packet *p)
 {
 	if (skb->protocol != bpf_htons(ETH_P_IP) && skb->protocol != bpf_htons(ETH_P_IPV6))
 		return false;
-	// A tagged frame is seen again, on its VLAN's own link.
+	// A frame with a VLAN tag passes this hook again on the VLAN's own link, and is handled there.
 	if (skb->vlan_present && skb->vlan_tci & 0xfff)
 		return false;
 	p->ipv6 = skb->protocol == bpf_htons(ETH_P_IPV6);

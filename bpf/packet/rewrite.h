@@ -29,7 +29,8 @@ GLOBAL bool edit16(struct __sk_buff *skb, const struct packet *p, __u32 offset, 
 GLOBAL bool edit32(struct __sk_buff *skb, const struct packet *p, __u32 offset, __u32 old, __u32 new)
 {
 	__be32 value = bpf_htonl(new);
-	// A TCP option may lie at an odd offset, where its bytes count the other way round.
+	// A TCP option may lie at an odd offset. Its bytes then fall in the opposite halves of the checksum's 16-bit
+	// words, which the shift accounts for.
 	__u64 sum = change(bpf_htonl(old), value) << 8 * (offset & 1);
 
 	if (!p || old == new)
@@ -64,7 +65,7 @@ GLOBAL bool set_tos_and_ttl(struct __sk_buff *skb, __u8 tos, __u8 ttl)
 	return !bpf_skb_store_bytes(skb, ETH_HLEN, &ip, sizeof(ip), 0);
 }
 
-// ensure_ethernet gives a packet from a link without that header a blank one.
+// ensure_ethernet prepends a blank Ethernet header to a packet whose link has none.
 INLINE bool ensure_ethernet(struct __sk_buff *skb, const struct packet *p)
 {
 	__be16 type = skb->protocol;
@@ -75,7 +76,8 @@ INLINE bool ensure_ethernet(struct __sk_buff *skb, const struct packet *p)
 	       !bpf_skb_store_bytes(skb, 2 * ETH_ALEN, &type, sizeof(type), 0);
 }
 
-// has_tunnel_key finds the metadata of a tunnel in external mode, which a redirect cannot make anew.
+// has_tunnel_key reports whether the skb has the metadata of a tunnel in external mode, such as VXLAN's. A packet that
+// is replayed or comes back from the relay would lack that metadata.
 GLOBAL bool has_tunnel_key(struct __sk_buff *skb)
 {
 	struct bpf_tunnel_key key;

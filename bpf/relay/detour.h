@@ -18,9 +18,9 @@ INLINE struct capture *capture_of(struct flow *flow, __u8 side)
 	return side == CLIENT ? &flow->captures[CLIENT] : &flow->captures[ENDPOINT];
 }
 
-// may_capture turns away a packet that came in on another link than its side's earlier
-// ones, unless both lead off the node. A forged source would otherwise resume on the
-// true peer's link, where the node's reverse-path filter and firewall trust it.
+// may_capture keeps a packet from the relay if it came in on another link than its side's earlier packets, and either
+// link may lead to a pod. A packet with a forged source would otherwise resume on the true peer's link, where the
+// node's reverse-path filter and firewall trust it.
 INLINE bool may_capture(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	__u32 earlier = capture_of(flow, p->place.from)->ifindex;
@@ -61,7 +61,7 @@ GLOBAL enum action enter_relay(struct __sk_buff *skb, const struct packet *p)
 		return DROP;
 	if (!ensure_ethernet(skb, p) || bpf_skb_store_bytes(skb, 0, relay_mac, sizeof(relay_mac), 0))
 		return drop_unedited();
-	// Only a frame that came in as one can skip the veth's queue.
+	// bpf_redirect_peer skips the veth's queue, but works only at ingress, for a frame that arrived as Ethernet.
 	if (p->egress || !(flags_of_link(skb->ifindex) & LINK_ETHERNET))
 		return bpf_redirect(node->relay_ifindex, 0);
 	if (skb->pkt_type != PACKET_HOST)
@@ -80,7 +80,7 @@ GLOBAL enum action resume(struct __sk_buff *skb, struct flow *flow, enum side si
 	if (!flow)
 		return DROP;
 	way = *capture_of(flow, side);
-	// No packet of the endpoint has come by, so this one goes back the way that the client's came.
+	// No packet of the endpoint has been captured yet, so use the client's link, with the MAC addresses swapped.
 	if (!way.ifindex) {
 		way = (struct capture){.ifindex = flow->captures[CLIENT].ifindex, .ttl = DEFAULT_TTL};
 		__builtin_memcpy(way.macs, flow->captures[CLIENT].macs + ETH_ALEN, ETH_ALEN);

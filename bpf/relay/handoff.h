@@ -19,7 +19,8 @@ INLINE void splice_side(struct flow *flow, bool side)
 	// The window of a SYN is not scaled, and all later ones are.
 	peer->window = peer->window >> scale_of(flow, side) ?: 1;
 	peer->past_syn = true;
-	// The client has yet to acknowledge the SYN-ACK. If it never does, the hand-off frees the sockets.
+	// Count the SYN-ACK as acknowledged, although the client has not had it yet. If the client never answers, a
+	// hand-off can then still happen, and frees the sockets.
 	peer->acked = flow->sides[!side].peer.end;
 	flow->sides[!side].relay = *peer;
 	flow->sides[!side].relay.flags |= STREAM_ACKS;
@@ -54,14 +55,16 @@ INLINE bool try_switch(struct flow *flow)
 {
 	if (!flow->offered || undelivered(flow, CLIENT) | undelivered(flow, ENDPOINT))
 		return false;
-	// A sender must not run into a closed window that it has not heard of.
+	// Wait while a peer's window is closed. Only the relay's socket has seen that, so the other peer would send
+	// into the closed window.
 	if (!flow->sides[CLIENT].peer.window || !flow->sides[ENDPOINT].peer.window || obstacle(flow) != OUTCOME_WAITING)
 		return false;
 	flow->carrier = CARRIER_HANDOFF;
 	return true;
 }
 
-// is_throttled reports whether the side is to be shown a closed window.
+// is_throttled reports whether the side is to be shown a closed window, so that the relay can drain. If both sides are
+// to drain, the second is throttled only once the first one's bytes are delivered, or an echo would stall.
 INLINE bool is_throttled(const struct flow *flow, bool side)
 {
 	bool first = flow->endpoint_first;
@@ -71,8 +74,8 @@ INLINE bool is_throttled(const struct flow *flow, bool side)
 	return !flow->drain[!side] || side == first || !undelivered(flow, !side);
 }
 
-// ends_handshake is true of the client's answer to the SYN-ACK, while the endpoint may still wait for it.
-// A PROXY header takes that answer's place.
+// ends_handshake reports whether the segment is the client's bare ACK of the SYN-ACK. The endpoint needs that to
+// complete its handshake, so it goes past the relay. With a PROXY header, the header's segment completes it instead.
 INLINE bool ends_handshake(const struct packet *p, const struct flow *flow)
 {
 	const struct stream *client = &flow->sides[CLIENT].peer, *endpoint = &flow->sides[ENDPOINT].peer;
@@ -85,20 +88,22 @@ INLINE bool ends_handshake(const struct packet *p, const struct flow *flow)
 // is_for_socket reports whether a peer's segment is for the relay's socket, or else for the other peer.
 INLINE bool is_for_socket(const struct packet *p, struct flow *flow, bool side)
 {
-	// The peers repeat a lost part of their handshake among themselves. An endpoint that
-	// answers with a new sequence number has left the sockets behind.
+	// A retransmitted SYN or SYN-ACK goes straight to the other peer. If the endpoint answers with a new initial
+	// sequence number, the relay's sockets no longer match the connection, so it is handed off.
 	if (p->flags & TCP_SYN) {
 		if (side == ENDPOINT && !flow->target.proxy_size && p->ack == flow->sides[CLIENT].peer.isn + 1 &&
 		    p->seq != flow->sides[ENDPOINT].peer.isn && !(flow->sides[CLIENT].peer.flags & STREAM_ACKS))
 			flow->carrier = CARRIER_HANDOFF;
 		return false;
 	}
-	// The socket is gone. The other peer can repeat the reset or the last acknowledgement.
+	// The relay's socket has been reset or has closed. Let the segment through, so that the other peer repeats the
+	// reset or the last acknowledgement.
 	if (flow->sides[side].relay.flags & STREAM_RESET || has_closed_in_order(flow))
 		return false;
 	if (flow->offered && (p->flags & (TCP_ACK | TCP_RST | TCP_FIN)) == TCP_ACK &&
 	    could_be_accepted(flow, p, side)) {
-		// The acknowledgement in hand counts, and its data can be the first to cross.
+		// This segment's acknowledgement may be the one that allows the hand-off. Its data then goes straight
+		// to the other peer.
 		note_ack(&flow->sides[side].peer, p);
 		if (try_switch(flow))
 			return false;
@@ -115,7 +120,8 @@ INLINE bool peer_speaks_on(struct flow_entry *entry, const struct packet *p, con
 	relayed = flow->carrier == CARRIER_RELAY;
 	if (relayed) {
 		for_socket = is_for_socket(p, flow, side);
-		// The relay's segments must not carry an older timestamp than one that passed it by.
+		// Record the timestamp even if the segment goes past the relay. The relay's segments are given this
+		// value, and the receiver would discard an older one (PAWS).
 		note_options(&flow->sides[side].peer, p, o);
 	}
 	if (for_socket)
@@ -141,7 +147,8 @@ GLOBAL bool peer_speaks(struct __sk_buff *skb, const struct packet *p)
 		decline_ecn(skb, p);
 	if (p->place.from == CLIENT ? !peer_speaks_on(entry, p, &o, CLIENT) : !peer_speaks_on(entry, p, &o, ENDPOINT))
 		return false;
-	// The echo is of the other peer's clock, by which the socket would mismeasure the round trip.
+	// Clear the echoed timestamp. It is from the other peer's clock and not the socket's, so the socket would
+	// compute a wrong round-trip time from it.
 	set_timestamps(skb, p, &o, o.timestamp, 0);
 	return true;
 }
@@ -171,14 +178,14 @@ INLINE bool relay_speaks_to(struct __sk_buff *skb, const struct packet *p, struc
 	}
 	bpf_spin_unlock(&entry->lock);
 	if (!relayed) {
-		// After the switch the socket may only send the acknowledgement that it owed, until
-		// the other peer has said the same. What follows must fit that peer's window.
+		// After the hand-off the socket may send only a bare ACK, and only until a segment has come straight
+		// from the other peer. The ACK advertises that peer's window, since the data that follows goes there.
 		if (flow->crossed[side] || p->flags & TCP_RST || segment_end(p) != p->seq)
 			return false;
 		window = sender->window;
 	}
-	// The socket's own clock could run ahead of the peer that it stands in for. The
-	// receiver would then discard that peer's segments as old, after the hand-off.
+	// Give the segment the latest timestamp of the peer that the socket stands in for. The socket's own clock could
+	// run ahead, and after the hand-off the receiver would discard that peer's segments as old (PAWS).
 	return edit16(skb, p, offsetof(struct tcp_header, window), p->window, window) &&
 	       set_timestamps(skb, p, o, sender->timestamp, o->echo ?: receiver->timestamp);
 }
@@ -189,8 +196,8 @@ GLOBAL bool relay_speaks(struct __sk_buff *skb, const struct packet *p)
 	struct flow_entry *entry = p ? entry_at(p->place.slot) : NULL;
 	struct options o;
 
-	// A socket's segments all have ACK. A bare reset is the stack's answer to a straggler
-	// for a socket that has closed in order, and must end nothing.
+	// Every segment from a socket has ACK set. A reset without it is the stack's answer to a late segment for a
+	// socket that has closed in order, and must not reset the peer.
 	if (!entry || entry->flow.stage != STAGE_SPLICED || !(p->flags & TCP_ACK))
 		return false;
 	read_options(skb, p, &o);

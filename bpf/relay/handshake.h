@@ -116,7 +116,8 @@ INLINE enum step client_sends_syn(struct __sk_buff *skb, const struct packet *p,
 	if (flow->stage == STAGE_REFUSED)
 		return STEP_REFUSE;
 	read_options(skb, p, &o);
-	// If the flow cannot go direct, the client will soon try again without Fast Open's data or MPTCP's option.
+	// Go cannot relay a SYN with data, IP options or an end-to-end option, so the flow goes direct. One that needs
+	// a PROXY header ends instead, and the client soon tries again without Fast Open's data or MPTCP.
 	if (first && !is_localhost(flow) && !can_relay_segment(p, &o)) {
 		leave_relay(flow, REASON_END_TO_END);
 		return step_without_relay(flow);
@@ -160,7 +161,8 @@ GLOBAL bool is_of_earlier_attempt(struct __sk_buff *skb, const struct flow *flow
 {
 	struct tracking tracking = {};
 
-	// A node's flow meets its hook before conntrack, and its tuple names the endpoint.
+	// For a client on the node, the SYN-ACK reaches tc ingress before conntrack. It still has the endpoint's
+	// address, so one from an earlier endpoint does not match the flow.
 	if (!flow || flow->from_node || flow->attempt < 2)
 		return false;
 	return !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking) || !tracking.has_answer;
@@ -202,7 +204,8 @@ GLOBAL enum step endpoint_accepts(struct __sk_buff *skb, const struct packet *p)
 		return STEP_PASS;
 	}
 	flow->deadline = now_ms() + SHORTEST_TIMEOUT_MS;
-	// A packet on loopback has a conntrack entry attached, which it could not take round the detour.
+	// Hold the SYN-ACK for Go to splice, or else hand the connection off now. Loopback rules out a splice, because
+	// its packets keep their conntrack entry attached, and would lose it in the relay's namespace.
 	if (!(p->link_flags & LINK_LOOPBACK) && can_relay_segment(p, &o) && !has_tunnel_key(skb) &&
 	    tell_relay(skb, p, flow, EVENT_SYN_ACK))
 		return STEP_HOLD;

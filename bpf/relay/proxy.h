@@ -11,7 +11,7 @@
 #include "../flow/flow.h"
 #include "../packet/rewrite.h"
 
-// The endpoint of a localhost NodePort has a connection of its own, from a socket of the node.
+// A localhost NodePort needs no lowering, because Go reaches its endpoint over a separate connection from the node.
 INLINE bool needs_lowering(const struct packet *p, const struct flow *flow)
 {
 	return flow->target.proxy_version && p->place.from == CLIENT && is_syn(p) && flow->target.number &&
@@ -36,7 +36,8 @@ INLINE bool raise_quoted_seq(struct __sk_buff *skb, const struct packet *p, __u3
 	       !bpf_l4_csum_replace(skb, checksum_at, bpf_htonl(p->seq), seq, sizeof(seq));
 }
 
-// raise_answer makes an answer to the lowered SYN one to the client's own. It reports whether the packet may go on.
+// raise_answer edits a SYN-ACK, reset or ICMP error that answers the lowered SYN, so that it matches the client's real
+// sequence number. It reports whether the packet may go on.
 GLOBAL bool raise_answer(struct __sk_buff *skb, struct packet *p, const struct flow *flow)
 {
 	__u32 isn, lowered;
@@ -45,7 +46,7 @@ GLOBAL bool raise_answer(struct __sk_buff *skb, struct packet *p, const struct f
 		return false;
 	isn = flow->sides[CLIENT].peer.isn;
 	lowered = isn - flow->target.proxy_size;
-	// A stream that has gone round the sequence space meets the same numbers again.
+	// Edit nothing after the hand-off: a stream whose sequence numbers have wrapped could match by chance.
 	if (flow->carrier != CARRIER_RELAY)
 		return true;
 	if (p->shape == SHAPE_ERROR && p->seq == lowered) {

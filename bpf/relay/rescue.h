@@ -93,7 +93,7 @@ INLINE bool rescue_refused(const struct flow *flow)
 	return recent && recent->generation == flow->generation && rescue(flow->recent);
 }
 
-// settle_direct records the SYN-ACK of a direct flow, unless that has just been rescued.
+// settle_direct records that a direct flow has had its SYN-ACK, unless a rescue has just given the flow to Go.
 GLOBAL enum nothing settle_direct(__u32 slot)
 {
 	struct flow_entry *entry = entry_at(slot);
@@ -102,7 +102,8 @@ GLOBAL enum nothing settle_direct(__u32 slot)
 
 	if (!entry)
 		return DONE;
-	// This spares a later look at the record, which will have left the cache by then.
+	// Mark the ring entry as answered. Its later check can then skip the flow's record, which will have left the
+	// CPU's cache by then.
 	recent = recent_at(entry->flow.recent);
 	if (recent && recent->generation == entry->flow.generation)
 		recent->header_size = 0;
@@ -157,7 +158,7 @@ INLINE void note_recent(struct __sk_buff *skb, const struct packet *p, struct fl
 
 	if (!recent)
 		return;
-	// The entry leads nowhere while it is being written.
+	// Generation zero matches no flow, so other CPUs ignore the entry while it is being written.
 	recent->generation = 0;
 	// Linux 6.1 must see the upper bound and the lower one in tests of their own.
 	barrier_var(size);
@@ -182,7 +183,7 @@ static long check_recent(__u32 step, __u32 *number)
 
 	if (!ring || ring->checked == ring->written)
 		return 1;
-	// Those that have left the ring were checked as they did.
+	// Skip the entries that have been overwritten. retire_recent has checked each of them.
 	if (ring->written - ring->checked > RING_SIZE)
 		ring->checked = ring->written - RING_SIZE;
 	index = *number * RING_SIZE + ring->checked % RING_SIZE;
@@ -200,7 +201,7 @@ static long check_ring(__u32 number, void *unused)
 	return 0;
 }
 
-// rescue_overdue goes through the SYNs that have come of age since the last call.
+// rescue_overdue rescues the unanswered SYNs that have become OVERDUE_MS old since the last call.
 GLOBAL enum nothing rescue_overdue(void)
 {
 	bpf_loop(recent_rings, check_ring, NULL, 0);

@@ -30,9 +30,9 @@ MAP(relay_heartbeat, BPF_MAP_TYPE_ARRAY, __u32, __u64, 1);
 // Whether work waits too long for the relay.
 MAP(relay_behind, BPF_MAP_TYPE_ARRAY, __u32, __u32, 1);
 
-// A relay is closed at once when the daemon dies, since its sockets go with it. It is
-// late within a second when the daemon freezes, or stands still for a long takeover.
-// One that is behind finishes what it has begun, and takes nothing new.
+// RELAY_CLOSED: the daemon has closed the lane, or has died, which empties relay_sockets at once.
+// RELAY_LATE: the heartbeat has lapsed, within a second of the daemon freezing or pausing for a long takeover.
+// RELAY_BEHIND: the relay finishes what it has begun, and takes no new flows.
 enum relay_state { RELAY_CLOSED, RELAY_LATE, RELAY_BEHIND, RELAY_OPEN };
 
 GLOBAL enum relay_state state_of_relay(bool ipv6)
