@@ -111,8 +111,8 @@ func flowsCommand() *cobra.Command {
 	return t.Command
 }
 
-// stopWithInput defines a flag for the plugin. A container runtime does not end a
-// command when its client goes, but does close its input.
+// stopWithInput defines --until-input-ends for the kubectl plugin. When an exec client disconnects, the container
+// runtime leaves the command running but closes its standard input, so that is the only sign that it should stop.
 func (t *tool) stopWithInput() {
 	const name = "until-input-ends"
 	wanted := t.Flags().Bool(name, false, "stop when standard input is closed")

@@ -15,8 +15,8 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// exitCoder is an error that picks the exit code. With an empty text it prints
-// nothing, for a command whose output has said it all.
+// exitCoder is an error that picks the exit code. If its text is empty, Main prints nothing, which suits a command
+// whose report has already described the problem.
 type exitCoder interface {
 	error
 	ExitCode() int
@@ -48,7 +48,8 @@ func Main(command *cobra.Command, args []string) int {
 	return 1
 }
 
-// EscapeControls keeps text from a file or a flag from driving the terminal.
+// EscapeControls quotes control characters, so that text from a file or a flag cannot send escape sequences to the
+// terminal.
 func EscapeControls(text string) string {
 	var escaped strings.Builder
 	for _, r := range text {

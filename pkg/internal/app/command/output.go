@@ -35,7 +35,7 @@ func AddOutput(command *cobra.Command) Output {
 	return Output{command, AddWord(command, "output", "o", "text", "form of the output", "text", "json")}
 }
 
-// IsJSON is false for text.
+// IsJSON reports whether --output asks for JSON.
 func (o Output) IsJSON() bool { return o.form.String() == "json" }
 
 // BadNews is the error of a tool that worked, and found something wrong.
@@ -43,7 +43,7 @@ type BadNews struct{}
 
 func (BadNews) Error() string { return "" }
 
-// ExitCode is that of the process.
+// ExitCode is 2, so that a script can tell bad news from a failure of the tool, which exits with 1.
 func (BadNews) ExitCode() int { return 2 }
 
 // Show prints the report, and returns BadNews unless it is OK.

@@ -92,7 +92,7 @@ func (e *Explain) Define() *cobra.Command {
 	return command
 }
 
-// IsDNSName tells the argument of `explain` from an address or a Service.
+// IsDNSName reports whether the argument of `explain` is a DNS name, and not an address or a Service.
 func IsDNSName(argument string) bool {
 	_, err := netip.ParseAddr(argument)
 	return err != nil && !strings.ContainsAny(argument, ":/")
@@ -122,12 +122,12 @@ func (t *Top) Define() *cobra.Command {
 	return command
 }
 
-// Status returns that command, without its action.
+// Status returns the command `status`, without its action.
 func Status() *cobra.Command {
 	return define("status", "Show health, lanes, links and tables", cobra.NoArgs)
 }
 
-// Doctor returns that command, without its action.
+// Doctor returns the command `doctor`, without its action.
 func Doctor() *cobra.Command {
 	return define("doctor", "Check that a node suits sluice, and say how to fix it", cobra.NoArgs)
 }

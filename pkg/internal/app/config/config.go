@@ -19,7 +19,7 @@ import (
 type Config struct {
 	Own
 	Inherited
-	// Settings shape the model. They draw on flags of both kinds.
+	// Settings decide how Kubernetes objects become the model. They come from both sluice's and kube-proxy's flags.
 	Settings translate.Settings
 	// Document is kube-proxy's configuration as it applies, with its defaults.
 	Document *kubeproxy.KubeProxyConfiguration
@@ -34,13 +34,13 @@ type Paths struct {
 	BPFFS, StateDir string
 }
 
-// Own holds the settings that only sluice has. They apply also beside a file.
+// Own holds the settings that only sluice has. Unlike kube-proxy's flags, they apply even when --config is given.
 type Own struct {
 	Paths
 	// Manifests replaces the API server when it is set.
 	Manifests   string
 	ProbeSocket string
-	// RemoveKubeProxyRules removes them once kube-proxy has stopped.
+	// RemoveKubeProxyRules makes the daemon remove kube-proxy's rules once kube-proxy has stopped.
 	RemoveKubeProxyRules bool
 
 	Instance        string
@@ -69,9 +69,10 @@ type Inherited struct {
 	File string
 	API  kube.Options
 
-	// Healthz and Metrics are not valid for a server that is turned off.
+	// Healthz and Metrics are where the two servers listen. The zero value turns a server off.
 	Healthz, Metrics netip.AddrPort
-	// KubeProxyServers are the two as a kube-proxy with the same configuration has them.
+	// KubeProxyServers are the health and metrics addresses of a kube-proxy with the same configuration. The daemon
+	// takes kube-proxy for running while either port is in use.
 	KubeProxyServers []netip.AddrPort
 	BindHardFail     bool
 	Profiling        bool

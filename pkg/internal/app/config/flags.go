@@ -19,7 +19,7 @@ type Flags struct {
 	all    *pflag.FlagSet
 	groups []flagGroup
 	own    Own
-	// These are own flags that need more than a check.
+	// These flags of sluice's own are parsed or combined with others before they become part of a Config.
 	lane           translate.LaneChoice
 	algorithm      string
 	dnsServices    []string

@@ -18,7 +18,7 @@ const (
 	metricsPort = 10249
 )
 
-// extraFlags are kube-proxy's flags that are no plain copy of a field of its file.
+// extraFlags holds the flags of kube-proxy that do not map directly to a field of its configuration file.
 type extraFlags struct {
 	file, master, hostname   string
 	logFormat                string

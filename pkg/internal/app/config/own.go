@@ -119,7 +119,8 @@ func (r *resolver) checkOwn(o *Own) {
 	r.require(o.FlowLog != "" || len(r.flags.flowFilter) == 0, "flow-log-filter", "it needs --flow-log")
 }
 
-// moveMetrics applies --metrics-address. The address from the file stays that of any kube-proxy on the node.
+// moveMetrics applies --metrics-address. It first saves the configured addresses, since a kube-proxy on this node would
+// still listen on those.
 func (r *resolver) moveMetrics(inherited *Inherited) {
 	inherited.KubeProxyServers = []netip.AddrPort{inherited.Healthz, inherited.Metrics}
 	text := r.flags.metricsAddress
@@ -146,7 +147,8 @@ func (r *resolver) checkFlows(o *Own) {
 	}
 }
 
-// usesDNSCache is false with --dns-search=off, which asks for no DNS handling, unless the cache is asked for by name.
+// usesDNSCache reports whether the DNS cache is on. --dns-search=off turns it off too, unless --dns-cache is given
+// explicitly.
 func (r *resolver) usesDNSCache() bool {
 	dns := r.flags.own.DNS
 	return dns.Cache && (dns.Mode.On() || r.changed("dns-cache"))

@@ -64,8 +64,8 @@ func (r *resolver) name(setting string) string {
 	return "--" + setting
 }
 
-// section returns the name of a setting that the nftables section of the file
-// has as well: the field there if that section applies, or else the flag.
+// section returns the name under which to report a setting that the file also has in its nftables section:
+// nftablesField if the file selects nftables mode, and otherwise flag.
 func (r *resolver) section(flag, nftablesField string) string {
 	if r.file != "" && r.document.Mode == modeNFTables {
 		return nftablesField

@@ -13,7 +13,7 @@ import (
 // maxLinkName is the kernel's limit on the name of an interface.
 const maxLinkName = 15
 
-// settings gathers what shapes the model.
+// settings gathers the settings that decide how Kubernetes objects become the model.
 func (r *resolver) settings() translate.Settings {
 	dnsServices, err := translate.ParseDNSServices(r.flags.dnsServices)
 	r.check("dns-services", err)
@@ -37,7 +37,7 @@ func (r *resolver) settings() translate.Settings {
 // externalIPsGate is the one feature gate of kube-proxy's that means anything to sluice.
 const externalIPsGate = "AllowServiceExternalIPs"
 
-// isGateOff reads the flag as well as the file, since kube-proxy applies the flag's gates beside a file too.
+// isGateOff reads --feature-gates as well as the file, since kube-proxy applies that flag even with --config.
 func (r *resolver) isGateOff(name string) bool {
 	enabled, stated := r.flags.document.FeatureGates[name]
 	if !stated {
@@ -46,7 +46,8 @@ func (r *resolver) isGateOff(name string) bool {
 	return stated && !enabled
 }
 
-// defaultLane keeps busy Services in Go where a flag asks for something that only Go does.
+// defaultLane turns `auto` into `relay` under --handoff=false. That flag asks that flows stay in Go, and `auto` would
+// send a busy Service's flows direct.
 func (r *resolver) defaultLane() translate.LaneChoice {
 	if r.flags.lane == translate.AutoLane && !r.flags.own.Handoff {
 		return translate.RelayLane
@@ -54,7 +55,8 @@ func (r *resolver) defaultLane() translate.LaneChoice {
 	return r.flags.lane
 }
 
-// algorithm only warns of a scheduler that sluice lacks, since kube-proxy's configuration must keep working.
+// algorithm returns the default balancing algorithm. An IPVS scheduler that sluice lacks draws a warning and not an
+// error, since a configuration that works for kube-proxy must keep working.
 func (r *resolver) algorithm() model.Algorithm {
 	algorithm, err := translate.ParseAlgorithm(r.flags.algorithm)
 	r.require(err == nil, "lb-algorithm", "%q is %v", r.flags.algorithm, err)

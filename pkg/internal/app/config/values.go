@@ -32,7 +32,7 @@ func texts[T ~string](words []T) []string {
 	return plain
 }
 
-// Choices returns the words that a flag takes, or nil if it takes others too.
+// Choices returns the words that a flag accepts, or nil if the flag is not limited to a fixed set.
 func Choices(flag *pflag.Flag) []string {
 	if choice, ok := flag.Value.(interface{ choices() []string }); ok {
 		return choice.choices()

@@ -37,7 +37,8 @@ func podIP(last byte) netip.Addr { return netip.AddrFrom4([4]byte{10, 244, 0, la
 const (
 	gateway, clientPod, firstWebPod, sleepyPod, dnsPod = 1, 2, 11, 20, 53
 
-	// patience is for a slow machine. Nothing waits for it otherwise.
+	// patience is the timeout of each step. It is long for the sake of slow machines, and does not delay a step that
+	// works.
 	patience = time.Minute
 )
 
@@ -115,8 +116,8 @@ func (s *stage) addWebServers() error {
 	return nil
 }
 
-// addNameServer starts one that knows only the full name of the web Service, and the name by which
-// the daemon confirms the cluster domain.
+// addNameServer starts a DNS server that knows only the full name of the web Service, and the name by which the daemon
+// confirms the cluster domain.
 func (s *stage) addNameServer() error {
 	pod, err := s.addPod("dns", dnsPod)
 	if err != nil {

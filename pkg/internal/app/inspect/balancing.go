@@ -19,7 +19,8 @@ func describeBalancing(found datapath.Balancing) report.Balancing {
 	return b
 }
 
-// describeChoice says how far the endpoint that was drawn for an explanation foretells a real flow's.
+// describeChoice says how the endpoint in an explanation was picked, so that the reader knows whether a real flow would
+// get the same one.
 func describeChoice(found datapath.Explanation) string {
 	rule := map[model.Algorithm]string{
 		model.Random:          "one random draw, by weight",

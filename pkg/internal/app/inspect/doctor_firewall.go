@@ -31,7 +31,8 @@ func (d *doctor) checkFirewall() {
 	if len(d.Checks) == before {
 		d.add("firewall", passed, "no rule makes sluice differ from kube-proxy", "")
 	}
-	// Nearly any rule that drops could meet this difference, so it is stated on every node and is no warning.
+	// Almost any rule that drops packets could expose this difference. As a warning it would fire on nearly every node,
+	// so it is only a note.
 	d.add("refusals", passed,
 		"a Service without endpoints is refused at DNAT time, ahead of the filter hooks where kube-proxy refuses: "+
 			"a rule there may turn a refusal into a drop under only one of them", "")
@@ -49,8 +50,8 @@ func (d *doctor) warnOfRules(chains []hostcheck.Chain, action, effect, fix strin
 	d.add("firewall", warning, fmt.Sprintf("rules in %s %s: %s", report.Abridge(names, shown), action, effect), fix)
 }
 
-// checkForwardChain tells iptables' FORWARD from other chains, because
-// kube-proxy adds rules that accept to that one only.
+// checkForwardChain warns of a chain that drops forwarded packets by default. iptables' FORWARD gets a message of its
+// own, because it is the only chain to which kube-proxy adds accept rules.
 func (d *doctor) checkForwardChain(chain hostcheck.Chain) {
 	detail := fmt.Sprintf("chain %s drops forwarded packets by default, so a Service's flows need a rule that "+
 		"accepts them", chain)

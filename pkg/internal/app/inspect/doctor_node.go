@@ -11,7 +11,7 @@ import (
 
 const daemonFix = "start the daemon, or read its log"
 
-// rivals are how the programs of other eBPF Service proxies and policy engines begin their names.
+// rivals are the name prefixes of the programs of other eBPF Service proxies and policy engines.
 var rivals = []string{"cil_", "cilium", "calico_", "cali_", "handle_ingress", "handle_egress"}
 
 // checkLinks reports whether sluice's programs are on any link.
@@ -77,7 +77,8 @@ func (d *doctor) checkRelayLink() {
 		"NodePort is served", daemonFix)
 }
 
-// checkFormat1 adds a note, which is no reason to act.
+// checkFormat1 notes what is left of the first release, whose maps have format 1. The check passes, because the daemon
+// removes those leftovers by itself.
 func (d *doctor) checkFormat1(pinDir string) {
 	if present, err := hostnet.Format1Present(pinDir); present || err != nil {
 		d.require("upgrade", "the link sluice0, routing rules or routes of an earlier release are still here: "+

@@ -17,7 +17,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Explain says what eBPF would do with a first packet. Without from, it is the node's own.
+// Explain says what eBPF would do with the first packet of a flow. If from is the zero Addr, the client is the node.
 func (n *Node) Explain(
 	ctx context.Context, protocol model.Protocol, from netip.Addr, to netip.AddrPort,
 ) (*report.Explanation, error) {
@@ -94,7 +94,8 @@ func ownSource(to netip.Addr) netip.Addr {
 	return model.FamilyOf(to).Unspecified()
 }
 
-// arrivalLink returns zeros for an address of the node. Any port stands for its bridge.
+// arrivalLink returns the link on which a packet from that address would arrive, or the zero value for an address of
+// the node. For a bridge it returns the bridge's name, but the index of one of its veth ports.
 func arrivalLink(from netip.Addr) (none netlink.LinkAttrs, err error) {
 	routes, err := netlink.RouteGet(from.AsSlice())
 	if err != nil || len(routes) == 0 {

@@ -42,7 +42,7 @@ func Open(ctx context.Context, paths config.Paths) (*Node, error) {
 	if n.pinDir, err = store.Dir(paths.BPFFS); err != nil {
 		return nil, err
 	}
-	// A daemon that awaits its first list has something to say, but no maps yet.
+	// A daemon that still waits for its first list from the API server has a status to report, but no maps yet.
 	n.kernel, err = datapath.OpenReader(n.pinDir)
 	if err != nil && (n.daemon == nil || !errors.Is(err, store.ErrNoState)) {
 		return nil, err

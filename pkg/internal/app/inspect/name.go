@@ -12,7 +12,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// nameTimeout allows for a walk whose servers do not answer.
+// nameTimeout leaves time to try each search suffix even when the DNS servers do not answer.
 const nameTimeout = 25 * time.Second
 
 // ExplainName says what a name would resolve to for a client, and who would answer.

@@ -16,9 +16,10 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// owners is a flowlog.Owners. Without a daemon the reports go without names.
+// owners implements flowlog.Owners by asking the daemon. Without a daemon, the reports have no pod or node names.
 func (n *Node) owners(ctx context.Context, subjects []admin.Subject) []report.Owner {
-	// A daemon that was there but did not answer would only keep the report waiting again.
+	// If the daemon timed out in Open, asking it again would only delay the report. If none was running, one may have
+	// started since.
 	if n.daemon != nil || errors.Is(n.silence, admin.ErrNoDaemon) {
 		ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
 		defer cancel()
@@ -33,8 +34,8 @@ func (n *Node) errNoNames() error {
 	return fmt.Errorf("only the daemon knows pods by name, so give an address: %w", n.silence)
 }
 
-// ResolveClient returns the addresses of a client that is given by one, or as a pod
-// of this node. Nothing stands for the node itself.
+// ResolveClient returns the addresses of a client, which is given as an IP address or as a pod of this node. An empty
+// string means the node itself, and gives one zero Addr.
 func (n *Node) ResolveClient(ctx context.Context, client string) ([]netip.Addr, error) {
 	if addr, err := netip.ParseAddr(client); err == nil || client == "" {
 		return []netip.Addr{addr.Unmap()}, nil

@@ -15,7 +15,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Top calls show at the end of each interval, with the load on the Services that the selector names, until it returns
+// Top calls show at the end of each interval, with the load on the Services that the selector names, until show returns
 // false or ctx ends.
 func (n *Node) Top(ctx context.Context, selector string, interval time.Duration, show func(*report.Top) bool) error {
 	if n.kernel == nil {
@@ -49,7 +49,7 @@ type window struct {
 	length        time.Duration
 	before, after map[model.PortID]*datapath.Meter
 	failing       map[model.PortID]map[netip.AddrPort]datapath.Health
-	// blamed is by Service, and then by endpoint.
+	// blamed holds the failed dials of the interval, by Service and then by endpoint.
 	blamed map[string]map[netip.AddrPort]report.Suspect
 }
 
@@ -105,7 +105,8 @@ func (w *window) summarize() *report.Top {
 		if slowest, took := w.tail.Slowest(port); took > 0 {
 			load.Suspects = []report.Suspect{{Address: slowest.String(), HandshakeSeconds: took.Seconds()}}
 		}
-		// An endpoint that is being avoided fails no dial, and is the worst all the same.
+		// A failing endpoint that clients avoid gets no dials, and so has no failures in the interval. It must still be
+		// listed as a suspect.
 		for addr, health := range w.failing[port] {
 			load.Suspects = append(load.Suspects, report.Suspect{Address: addr.String(), Cause: string(health.Cause)})
 		}

@@ -65,7 +65,7 @@ func (a *api) send(ctx context.Context, method, path string, object runtime.Obje
 	return decode(request.Body(object).Do(ctx), object)
 }
 
-// decode needs no scheme, which has only the daemon's kinds.
+// decode uses plain JSON and not kube.Scheme, which lacks some kinds that the plugin reads, such as DaemonSet.
 func decode(result rest.Result, into runtime.Object) error {
 	if err := result.Error(); err != nil {
 		return err

@@ -38,7 +38,7 @@ type fleet struct {
 	members []member
 }
 
-// member is a node, and the pod to ask there. Without one, absence says why.
+// member is a node, and the sluice pod to ask there. If pod is nil, absence says why.
 type member struct {
 	node    string
 	pod     *corev1.Pod
@@ -88,7 +88,7 @@ func (o *options) gather(ctx context.Context) (*fleet, error) {
 	for i := range nodes {
 		names = append(names, nodes[i].Name)
 	}
-	// Without the right to list nodes, only those that have no pod go unnoticed.
+	// A caller who may not list nodes can still ask every pod. The report then cannot name the nodes that have no pod.
 	if apierrors.IsForbidden(err) && o.selector == "" {
 		names, err = o.nodes, nil
 		if len(names) == 0 {
@@ -105,7 +105,8 @@ func (o *options) gather(ctx context.Context) (*fleet, error) {
 	return f, err
 }
 
-// bestPods picks one for each node. In an upgrade there are two, and the tool must be of the release that serves.
+// bestPods picks one pod for each node. During an upgrade a node has two, and the tool must run in the one that serves,
+// since another release may lay out the maps differently.
 func bestPods(pods []corev1.Pod) map[string]*corev1.Pod {
 	merit := func(pod *corev1.Pod) (merit int) {
 		isReady := slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
@@ -155,7 +156,7 @@ func memberFor(node string, pod *corev1.Pod) member {
 	return member{node: node, pod: pod}
 }
 
-// run runs a tool in the member's pod. Exit status 2 is bad news, and no error.
+// run runs a tool in the member's pod. Exit status 2 is not an error: the tool worked, and its report has bad news.
 func (f *fleet) run(ctx context.Context, m member, commandLine []string, in io.Reader, out io.Writer) error {
 	if m.pod == nil {
 		return errors.New(m.absence)
@@ -166,7 +167,7 @@ func (f *fleet) run(ctx context.Context, m member, commandLine []string, in io.R
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return fmt.Errorf("no answer within %s", f.timeout)
 	case err != nil:
-		// Without the pod's name, the nodes that have the same fault agree.
+		// The pod's name is taken out, so that nodes with the same fault have the same message and are grouped.
 		return errors.New(strings.ReplaceAll(err.Error(), m.pod.Name, "sluice"))
 	case status != 0 && status != (command.BadNews{}).ExitCode():
 		return errors.New(cmp.Or(strings.TrimPrefix(strings.TrimSpace(complaint.String()), "sluice: "),

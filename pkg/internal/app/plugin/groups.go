@@ -24,7 +24,8 @@ type Group[R report.Report] struct {
 
 // A comparison says what it takes for two reports to agree.
 type comparison[R report.Report] struct {
-	// essence returns a copy without what differs between nodes by nature. It is nil if there is no such thing.
+	// essence returns a copy of a report without the fields that always differ between nodes, such as counters. If
+	// essence is nil, whole reports are compared.
 	essence func(R) R
 	// absorb adds a report's counts to those of its group. It may be nil.
 	absorb func(group, other R)

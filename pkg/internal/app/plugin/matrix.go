@@ -44,7 +44,7 @@ type Result struct {
 
 const (
 	passed, failed, skipped, off = "ok", "FAILED", "-", "off"
-	// The first is several segments on any link, and the second several IP fragments on most.
+	// largeStream takes many TCP segments on any link, and largeDatagram takes several IP fragments on most.
 	largeStream, largeDatagram = 1 << 20, 12000
 )
 
@@ -75,7 +75,8 @@ func (s *stage) plan(own, next *site, family corev1.IPFamily, onHost bool) []Res
 		{Check: "CLUSTER-IP", probe: at(probing.TCP, clusterIPs, servicePort, 1)},
 		{Check: "UDP", probe: at(probing.UDP, clusterIPs, servicePort, 1)},
 		{Check: "SAME-NODE", probe: at(probing.TCP, own.service.Spec.ClusterIPs, servicePort, 1)},
-		// The next node must send this one back.
+		// This dials the next node's address with the NodePort of the client's own node's Service, so the next node
+		// must forward the connection back.
 		{Check: "NODEPORT", probe: at(probing.TCP, nodeAddresses, own.service.Spec.Ports[0].NodePort, 1)},
 		{Check: "LOCALHOST", probe: localhost},
 		{Check: "EXTERNAL-IP", probe: at(probing.TCP, next.service.Spec.ExternalIPs, servicePort, 1)},

@@ -58,7 +58,8 @@ type forwarder struct {
 	given []string
 }
 
-// forward covers the flags that the command has so far, but for those that are named.
+// forward records the flags that the command has so far, except the named ones. Flags that are defined later, such as
+// --output, stay with the plugin.
 func forward(tool *cobra.Command, except ...string) *forwarder {
 	f := &forwarder{name: tool.Name()}
 	tool.Flags().VisitAll(func(flag *pflag.Flag) {

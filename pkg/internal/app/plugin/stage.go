@@ -23,7 +23,7 @@ const (
 	servicePort = 80
 	// startTimeout allows for pulling the image.
 	startTimeout = 2 * time.Minute
-	// podLifetime ends the pods of a check that was killed.
+	// podLifetime makes the kubelet stop the probe pods if the plugin is killed before it can delete them.
 	podLifetime = 15 * time.Minute
 	nameLabel   = "sluice/check-pod"
 )
@@ -47,12 +47,13 @@ type site struct {
 func (c *check) openStage(ctx context.Context) (*stage, error) {
 	namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{
 		GenerateName: "sluice-check-",
-		// Only this level admits a pod in the node's network.
+		// Only this Pod Security level admits a pod with hostNetwork.
 		Labels: map[string]string{
 			"pod-security.kubernetes.io/enforce": "privileged", "app.kubernetes.io/name": "sluice-check",
 		},
 	}}
-	// An interrupt must not hide a namespace that was made.
+	// An interrupt must not cancel this request: the server might still make the namespace, and the plugin would never
+	// learn the name to delete.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.timeout)
 	defer cancel()
 	if err := c.send(ctx, http.MethodPost, "/api/v1/namespaces", namespace); err != nil {
@@ -63,7 +64,7 @@ func (c *check) openStage(ctx context.Context) (*stage, error) {
 
 func (s *stage) path(resource string) string { return "/api/v1/namespaces/" + s.namespace + resource }
 
-// remove also works after an interrupt.
+// remove deletes the namespace, even if an interrupt has cancelled ctx.
 func (s *stage) remove(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.timeout)
 	defer cancel()
@@ -102,7 +103,8 @@ func (s *stage) populate(ctx context.Context, nodes []corev1.Node) error {
 	return s.awaitPods(ctx)
 }
 
-// prepareAccount copies the DaemonSet's pull secrets, and does not wait for a controller to make the default account.
+// prepareAccount copies the DaemonSet's pull secrets into the namespace, and makes the default service account. Pods
+// are refused until that account exists, and its controller may be slow to make it.
 func (s *stage) prepareAccount(ctx context.Context) error {
 	for _, reference := range s.template.ImagePullSecrets {
 		var secret corev1.Secret

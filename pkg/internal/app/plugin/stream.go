@@ -9,7 +9,7 @@ import (
 	"sync"
 )
 
-// untilInputEnds ends a tool in a pod when the plugin goes, however that happens.
+// untilInputEnds makes a tool in a pod exit when its standard input closes, which happens however the plugin ends.
 const untilInputEnds = "--until-input-ends"
 
 // streamed is a line of JSON from a node, or the error that ended its lines.

@@ -26,7 +26,7 @@ func showGroups[R report.Report](
 		return err
 	}
 	answers, silences := ask[R](ctx, f, commandLine)
-	// When every node has the same complaint, it is about the question.
+	// If every node gives the same error, the command line is the likely cause, so it is reported as a plain error.
 	if len(answers) == 0 && len(silences) == 1 {
 		return errors.New(silences[0].Error)
 	}
@@ -66,7 +66,8 @@ func (o *options) servicesCommand() *cobra.Command {
 	return tool
 }
 
-// essenceOfServices also takes each node's own endpoints out of its Local set, where no policy uses that.
+// essenceOfServices returns a copy without each node's own counters and timers. It also edits s: where no traffic
+// policy is Local, it drops the endpoints' Local set, which differs on each node and has no effect.
 func essenceOfServices(s *report.Services) *report.Services {
 	essence := &report.Services{Ports: slices.Clone(s.Ports)}
 	local := model.LocalSet.String()
@@ -112,7 +113,8 @@ func (o *options) explainCommand() *cobra.Command {
 	return tool
 }
 
-// narrowToPod leaves only the node of a client that is given by name, since no other sees its packets.
+// narrowToPod limits the command to the client's node when the client is given as a pod, since no other node handles
+// that pod's connections to Services.
 func (o *options) narrowToPod(ctx context.Context, client string) error {
 	if _, err := netip.ParseAddr(client); err == nil || client == "" || len(o.nodes) > 0 {
 		return nil
@@ -146,7 +148,8 @@ func essenceOfExplanation(e *report.Explanation) *report.Explanation {
 	return &essence
 }
 
-// essenceOfName keeps the records without their TTLs, and not who gave them.
+// essenceOfName drops what differs between nodes that agree: the records' TTLs and order, and which cache or server
+// answered.
 func essenceOfName(e *report.NameExplanation) *report.NameExplanation {
 	essence := new(report.NameExplanation)
 	for _, step := range e.Steps {

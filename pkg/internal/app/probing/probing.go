@@ -40,7 +40,8 @@ type Probe struct {
 	To   string `json:"to"`
 	Size int    `json:"size,omitempty"`
 	Want string `json:"want,omitempty"`
-	// Once is for a probe that may well fail. It is made last, when the others have shown that the proxy is up to date.
+	// Once marks a probe that may fail on a healthy node, and so is not repeated. It runs last, when the others have
+	// shown that the proxy knows the new Services.
 	Once bool `json:"once,omitempty"`
 }
 

@@ -75,7 +75,7 @@ func load(options Options) (*rest.Config, error) {
 		}
 		return config, nil
 	}
-	// Not the deferred loader: it takes an empty file as a wish for the service account.
+	// client-go's deferred loader is avoided, because it silently uses the pod's service account if the file is empty.
 	file, err := (&clientcmd.ClientConfigLoadingRules{ExplicitPath: options.Kubeconfig}).Load()
 	if err != nil {
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)

@@ -25,10 +25,11 @@ type Recorder struct {
 // NewRecorder returns a recorder that writes to sink until ctx is done.
 func NewRecorder(ctx context.Context, sink record.EventSink, nodeName string) *Recorder {
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
-		// By default one budget covers all of the Node's Events, so a fault that
-		// many Services share would silence every other.
+		// By default one rate limit covers all of the Node's Events, so a fault that many Services share would crowd
+		// out every other Event. Here each reason has its own limit.
 		SpamKeyFunc: func(event *corev1.Event) string {
-			// An autoscaler waits for a Service's Events, and their rate has been limited already.
+			// NeedPods must not be dropped, since an autoscaler waits for it, and the caller already limits its rate.
+			// Each Event has a new name, so this key exempts it.
 			if event.InvolvedObject.Kind == "Service" {
 				return event.Name
 			}

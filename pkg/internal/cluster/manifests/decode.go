@@ -32,7 +32,7 @@ type item struct {
 	record func(changes *source.Changes, present bool)
 }
 
-// decoded is what one document comes to.
+// decoded is the result of decoding one document.
 type decoded struct {
 	items  []*item
 	faults []fault
@@ -42,7 +42,8 @@ type decoded struct {
 
 // decoder reads the objects of one document.
 type decoder struct {
-	// tree parses the document a second time, for the lines of its faults. Most have none.
+	// tree parses the document a second time, to find the line numbers of faults. It is lazy, since most documents have
+	// no fault.
 	tree     func() yamltree.Tree
 	nodeName string
 	// depth counts the lists around the object in hand.
@@ -53,7 +54,7 @@ type decoder struct {
 // maxListDepth allows for a List of Lists, which tools that merge files make.
 const maxListDepth = 4
 
-// decodeDocument returns nil if the document's aliases would add more than so many bytes.
+// decodeDocument returns nil if expanding the document's YAML aliases would add more than room bytes.
 func decodeDocument(text []byte, nodeName string, room int) *decoded {
 	d := decoder{tree: sync.OnceValue(func() yamltree.Tree { return yamltree.Parse(text) }), nodeName: nodeName}
 	if bytes.IndexByte(text, '&') >= 0 && bytes.IndexByte(text, '*') >= 0 && !json.Valid(text) {
@@ -109,7 +110,7 @@ func (d *decoder) decode(data []byte, at string, implied metav1.TypeMeta) {
 	case "v1 EndpointSlice", "discovery.k8s.io/v1beta1 EndpointSlice":
 		d.complain(at, complaint{field: "apiVersion", text: "an EndpointSlice needs apiVersion discovery.k8s.io/v1"})
 	default:
-		// Other kinds are none of sluice's business, but a slip must not pass for one.
+		// Other kinds are ignored, but a typo such as "kind: service" must not be mistaken for one of them.
 		if !typeName.MatchString(version+" "+kind) ||
 			slices.ContainsFunc(readKinds, func(k string) bool { return k != kind && strings.EqualFold(k, kind) }) {
 			d.complain(at, complaint{

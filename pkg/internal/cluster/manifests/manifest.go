@@ -19,7 +19,7 @@ type manifest struct {
 	// seen describes the file as it was last read.
 	seen  os.FileInfo
 	items map[identity]*item
-	// documents saves decoding those that an edit has not touched.
+	// documents caches each decoded document by the hash of its text, so that an edit decodes only those that changed.
 	documents map[[sha256.Size]byte]*decoded
 	errors    []string
 	// whole is true once the file has been read without a serious fault.

@@ -18,7 +18,8 @@ import (
 )
 
 const (
-	// settleTime lets an editor finish, but a busy directory is read all the same.
+	// settleTime is the delay from the first file event to the scan, which lets an editor finish saving. Later events
+	// do not extend it, so a directory that keeps changing is still read.
 	settleTime = 20 * time.Millisecond
 	// emptyTime is how long a file must stay empty or absent to be believed.
 	// Many programs save by emptying or removing the file first.

@@ -30,7 +30,7 @@ type Service struct {
 	InternalLocal, ExternalLocal bool
 	// Foreign is true for a Service that a label tells proxies to leave alone. Only ClusterIPs is set then.
 	Foreign bool
-	// With either of these, nothing else is set. Only the DNS cache needs to know of such a Service.
+	// If Headless or ExternalName is set, no other field is. Only the DNS cache needs to know of such a Service.
 	Headless     bool
 	ExternalName string
 }
@@ -62,7 +62,7 @@ type ServicePort struct {
 	Port, NodePort uint16
 }
 
-// ReadService takes a Service that has no cluster IP for a headless one.
+// ReadService extracts what sluice needs of a Service. One that has no cluster IP counts as headless.
 func ReadService(service *corev1.Service) *Service {
 	spec := &service.Spec
 	clusterIPs := readClusterIPs(spec)
@@ -120,7 +120,7 @@ func onePerFamily(addrs []netip.Addr) []netip.Addr {
 	return addrs[:min(len(addrs), 1)]
 }
 
-// readBalancerIPs leaves out balancers in Proxy mode, which must see their traffic.
+// readBalancerIPs leaves out addresses with ipMode Proxy, whose traffic must really go through the load balancer.
 func readBalancerIPs(ingresses []corev1.LoadBalancerIngress) []netip.Addr {
 	var addrs []netip.Addr
 	for _, ingress := range ingresses {

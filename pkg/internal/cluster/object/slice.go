@@ -48,14 +48,14 @@ type Endpoint struct {
 // Place says whether a field names this node.
 type Place uint8
 
-// Unstated is a field that is not set.
+// The values of Place. Unstated means that the field is not set.
 const (
 	Unstated Place = iota
 	Here
 	Elsewhere
 )
 
-// ReadSlice returns nil for a slice of host names, of a headless Service, or of none.
+// ReadSlice returns nil for a slice that holds host names, belongs to a headless Service, or names no Service.
 func ReadSlice(slice *discoveryv1.EndpointSlice, nodeName string) *Slice {
 	service := slice.Labels[discoveryv1.LabelServiceName]
 	_, headless := slice.Labels[corev1.IsHeadlessService]

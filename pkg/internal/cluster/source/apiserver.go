@@ -18,7 +18,8 @@ import (
 )
 
 const (
-	// otherKindsTimeout is how long the other kinds may keep Services waiting at start.
+	// otherKindsTimeout is how long the first sync waits for the Node, Pods and ServiceCIDRs, once Services and
+	// EndpointSlices are listed.
 	otherKindsTimeout = 30 * time.Second
 	// An API server that has just started refuses everyone until it has loaded
 	// its roles. A grant that worked counts as lost only after this many refusals.
@@ -62,8 +63,8 @@ func (s *APIServer) Run(ctx context.Context, inbox *Inbox) {
 	progress.stop()
 }
 
-// progress sums the state of the watches up as a Condition. The inbox's lock
-// guards its fields, so a list and the Condition that it brings arrive together.
+// progress sums up the state of the watches as a Condition. The inbox's lock guards its fields, so the reader gets a
+// list and the Condition that results from it together.
 type progress struct {
 	inbox *Inbox
 	log   *slog.Logger

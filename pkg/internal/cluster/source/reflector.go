@@ -50,8 +50,8 @@ func follow[A any, P APIObject[A], T any](
 	reflector := cache.NewReflectorWithOptions(lister, P(new(A)), store, cache.ReflectorOptions{
 		Name: string(k.Resource), Backoff: &backoff,
 	})
-	// The reflector's own loop would log a missing grant as an error for ever.
-	// This one ends only with ctx, so its error says nothing.
+	// The reflector's own Run would log a missing RBAC grant as an error for ever. This loop ends only when ctx does,
+	// so its error can be ignored.
 	_ = reconnect.DelayWithReset(clock.RealClock{}, calmAfter).Until(ctx, true, true,
 		func(ctx context.Context) (bool, error) {
 			if err := reflector.ListAndWatchWithContext(ctx); err != nil {
@@ -103,8 +103,8 @@ func (r *requester) report(ctx context.Context, err error) {
 	}
 }
 
-// forwarder is a reflector's store that stores nothing. It slims each object and
-// sends it on, so the full form is garbage at once.
+// forwarder is a reflector's store that stores nothing. It reduces each object to the fields that sluice needs and puts
+// those in the inbox, so the full object can be garbage-collected at once.
 type forwarder[A any, P APIObject[A], T any] struct {
 	kind     Kind[A, P, T]
 	nodeName string

@@ -12,8 +12,7 @@ import (
 
 // Source is somewhere that objects come from.
 type Source interface {
-	// Run reports changes to inbox until ctx ends. It outlasts every fault, and
-	// tells of them in the Condition.
+	// Run reports changes to inbox until ctx ends. It does not return on an error, but reports it in the Condition.
 	Run(ctx context.Context, inbox *Inbox)
 	// String says where the objects come from.
 	String() string
@@ -35,10 +34,10 @@ const (
 type Condition struct {
 	// Listed is true once there is a state to serve. It never goes back.
 	Listed bool
-	// Partial is true while a manifest has never been read in full. What an
-	// earlier daemon served from it must be left alone.
+	// Partial is true while some manifest has never been read without a serious fault. An earlier daemon may have
+	// served Services from that file, so those in the kernel must not be pruned.
 	Partial bool
-	// Handwritten is true where no cluster stands behind the objects.
+	// Handwritten is true when the objects come from manifests, so that no controller has filled in their fields.
 	Handwritten bool
 	// Unread lists the kinds whose objects are unknown, and Forbidden those of
 	// them that the API server refuses to show.

@@ -81,7 +81,8 @@ func readAnnotation[T model.Algorithm | model.ProxyVersion | time.Duration | uin
 	return nil
 }
 
-// readBalancing returns what a Service asks for, and one error for each annotation that it leaves at its default.
+// readBalancing returns what a Service's annotations ask for. A wrong annotation leaves its default and gives an error.
+// The slice also holds a nil for each of the others.
 func readBalancing(texts *object.Balancing, fallback model.Algorithm) (model.Balancing, []error) {
 	b := model.Balancing{Algorithm: fallback}
 	if texts == nil {
@@ -124,13 +125,13 @@ func CheckBalancing(service *object.Service, from []*object.Slice) error {
 	return errors.New(strings.Join(messages, "; ") + "; the default applies")
 }
 
-// balancingOf leaves out what a port cannot have.
+// balancingOf drops the options that cannot apply to a port: holds and PROXY headers work only for TCP.
 func (v *View) balancingOf(protocol model.Protocol, asked model.Balancing) model.Balancing {
 	if protocol != model.TCP {
 		asked.Hold, asked.Proxy = 0, 0
 	}
-	// The node's emergency switch keeps all that it can out of Go. An endpoint that expects a PROXY
-	// header would take a client's own bytes for one, so that alone stays.
+	// The Node's annotation sluice/lane=direct keeps flows out of Go, so nothing can be held. The PROXY header stays,
+	// because an endpoint that expects one would take the client's own first bytes for it.
 	if v.direct {
 		asked.Hold = 0
 	}

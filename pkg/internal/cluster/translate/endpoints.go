@@ -17,10 +17,11 @@ type candidate struct {
 	order int32
 }
 
-// isUsable is false of an endpoint with no weight, which keeps its flows and gets no more.
+// isUsable reports whether the endpoint may get new flows. One of weight 0 keeps its flows, but gets no more.
 func (c candidate) isUsable() bool { return c.Ready && c.weight > 0 }
 
-// endpoints joins the slices to one port, and works out its sets.
+// endpoints returns a port's endpoints from the slices, each marked with the sets that it is in: Cluster, Local and
+// Spare.
 func (v *View) endpoints(key model.PortKey, from []*object.Slice) []model.Endpoint {
 	all := candidates(key, from)
 	if len(all) == 0 {
@@ -76,8 +77,8 @@ func candidates(key model.PortKey, from []*object.Slice) []candidate {
 	return slices.CompactFunc(all, func(a, b candidate) bool { return a.Addr == b.Addr && a.port == b.port })
 }
 
-// merit ranks the copies of one endpoint. A copy that is not terminating comes
-// first, because it is a new pod that has the old one's address.
+// merit ranks the entries that slices have for one address and port. One that is not terminating wins, because it is a
+// new pod that has reused the terminating pod's address.
 func (c candidate) merit() int {
 	merit := 0
 	for _, good := range [...]bool{!c.Terminating, c.Runs == object.Here, c.Ready, c.Serving} {

@@ -10,7 +10,7 @@ import (
 // maxQuoted bounds how much of a user's annotation a message repeats.
 const maxQuoted = 40
 
-// lane chooses where a port's new flows start. The cases go strongest first.
+// lane chooses where a port's new flows start. The cases are in order of precedence.
 func (v *View) lane(port *model.Port, wish LaneChoice) (model.Lane, model.LaneReason) {
 	switch {
 	case port.Key.Protocol == model.SCTP:
@@ -30,13 +30,14 @@ func (v *View) lane(port *model.Port, wish LaneChoice) (model.Lane, model.LaneRe
 	}
 }
 
-// isAdaptive is true of a port that has the relay lane only by the default `auto`, and does not need Go.
+// isAdaptive reports whether the port's flows may go direct while it is busy. That holds if it has the relay lane only
+// through the default `auto`, and does not carry DNS.
 func (v *View) isAdaptive(port *model.Port) bool {
 	return port.Lane == model.Relay && port.LaneReason == model.ReasonDefault &&
 		v.settings.DefaultLane != RelayLane && !port.DNS
 }
 
-// laneWish reads an annotation. One that is absent or wrong wishes for nothing.
+// laneWish reads a sluice/lane annotation. One that is absent or wrong gives AutoLane.
 func laneWish(annotation string) LaneChoice {
 	if wish := LaneChoice(annotation); wish == RelayLane || wish == DirectLane {
 		return wish

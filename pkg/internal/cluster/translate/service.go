@@ -8,8 +8,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/cluster/object"
 )
 
-// Service returns what the node does for a Service, which is nil when it is gone.
-// Where slices repeat an endpoint and nothing else decides, the first one wins.
+// Service returns what the node does for a Service. Pass a nil service for one that has been deleted. Where slices
+// repeat an endpoint and nothing else decides, the first slice wins.
 func (v *View) Service(name model.ServiceName, service *object.Service, from []*object.Slice) *model.Service {
 	served := &model.Service{Name: name}
 	if service == nil {
@@ -88,7 +88,8 @@ func (v *View) sourceRanges(service *object.Service, family model.Family) []neti
 	if slices.ContainsFunc(ranges, func(prefix netip.Prefix) bool { return prefix.Bits() == 0 }) {
 		return nil
 	}
-	// A node that holds the balancer's address dials it from that same address.
+	// A node that has the load balancer's IP on one of its own links uses that IP as the source when it connects to it.
+	// So if the ranges admit the node, they must admit that IP too.
 	if nodeIP, found := firstOf(family, v.Node.IPs); found && anyContains(ranges, nodeIP) {
 		for _, addr := range service.BalancerIPs {
 			if model.FamilyOf(addr) == family {

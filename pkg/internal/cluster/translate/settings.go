@@ -51,10 +51,11 @@ const (
 	ByInterfacePrefix DetectLocal = "InterfaceNamePrefix"
 )
 
-// LaneChoice is a wish for a lane. Empty means AutoLane.
+// LaneChoice is the lane that a flag or an annotation asks for. Empty means AutoLane.
 type LaneChoice string
 
-// The values of --default-lane and of the lane annotation. AutoLane is the relay, except while a port is busy.
+// The values of --default-lane. The lane annotation takes only relay and direct. AutoLane is the relay, except while a
+// port is busy.
 const (
 	AutoLane   LaneChoice = "auto"
 	RelayLane  LaneChoice = "relay"

@@ -30,7 +30,7 @@ type View struct {
 	direct bool
 }
 
-// NewView draws the node-wide conclusions. It keeps none of the maps in around.
+// NewView works out the settings that apply to the whole node. It keeps no reference to the maps of its argument.
 func NewView(settings *Settings, around Surroundings) *View {
 	node := around.Node
 	if node == nil {
@@ -100,8 +100,8 @@ func serviceRanges(cidrs map[object.Key]*object.ServiceCIDR) []netip.Prefix {
 	return slices.Compact(ranges)
 }
 
-// dnsClients leaves out an address whose pods disagree, as they may just after
-// it was reused: no answer at all is better than another namespace's.
+// dnsClients maps each pod address to its DNS settings. Just after an address is reused, two pods may have it. If their
+// settings differ it is left out, since no completion is better than one from the wrong namespace.
 func dnsClients(pods map[object.Key]*object.Pod) map[netip.Addr]model.DNSClient {
 	clients := map[netip.Addr]model.DNSClient{}
 	var disputed []netip.Addr

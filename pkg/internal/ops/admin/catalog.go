@@ -8,8 +8,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Catalog is a model.Plane that remembers the Services for the tools. It shares
-// the values with the other planes. The zero value is ready to use.
+// Catalog is a model.Plane that remembers the Services for the tools. It keeps the same pointers as the other planes,
+// so it must not modify them. The zero value is ready to use.
 type Catalog struct {
 	mu        sync.Mutex
 	services  map[model.ServiceName]*model.Service
@@ -40,7 +40,7 @@ func (c *Catalog) Apply(services []*model.Service) []model.Failure {
 	return nil
 }
 
-// UID returns that of a Service which holds connections.
+// UID returns a Service's UID, for the Event NeedPods. Only a Service with the annotation sluice/hold has one here.
 func (c *Catalog) UID(name model.ServiceName) string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -50,7 +50,7 @@ func (c *Catalog) UID(name model.ServiceName) string {
 	return ""
 }
 
-// endpoints lists those of the Services that report.Selects finds.
+// endpoints lists the endpoints of the Services that Find returns.
 func (c *Catalog) endpoints(name string) []Endpoint {
 	endpoints := []Endpoint{}
 	for _, service := range c.Find(name) {
@@ -68,7 +68,7 @@ func (c *Catalog) endpoints(name string) []Endpoint {
 	return endpoints
 }
 
-// Find returns the Services that report.Selects finds.
+// Find returns the Services that match name, which is "namespace/name", "namespace/", or empty for all.
 func (c *Catalog) Find(name string) []*model.Service {
 	c.mu.Lock()
 	defer c.mu.Unlock()

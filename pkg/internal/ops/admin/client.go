@@ -30,7 +30,7 @@ func FetchStatus(ctx context.Context, stateDir string) (Status, error) {
 	return fetch[Status](ctx, stateDir, statusRoute)
 }
 
-// FetchEndpoints lists the endpoints of the Services that report.Selects finds.
+// FetchEndpoints lists the endpoints of the Services that match "namespace/name", "namespace/", or "" for all.
 func FetchEndpoints(ctx context.Context, stateDir, service string) ([]Endpoint, error) {
 	return fetch[[]Endpoint](ctx, stateDir, endpointsRoute+"?service="+url.QueryEscape(service))
 }
@@ -40,7 +40,7 @@ func FetchLostFlows(ctx context.Context, stateDir string) ([]LostFlow, error) {
 	return fetch[[]LostFlow](ctx, stateDir, lostRoute)
 }
 
-// FetchName asks what a name resolves to for a client, whose address may be invalid.
+// FetchName asks what a name resolves to for a client. The zero Addr means a client that is no known pod.
 func FetchName(
 	ctx context.Context, stateDir string, client netip.Addr, name string, qtype uint16,
 ) (contract.NameExplanation, error) {
@@ -48,7 +48,7 @@ func FetchName(
 	return fetch[contract.NameExplanation](ctx, stateDir, nameRoute+"?"+query.Encode())
 }
 
-// FetchPodAddresses returns those of "namespace/name", if that is a pod on this node.
+// FetchPodAddresses returns the addresses of the pod "namespace/name", if it is on this node.
 func FetchPodAddresses(ctx context.Context, stateDir, pod string) ([]netip.Addr, error) {
 	return fetch[[]netip.Addr](ctx, stateDir, podRoute+"?name="+url.QueryEscape(pod))
 }
@@ -62,7 +62,8 @@ func FetchOwners(ctx context.Context, stateDir string, subjects []Subject) ([]re
 	return send[[]report.Owner](ctx, stateDir, http.MethodPost, ownersRoute, question)
 }
 
-// RemoveKubeProxyRules has the daemon take the node's new flows, and then remove the rules. It returns their names.
+// RemoveKubeProxyRules has the daemon take the node's new flows, and then remove kube-proxy's rules. It returns the
+// names of what was removed.
 func RemoveKubeProxyRules(ctx context.Context, stateDir string) ([]string, error) {
 	return sendOnce[[]string](ctx, stateDir, http.MethodPost, removalRoute, nil)
 }
@@ -71,8 +72,8 @@ func fetch[T answer](ctx context.Context, stateDir, route string) (T, error) {
 	return send[T](ctx, stateDir, http.MethodGet, route, nil)
 }
 
-// send asks a second time, because a daemon that is replaced hangs up on what it
-// has accepted. Its successor is behind the same socket by then.
+// send retries once, because a daemon that is being replaced closes the connections that it has accepted. By then its
+// successor listens on the same socket.
 func send[T answer](ctx context.Context, stateDir, method, route string, question []byte) (T, error) {
 	body, err := sendOnce[T](ctx, stateDir, method, route, question)
 	if err == nil || ctx.Err() != nil {

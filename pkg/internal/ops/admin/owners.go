@@ -11,14 +11,15 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Subject is an address whose owner is wanted: that of a client, or with Service that of an endpoint.
+// Subject is an address whose pod and node are wanted. It is an endpoint's if Service is set, and otherwise a client's.
 type Subject struct {
 	// Service is "namespace/name", and may go on with ":port".
 	Service string     `json:"service,omitempty"`
 	Addr    netip.Addr `json:"address"`
 }
 
-// departures remembers the latest pods and endpoints that have gone, since a failure is often looked into after its pod.
+// departures remembers the pods and endpoints that went away most recently, since an operator often looks into a
+// failure after its pod has been deleted.
 type departures struct{ recent, older map[Subject]report.Owner }
 
 const recentDepartures = 2048
@@ -115,7 +116,7 @@ func (c *Catalog) clientOwner(addr netip.Addr) report.Owner {
 	return report.Owner{}
 }
 
-// podAddresses returns those of "namespace/name", if that is a pod on this node.
+// podAddresses returns the addresses of the pod "namespace/name", if it is on this node.
 func (c *Catalog) podAddresses(name string) []netip.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -45,8 +45,8 @@ type Server struct {
 	http     *http.Server
 }
 
-// Listen returns the control socket. Call it once the daemon owns the node. It
-// prefers the inherited one, which may be nil, since tools may be waiting in that.
+// Listen returns the control socket. Call it once the daemon owns the node. It reuses the listener inherited from the
+// previous daemon, if there is one, since tools may be waiting in that listener's accept queue.
 func Listen(stateDir string, inherited net.Listener) (rootsock.Listener, error) {
 	path := filepath.Join(stateDir, socketFile)
 	if listener, ok := inherited.(*net.UnixListener); ok {

@@ -42,7 +42,7 @@ type Status struct {
 	Sync  controller.Status `json:"sync"`
 	Relay Relay             `json:"relay"`
 	DNS   DNS               `json:"dns"`
-	// Lost counts, by map, the entries that this start could not carry over.
+	// Lost counts, by map, the entries that this daemon could not copy from its predecessor's maps when it started.
 	Lost map[string]int `json:"lostEntries,omitempty"`
 }
 
@@ -89,7 +89,7 @@ type Endpoint struct {
 	report.Owner
 }
 
-// LostFlow is a flow that this start could not carry over.
+// LostFlow is a flow whose record this daemon could not copy from its predecessor's flow table when it started.
 type LostFlow struct {
 	// Service is "namespace/name:port", or empty if it is gone.
 	Service  string         `json:"service"`

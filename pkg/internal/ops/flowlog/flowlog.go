@@ -28,12 +28,13 @@ type Follower struct {
 	Owners Owners
 	// Node goes into each line, unless it is empty.
 	Node string
-	// Resume goes on where the last Follower with Resume stopped, if that was moments ago.
+	// Resume starts where the last Follower with Resume stopped, if that was moments ago. So a takeover leaves no gap
+	// in the flow log.
 	Resume bool
 	// Lost counts the events that were lost, unless it is nil.
 	Lost *atomic.Uint64
 
-	// ends counts those that the filter has selected, for sampling.
+	// ends counts the ended flows that the filter has selected, for sampling.
 	ends uint
 }
 
@@ -115,7 +116,7 @@ func OpenFile(path string) (*Sink, error) {
 	if path == "-" {
 		return NewSink(os.Stdout), nil
 	}
-	// Renaming a device or a pipe would do harm.
+	// Rotation renames the file, which must not happen to a device or a pipe.
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a regular file (write - for standard output)", path)
 	}

@@ -22,7 +22,7 @@ type Ends struct {
 	Client, Frontend, Endpoint netip.AddrPort
 }
 
-// NameParties describes the ends of each flow, with one question for all their names.
+// NameParties describes the ends of each flow. It looks up all pod and node names in a single call to owners.
 func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf func(*F) Ends) []report.Parties {
 	if len(flows) == 0 {
 		return nil
@@ -66,7 +66,7 @@ func AddrText(addr netip.AddrPort) string {
 	return addr.String()
 }
 
-// Describe returns the events that the filter selects, before any sampling. It reuses the memory of its argument.
+// Describe returns the events that the filter selects, before any sampling. It overwrites the slice events.
 func Describe(ctx context.Context, owners Owners, filter *report.Filter, events []datapath.Event) []report.Event {
 	events = slices.DeleteFunc(events, func(e datapath.Event) bool {
 		return !filter.Admits(e.Service, e.Protocol.String(), e.Client, e.Frontend, e.Endpoint) ||

@@ -52,7 +52,7 @@ func WriteText(w http.ResponseWriter, text string) {
 
 func writeReport(w http.ResponseWriter, code int, report Report) {
 	if code == http.StatusOK {
-		// Old clients take an old lastUpdated for a fault, though nothing has changed since.
+		// Older clients treat a stale lastUpdated as a fault, even if there has been no change to sync since.
 		report.LastUpdated = report.CurrentTime
 	}
 	body, err := json.Marshal(report)

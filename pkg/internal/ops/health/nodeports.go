@@ -61,8 +61,7 @@ func (n *NodePorts) SetNode(node *model.Node) error {
 	return nil
 }
 
-// Apply implements model.Plane. It never fails: whoever listens retries a port
-// that is taken.
+// Apply implements model.Plane. It never fails, because the httpd.Pool behind serve retries a port that is taken.
 func (n *NodePorts) Apply(services []*model.Service) []model.Failure {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -103,7 +102,7 @@ func checkOf(service *model.Service) check {
 	return check{port: service.HealthCheckPort, local: local}
 }
 
-// publish gives a port that two Services claim to the first by name.
+// publish passes all the health checks to serve. If two Services claim one port, the first by name gets it.
 func (n *NodePorts) publish() {
 	addresses := map[model.Family][]netip.Addr{}
 	for _, family := range model.Families() {
@@ -127,8 +126,8 @@ func (n *NodePorts) publish() {
 	n.serve(sites)
 }
 
-// otherWildcard returns the unspecified address of the other family, if this one is served on all addresses
-// and the node has the other. kube-proxy's wildcard socket takes both, and some load balancers rely on that.
+// otherWildcard returns the other family's unspecified address, if family is served on all addresses and the node is
+// dual-stack. kube-proxy's wildcard socket accepts both families, and some load balancers rely on that.
 func (n *NodePorts) otherWildcard(family model.Family, served []netip.Addr) netip.Addr {
 	at := slices.IndexFunc(n.addresses, func(addr netip.Addr) bool { return model.FamilyOf(addr) != family })
 	if at < 0 || !slices.Contains(served, family.Unspecified()) {

@@ -8,8 +8,8 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-// Tracker knows whether one node's proxy keeps up with its changes. It is
-// healthy before the first sync, and while nothing reaches it.
+// Tracker knows whether one node's proxy keeps up with its changes. It is healthy before the first sync, and while no
+// change arrives, as when the API server is down.
 type Tracker struct {
 	timeout time.Duration
 
@@ -53,7 +53,8 @@ func (t *Tracker) NodeEligible(eligible bool) {
 	t.eligible = eligible
 }
 
-// Outage says whether the node's network is out of the proxy's care, whatever its changes.
+// Outage sets whether the daemon is failing to serve the node's new links. While it is, the node is unhealthy even if
+// no change is waiting.
 func (t *Tracker) Outage(outage bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

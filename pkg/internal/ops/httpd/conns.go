@@ -10,9 +10,8 @@ import (
 // maxConns bounds the descriptors that the clients of one pool can take from the relay.
 const maxConns = 256
 
-// conns makes room for a new connection by closing the one that has been still
-// for longest. Refusing the new one instead would let a few idle clients fail
-// every probe.
+// conns makes room for a new connection by closing the one that has been idle for longest. Refusing the new one instead
+// would let a few idle clients fail every probe.
 type conns struct {
 	// busy counts the connections, and the servers that may yet accept one.
 	busy sync.WaitGroup

@@ -37,8 +37,8 @@ func listen(addr netip.AddrPort, oneFamily bool, inherited net.Listener) (*net.T
 	return asTCP(config.Listen(context.Background(), network, addr.String()))
 }
 
-// Duplicate returns a second hold on the socket, which outlives the first. Going by
-// listener.File would make the socket block for a moment, and perhaps an accept for good.
+// Duplicate returns a second listener on the same socket, which stays open when the first is closed. listener.File
+// would put the shared socket in blocking mode for a moment, and an accept that began then could block for ever.
 func Duplicate(listener syscall.Conn) (net.Listener, error) {
 	raw, err := listener.SyscallConn()
 	if err != nil {

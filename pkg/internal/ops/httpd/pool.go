@@ -130,7 +130,7 @@ func (p *Pool) reconcile(inherited Listeners) {
 	if !p.open {
 		wanted = nil
 	}
-	// Unwanted sockets go first: a wildcard would block an address under it.
+	// Unwanted sockets are closed first, since a wildcard listener would keep a specific address from binding its port.
 	for addr, server := range p.servers {
 		if _, keep := wanted[addr]; !keep {
 			server.stop()

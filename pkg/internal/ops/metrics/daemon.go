@@ -7,12 +7,12 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 )
 
-// Lifecycle holds the figures of the daemon and of its hold on the node.
+// Lifecycle holds the daemon's phase, the state of the node's network set-up, and the counts of takeovers.
 type Lifecycle struct {
 	Phase admin.Phase
 	Host  hostnet.Status
-	// TookOver counts the daemons that this one replaced, and FailedTakeovers the
-	// successors that it had to resume after.
+	// TookOver counts the daemons that this one replaced. FailedTakeovers counts the successors that failed to replace
+	// this one.
 	TookOver, FailedTakeovers uint64
 }
 

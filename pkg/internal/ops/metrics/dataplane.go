@@ -16,7 +16,7 @@ type Traffic struct {
 	Relay  contract.Stats
 	// Services is empty without --metrics-per-service.
 	Services map[model.ServiceName]*datapath.Meter
-	// LostEvents counts those that --flow-log could not write.
+	// LostEvents counts the events that --flow-log was too slow for, or could not write.
 	LostEvents uint64
 }
 

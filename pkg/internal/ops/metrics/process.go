@@ -16,9 +16,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/version"
 )
 
-// RegisterProcess registers what belongs to the whole process: its build, the Go
-// runtime, and its requests to the API server. client-go reports those to the
-// first caller only.
+// RegisterProcess registers what belongs to the whole process: its build, the Go runtime, and its requests to the API
+// server. client-go takes only one registration, so only the first call gets the request metrics.
 func RegisterProcess(registerer prometheus.Registerer) {
 	registerer.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	factory, build := promauto.With(registerer), version.Get()

@@ -19,7 +19,7 @@ const (
 	familyLabel = "ip_family"
 )
 
-// Proxy holds those of kube-proxy's metrics that follow events.
+// Proxy holds those of kube-proxy's metrics that are updated as things happen, and not read at each scrape.
 type Proxy struct {
 	syncs, fullSyncs, partialSyncs, programming *prometheus.HistogramVec
 	lastSync, lastQueued                        *prometheus.GaugeVec
@@ -63,7 +63,7 @@ func NewProxy(registerer prometheus.Registerer) *Proxy {
 		healthz: answers("kubeproxy_proxy_healthz_total", "Answers from /healthz."),
 		livez:   answers("kubeproxy_proxy_livez_total", "Answers from /livez."),
 	}
-	// A series that is there from the start lets a rate show its first event.
+	// These series are made at zero, because rate() misses the first increase of a series that did not exist before.
 	for _, family := range model.Families() {
 		p.programming.WithLabelValues(family.String())
 		p.partialSyncs.WithLabelValues(family.String())

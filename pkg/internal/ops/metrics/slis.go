@@ -11,8 +11,8 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/health"
 )
 
-// SLIs returns the handlers of /healthz and /metrics/slis on the metrics address. As in every Kubernetes
-// component, the first has the one check "ping", which only shows that the process answers, and the second counts it.
+// SLIs returns the handlers of /healthz and /metrics/slis on the metrics address. As in every Kubernetes component,
+// /healthz has the one check "ping", which only shows that the process answers, and /metrics/slis counts those checks.
 func SLIs(started time.Time, log *slog.Logger) (healthz, slis http.Handler) {
 	registry := prometheus.NewRegistry()
 	factory := promauto.With(registry)

@@ -10,7 +10,7 @@ import (
 type Explanation struct {
 	Protocol string `json:"protocol"`
 	From     string `json:"from"`
-	// Link is the one that the packet would come in on, or empty for the node's own.
+	// Link is the link that the packet would come in on, or empty for a packet that the node itself sends.
 	Link string `json:"link"`
 	To   string `json:"to"`
 	// Verdict is pass, reject, drop, relay or direct.

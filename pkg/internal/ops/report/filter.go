@@ -87,7 +87,8 @@ func ParseFilter(terms []string) (Filter, error) {
 	return f, nil
 }
 
-// Admits applies all that needs no names. The ends are the flow's addresses.
+// Admits applies the filters on Service, protocol, address and port, which need no lookup of pod names. The ends are
+// the flow's addresses.
 func (f *Filter) Admits(service, protocol string, ends ...netip.AddrPort) bool {
 	return Selects(f.Service, service) && (f.Protocol == "" || f.Protocol == protocol) &&
 		slices.ContainsFunc(ends, func(end netip.AddrPort) bool {
@@ -95,12 +96,12 @@ func (f *Filter) Admits(service, protocol string, ends ...netip.AddrPort) bool {
 		})
 }
 
-// AdmitsCarrier is true of a failure, which has none.
+// AdmitsCarrier applies the filter on the carrier. A failure has no carrier, and always passes.
 func (f *Filter) AdmitsCarrier(carrier string) bool {
 	return f.Carrier == "" || carrier == "" || f.Carrier == carrier
 }
 
-// AdmitsNames applies the rest.
+// AdmitsNames applies the filter on the pod, once the names of the flow's ends have been looked up.
 func (f *Filter) AdmitsNames(p *Parties) bool {
 	return Selects(f.Pod, p.ClientPod) || Selects(f.Pod, p.EndpointPod)
 }

@@ -21,7 +21,7 @@ type Parties struct {
 	EndpointNode string `json:"endpointNode,omitempty"`
 }
 
-// A client pod is on the node that reports it, so that node goes without saying.
+// client leaves out a client pod's node, which is always the node that reports the flow.
 func (p *Parties) client() string {
 	if p.ClientPod != "" {
 		return Owner{Pod: p.ClientPod}.Label(p.Client)

@@ -2,13 +2,14 @@ package report
 
 import "fmt"
 
-// Health is what one node has seen of an endpoint since that last accepted a flow.
+// Health is what one node has seen of an endpoint since the endpoint last accepted a flow.
 type Health struct {
-	// Failures counts the attempts that it has failed in a row. Cause is that of the latest.
+	// Failures counts the attempts that the endpoint has failed in a row. Cause says why the latest failed.
 	Failures       int     `json:"failures,omitempty"`
 	Cause          string  `json:"cause,omitempty"`
 	FailingSeconds float64 `json:"failingSeconds,omitempty"`
-	// Avoided is true while all new flows keep from it. AvoidedBy counts the single clients whose flows do.
+	// Avoided is true while every client's new flows avoid the endpoint. AvoidedBy counts the clients that avoid it
+	// because of their own failures.
 	Avoided   bool `json:"avoided,omitempty"`
 	AvoidedBy int  `json:"avoidedByClients,omitempty"`
 }

@@ -9,7 +9,7 @@ import (
 
 // ServiceQuery selects Services. A zero field selects all.
 type ServiceQuery struct {
-	// Service is "namespace/name" or "namespace/". Pod is the same for one of the endpoints.
+	// Service is "namespace/name" or "namespace/". Pod has the same form, and must match one of the endpoints.
 	Service, Pod string
 	// Address is that of a frontend or an endpoint.
 	Address netip.Addr

@@ -41,7 +41,8 @@ func Write(w io.Writer, report Report, asJSON bool) error {
 // Table writes aligned rows.
 type Table struct{ out *tabwriter.Writer }
 
-// Row writes one line. A cell cannot drive the terminal or break the table.
+// Row writes one line. It quotes a cell that has unprintable characters, so that no cell can send escape sequences to
+// the terminal or break the columns.
 func (t *Table) Row(cells ...string) {
 	for i, cell := range cells {
 		if !utf8.ValidString(cell) || strings.ContainsFunc(cell, func(r rune) bool { return !unicode.IsPrint(r) }) {

@@ -47,7 +47,7 @@ type Endpoint struct {
 	// State is ready, terminating or unready. Only the daemon knows it.
 	State  string `json:"state,omitempty"`
 	Weight uint16 `json:"weight"`
-	// OpenFlows counts those of this node.
+	// OpenFlows counts only the flows that this node has sent to the endpoint.
 	OpenFlows int `json:"openFlows"`
 	// SlowStartSeconds is how long it has left to reach its full share.
 	SlowStartSeconds float64 `json:"slowStartSeconds,omitempty"`

@@ -9,14 +9,15 @@ import (
 
 // Top is one screen of `sluice top`.
 type Top struct {
-	// HandshakeBounds are the upper bounds, in seconds, of each Service's Handshakes but the last.
+	// HandshakeBounds are the upper bounds, in seconds, of the buckets in each Service's Handshakes. The last bucket
+	// has no bound.
 	HandshakeBounds []float64 `json:"handshakeBounds"`
 	Services        []Load    `json:"services"`
-	// Rows is the most that the text shows.
+	// Rows is the most Services that the text shows.
 	Rows int `json:"-"`
 }
 
-// Load is what one Service's flows have met in an interval. Rates are for a second.
+// Load is one Service's traffic and failures in an interval. Rates are per second.
 type Load struct {
 	Service string  `json:"service"`
 	Flows   float64 `json:"flowRate"`
@@ -24,7 +25,8 @@ type Load struct {
 	Failures    float64  `json:"failureRate"`
 	FailedDials float64  `json:"failedDialRate"`
 	Handshakes  []uint64 `json:"handshakes"`
-	// HandshakeP99 is the bound, in seconds, below which 99 in 100 handshakes lay, or the last bound if they did not.
+	// HandshakeP99 is the upper bound, in seconds, of the bucket that holds the 99th percentile. It is the last bound
+	// if the percentile lies beyond that.
 	HandshakeP99 float64 `json:"handshakeP99Seconds"`
 	// Suspects are the endpoints that failed or were slowest, the worst first.
 	Suspects []Suspect `json:"suspects"`
@@ -34,8 +36,8 @@ type Load struct {
 type Suspect struct {
 	Address string `json:"address"`
 	Owner
-	// FailedDials counts those of the interval. Cause is also set for an endpoint
-	// that failed its last attempt before it.
+	// FailedDials counts the failed dials of the interval. Cause is set even without any, if the endpoint failed its
+	// latest attempt before the interval began.
 	FailedDials      int     `json:"failedDials,omitempty"`
 	Cause            string  `json:"cause,omitempty"`
 	HandshakeSeconds float64 `json:"handshakeSeconds,omitempty"`

@@ -9,7 +9,7 @@ import (
 // Word is a flag that takes one of a few words, in either case.
 type Word struct {
 	Value *string
-	// Choices are in lower case. Spell gives the one that was chosen the case in which it is stored.
+	// Choices are in lower case. Spell converts the chosen word to the case in which it is stored.
 	Choices []string
 	Spell   func(string) string
 }

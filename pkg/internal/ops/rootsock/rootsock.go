@@ -16,8 +16,8 @@ import (
 // Listener turns away every peer that is not root, whatever the mode of its file.
 type Listener struct{ *net.UnixListener }
 
-// Listen puts a socket at path, in place of any that is there, in one step.
-// Closing it leaves the file, which may be a successor's by then.
+// Listen puts a socket at path, and atomically replaces any that is there. Closing the listener leaves the file, which
+// may belong to a successor daemon by then.
 func Listen(network, path string) (Listener, error) {
 	fresh := path + ".new"
 	if err := os.Remove(fresh); err != nil && !errors.Is(err, os.ErrNotExist) {
