@@ -110,9 +110,9 @@ GLOBAL bool is_from_pod(const struct packet *p)
 	return p && ((!p->egress && p->link_flags & LINK_DETECTED) || in_range(RANGE_PODS, 0, &p->tuple.src));
 }
 
-GLOBAL bool is_admitted(const struct packet *p, __u64 port_id)
+GLOBAL bool is_admitted(const struct tuple *tuple, __u64 port_id)
 {
-	return p && in_range(RANGE_SOURCES, port_id, &p->tuple.src);
+	return tuple && in_range(RANGE_SOURCES, port_id, &tuple->src);
 }
 
 // apply_traffic_policy chooses the set of endpoints, and whether they see the client.
@@ -185,7 +185,7 @@ GLOBAL enum verdict decide(struct __sk_buff *skb, const struct packet *p, struct
 	service = find_service(d->target.port_id);
 	if (!service)
 		return conclude(d, VERDICT_REJECT, REASON_NO_ENDPOINTS);
-	if (d->kind == KIND_LOAD_BALANCER && service->has_source_ranges && !is_admitted(p, d->target.port_id))
+	if (d->kind == KIND_LOAD_BALANCER && service->has_source_ranges && !is_admitted(&p->tuple, d->target.port_id))
 		return conclude(d, VERDICT_DROP, REASON_SOURCE_RANGE);
 	apply_traffic_policy(p, node, service, d);
 	balancing = balancing_of(service, d->target.port_id);

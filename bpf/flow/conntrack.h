@@ -146,3 +146,11 @@ GLOBAL bool was_translated(struct __sk_buff *skb, const struct tuple *original)
 
 	return original && find_conntrack(skb, original, false, &tracking) && tracking.has_dnat;
 }
+
+// is_reply reports whether conntrack has the tuple as the reply direction of a flow.
+GLOBAL bool is_reply(struct __sk_buff *skb, const struct tuple *tuple)
+{
+	struct tracking tracking = {};
+
+	return tuple && find_conntrack(skb, tuple, false, &tracking) && tracking.is_reply;
+}

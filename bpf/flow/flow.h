@@ -126,7 +126,7 @@ struct flow {
 	bool answered, ended;
 	// The value of lap_of when conntrack was last told to accept segments outside the window, or zero if never.
 	__u8 loosened;
-	__u8 retries, probes;
+	__u8 retries, keepalives;
 	// The state of a hand-off, which Go has offered. drain: Go asks that the side be shown a closed window.
 	// endpoint_first: which side is first if both are to drain. clamped: the side's window has been closed.
 	// crossed: since the hand-off, the side has been sent a segment straight from the other peer.

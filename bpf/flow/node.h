@@ -50,9 +50,7 @@ GLOBAL enum nothing join_flow(struct __sk_buff *skb, struct packet *p, struct fl
 // if no socket has that port.
 GLOBAL bool reaches_listener(struct __sk_buff *skb, const struct packet *p)
 {
-	struct tracking tracking = {};
-
-	if (!p || (find_conntrack(skb, &p->tuple, false, &tracking) && tracking.is_reply))
+	if (!p || is_reply(skb, &p->tuple))
 		return false;
 	return find_receiver(skb, &p->tuple, false) != RECEIVER_NONE;
 }
@@ -87,6 +85,9 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 	if (translated || d.needs_relay)
 		mind_obstacle(&d, obstacle_on_path(skb, p));
 	if (d.verdict == VERDICT_DROP) {
+		// A real host may have an address in the Service range, and the node's servers may answer it.
+		if (!translated && is_reply(skb, &p->tuple))
+			return NEXT;
 		// Expire the conntrack entry, or it would keep the flow from getting a DNAT once the rules allow one.
 		expire_conntrack(skb, &p->tuple, 0);
 		report_failure(&p->tuple, d.target.port_id, d.reason);
@@ -152,7 +153,7 @@ INLINE enum action start_translated(struct __sk_buff *skb, struct packet *p)
 		action = start_original(skb, p, true);
 		flow = action == STARTED ? find_flow(&p->tuple, &p->place) : NULL;
 		if (!flow)
-			return action == DROP ? DROP : NEXT;
+			return action == STARTED ? NEXT : action;
 		flow->socket_mark = mark_of_socket(skb);
 	}
 	p->tuple = wire;

@@ -6,29 +6,29 @@
 #include "conntrack.h"
 #include "destroy.h"
 
-enum task { TASK_NONE, TASK_PROBE, TASK_ABORT };
+enum task { TASK_NONE, TASK_KEEPALIVE, TASK_ABORT };
 
-// An endpoint that has left its Service keeps its connections while it answers. If it falls silent, the daemon probes
-// it with TCP keepalives, and at last resets the connection. These are not the bypass's probes.
-#define SILENCE_BEFORE_PROBE (3 * SECOND)
+// An endpoint that has left its Service keeps its connections while it answers. If it falls silent, the daemon sends
+// it TCP keepalives, and at last resets the connection.
+#define SILENCE_BEFORE_KEEPALIVE (3 * SECOND)
 #define SILENCE_BEFORE_ABORT (10 * SECOND)
-#define PROBES_BEFORE_ABORT 3
+#define KEEPALIVES_BEFORE_ABORT 3
 
 INLINE enum task check_endpoint(struct flow *flow)
 {
 	enum flow_state state = state_of(flow);
 	__u64 heard = flow->sides[ENDPOINT].seen, time = now();
 
-	if (state == STATE_OPENING || state == STATE_CLOSED || time < heard + SILENCE_BEFORE_PROBE ||
+	if (state == STATE_OPENING || state == STATE_CLOSED || time < heard + SILENCE_BEFORE_KEEPALIVE ||
 	    member_of(&flow->target))
 		return TASK_NONE;
 	// Over loopback the endpoint is a socket of the node, which cannot vanish without a FIN or a reset. No
 	// keepalive could be sent to it either.
 	if (flags_of_link(flow->captures[CLIENT].ifindex) & LINK_LOOPBACK)
 		return TASK_NONE;
-	if (flow->probes < PROBES_BEFORE_ABORT || time < heard + SILENCE_BEFORE_ABORT) {
-		flow->probes += flow->probes < PROBES_BEFORE_ABORT;
-		return TASK_PROBE;
+	if (flow->keepalives < KEEPALIVES_BEFORE_ABORT || time < heard + SILENCE_BEFORE_ABORT) {
+		flow->keepalives += flow->keepalives < KEEPALIVES_BEFORE_ABORT;
+		return TASK_KEEPALIVE;
 	}
 	// The record stays a little longer, because the daemon's resets need it to reach the peers.
 	flow->ended = true;

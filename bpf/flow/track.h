@@ -166,7 +166,7 @@ INLINE void note_activity(struct __sk_buff *skb, const struct packet *p, struct 
 		flow->sides[ENDPOINT].bytes += size;
 		ENSURE(flow->answered, true);
 		ENSURE(flow->waiting_since, 0);
-		ENSURE(flow->probes, 0);
+		ENSURE(flow->keepalives, 0);
 	}
 	if (p->tuple.protocol == PROTO_SCTP)
 		note_chunk(p, flow);

@@ -79,6 +79,21 @@ INLINE enum action from_relay_as_client(struct __sk_buff *skb, struct packet *p,
 	return send_to_netfilter(skb, p, flow);
 }
 
+// judge_unreadable handles a packet that parse has rejected. conntrack reads further: it reassembles a TCP header that
+// is split between fragments, and skips any number of IPv6 extension headers. Such a segment would get its connection's
+// DNAT without passing the relay, and could take the place of a PROXY header.
+GLOBAL enum action judge_unreadable(struct __sk_buff *skb, const struct packet *p)
+{
+	bool is_split, is_buried;
+
+	// The stack itself drops a packet that is shorter than its IP header says.
+	if (!p || p->l4 + p->length > skb->len)
+		return NEXT;
+	is_split = p->shape == SHAPE_FIRST_FRAGMENT && p->tuple.protocol == PROTO_TCP;
+	is_buried = p->ipv6 && p->shape != SHAPE_LATER_FRAGMENT && is_extension(p->tuple.protocol);
+	return (is_split || is_buried) && may_be_service(&p->tuple.dst) ? drop(REASON_UNREADABLE) : NEXT;
+}
+
 SEC("tc")
 int sluice_ingress(struct __sk_buff *skb)
 {
@@ -92,12 +107,16 @@ int sluice_ingress(struct __sk_buff *skb)
 		return NEXT;
 	}
 	take_tag(skb);
+	// A pod that forwards a packet sends back the same skb, with any note that it left the node with.
+	take_note(skb, NOTE_LEAVES);
 	take_note(skb, NOTE_PROBE);
 	take_note(skb, NOTE_KNOWN);
 	if (!p.link_flags)
 		return NEXT;
-	if ((skb->pkt_type != PACKET_HOST && !(p.link_flags & LINK_BRIDGED)) || !parse(skb, &p))
+	if (skb->pkt_type != PACKET_HOST && !(p.link_flags & LINK_BRIDGED))
 		return NEXT;
+	if (!parse(skb, &p))
+		return judge_unreadable(skb, &p);
 	flow = find_flow(&p.tuple, &p.place);
 	if (from_relay)
 		return flow && p.place.from == CLIENT ? from_relay_as_client(skb, &p, flow) : NEXT;

@@ -13,6 +13,9 @@ struct settings {
 	__u32 relay_ifindex;
 	// How long conntrack remembers a silent TCP connection.
 	__u32 established_ms;
+	// The latest number that an endpoint was given. Only the daemon reads it, so that its successor goes on from
+	// there.
+	__u32 last_number;
 	// Whether pod traffic can be told from other traffic.
 	bool detects_pods[2];
 	// Whether br_netfilter shows conntrack the frames that a bridge switches.

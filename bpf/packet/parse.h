@@ -59,26 +59,42 @@ INLINE bool read_tcp(struct packet *p, const struct tcp_header *header)
 }
 
 #define IPV6_HOP_BY_HOP 0
+#define IPV6_ROUTING 43
 #define IPV6_FRAGMENT 44
+#define IPV6_NO_NEXT_HEADER 59
 #define IPV6_DESTINATION 60
 #define MOST_EXTENSIONS 4
 
-// skip_extensions stops at a routing header: the packet is on its way elsewhere.
+INLINE bool is_extension(__u8 type)
+{
+	return type == IPV6_HOP_BY_HOP || type == IPV6_ROUTING || type == IPV6_FRAGMENT || type == IPV6_DESTINATION;
+}
+
+// skip_extensions fails at a routing header that has segments left, since the packet is on its way elsewhere.
 INLINE bool skip_extensions(struct __sk_buff *skb, struct packet *p, __u32 *fragment_id)
 {
 	for (int i = 0; i < MOST_EXTENSIONS && p->shape != SHAPE_LATER_FRAGMENT; i++) {
 		__u8 type = p->tuple.protocol;
 		struct {
 			__u8 next, length;
-			__be16 fragment;
+			union {
+				__be16 fragment;
+				struct {
+					__u8 routing_type, segments_left;
+				};
+			};
 			__u32 id;
 		} header;
 		__u32 size = sizeof(header);
 
-		if (type != IPV6_HOP_BY_HOP && type != IPV6_FRAGMENT && type != IPV6_DESTINATION)
+		if (!is_extension(type))
 			break;
 		if (bpf_skb_load_bytes(skb, p->l4, &header, sizeof(header)))
 			return false;
+		if (type == IPV6_ROUTING && header.segments_left) {
+			p->tuple.protocol = IPV6_NO_NEXT_HEADER;
+			return false;
+		}
 		if (type == IPV6_FRAGMENT) {
 			p->shape = header.fragment & bpf_htons(~7) ? SHAPE_LATER_FRAGMENT : SHAPE_FIRST_FRAGMENT;
 			*fragment_id = header.id;

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -21,6 +22,7 @@ func TestFirewall(t *testing.T) {
 		{"ForwardBansAClient", forwardBansAClient},
 		{"AStalePodObjectOpensNothing", aStalePodObjectOpensNothing},
 		{"AClosedInputChainDelaysNothing", aClosedInputChainDelaysNothing},
+		{"SourceRangesKeepEveryPacketFromTheEndpoint", sourceRangesKeepEveryPacketFromTheEndpoint},
 		{"DefaultDenyDelaysNoLookup", defaultDenyDelaysNoLookup},
 	})
 }
@@ -104,6 +106,26 @@ func aStalePodObjectOpensNothing(t *testing.T, w *world) {
 
 	addTable(t, w.node.Host, chain("filter forward 0", acceptReplies, "iifname "+isolated.NodeLink+" drop"))
 	between(isolated.Host, w.web.ClusterIP).expect(t, lab.Dropped)
+}
+
+// A client would also time out if only the replies were lost, so the endpoint counts what arrives.
+func sourceRangesKeepEveryPacketFromTheEndpoint(t *testing.T, w *world) {
+	for _, node := range w.Nodes {
+		pod := node.AddPod(t, "guarded-"+node.Name())
+		guarded := w.Service(pod.Name(), pod.Serve(t, serverPort)).WithLoadBalancer()
+		guarded.Spec.LoadBalancerSourceRanges = spareNetwork.Strings()
+		pod.Nft(t, fmt.Sprintf(`table inet arrivals {
+			counter seen {}
+			chain input { type filter hook input priority 0; meta l4proto { tcp, udp } th dport %d counter name seen; }
+		}`, serverPort))
+		w.publish(t, guarded)
+		slices.Concat(between(w.node.Host, guarded.LoadBalancerIP), between(w.pod.Host, guarded.LoadBalancerIP),
+			between(w.Outside, guarded.LoadBalancerIP)).expect(t, lab.Dropped)
+		if counter := pod.Exec(t, "nft", "list counter inet arrivals seen"); !strings.Contains(counter, "packets 0 ") {
+			t.Errorf("excluded clients reached the endpoint on %s:\n%s", node.Name(), counter)
+		}
+		between(w.node.Host, guarded.ClusterIP).expect(t, lab.Answered)
+	}
 }
 
 // A Service flow is forwarded, so it needs no rule in INPUT.

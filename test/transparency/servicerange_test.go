@@ -27,13 +27,19 @@ func TestARealHostInsideTheServiceRange(t *testing.T) {
 			}
 			// The host is wired as a pod is, so that its replies cross the node too.
 			inside := lab.ServiceNetwork.Nth(9000)
-			w.node.AddPodWith(t, "real-host", lab.PodOptions{Addresses: inside, Unlisted: true}).Serve(t, serverPort)
+			host := w.node.AddPodWith(t, "real-host", lab.PodOptions{Addresses: inside, Unlisted: true})
+			host.Serve(t, serverPort)
+			w.node.Serve(t, serverPort)
+			w.pod.Serve(t, serverPort)
 			to := at(inside, serverPort)
 			all := slices.Concat(between(w.pod.Host, to), between(w.node.Host, to), between(w.Outside, to))
 			all.expect(t, lab.Answered)
 
 			w.start(t)
 			all.expect(t, want)
+			// Only new flows are dropped, so the host's own are answered.
+			slices.Concat(between(host.Host, at(w.node.Addresses, serverPort)),
+				between(host.Host, at(w.pod.Addresses, serverPort))).expect(t, lab.Answered)
 			w.everyClient(w.web).expect(t, lab.Answered)
 		})
 	}

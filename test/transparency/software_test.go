@@ -193,3 +193,26 @@ func bindEverywhere(t *testing.T, node *lab.Node, port int) []io.Closer {
 	t.Cleanup(func() { _ = socket.Close() })
 	return []io.Closer{listener, socket}
 }
+
+// k3s's load balancer is such a pod. It sends back the very skb that it got, with whatever the node has noted there.
+func TestAPodThatForwardsOneServiceToAnother(t *testing.T) {
+	t.Parallel()
+	eachSetting(t, bothLanes, func(t *testing.T, w *world) {
+		forwarder := w.node.AddPod(t, "forwarder")
+		lab.Must(t, forwarder.Forward())
+		forwarder.Nft(t, fmt.Sprintf(`table inet forwarder {
+			chain in { type nat hook prerouting priority dstnat; tcp dport %[1]d dnat ip to %[2]s; tcp dport %[1]d dnat ip6 to %[3]s; }
+			chain out { type nat hook postrouting priority srcnat; meta l4proto tcp masquerade; }
+		}`, serverPort, w.web.ClusterIP(lab.IPv4), w.web.ClusterIP(lab.IPv6)))
+		front := w.Service("front", forwarder.Endpoint(serverPort))
+		w.Apply(t, front)
+		w.start(t)
+		for _, family := range lab.Families {
+			conn, reply := w.pod.Open(t, lab.TCP, front.ClusterIP(family))
+			if !control && w.flags[0] == relay.flags[0] {
+				w.node.AwaitCarrier(t, conn.Source(), "handoff", func() { lab.Expect(t, conn, reply) })
+			}
+			lab.Expect(t, conn, reply)
+		}
+	})
+}

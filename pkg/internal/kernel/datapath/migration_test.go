@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"os"
 	"slices"
 	"testing"
 
@@ -97,5 +98,21 @@ func TestAResizedTableGetsTheFlowsThatStartDuringTheTakeover(t *testing.T) {
 		if got, want := resized.find(way).ID, old.find(way).ID; got != want {
 			t.Errorf("flow %#x has become %#x", want, got)
 		}
+	}
+}
+
+func TestACommitThatLosesFlowsAndThenFailsReturnsItsError(t *testing.T) {
+	pinDir, g := newPinDir(t), newGenerator()
+	old := openRig(t, Options{PinDir: pinDir})
+	for range 100 {
+		old.open(g.route(old, model.UDP, model.Direct))
+	}
+	_, err := old.Commit()
+	must(t, err)
+
+	shrunk := openRig(t, Options{PinDir: pinDir, MaxFlows: 64})
+	must(t, os.RemoveAll(pinDir))
+	if report, err := shrunk.Commit(); err == nil || report.Lost[FlowTable] == 0 {
+		t.Errorf("the commit gave %+v, %v", report.Report, err)
 	}
 }

@@ -76,6 +76,7 @@ func (w *Writer) writeNodeFlags() error {
 	for _, a := range w.localAddresses() {
 		flags[toAddress(a.Addr)] |= w.localFlags(a)
 	}
+	before := w.nodeFlags
 	w.nodeFlags = flags
 	for address := range flags {
 		if err := w.refreshAddress(address); err != nil {
@@ -83,6 +84,10 @@ func (w *Writer) writeNodeFlags() error {
 		}
 	}
 	maps.DeleteFunc(flags, func(_ bpf.CAddress, f bpf.CAddressFlag) bool { return f == 0 })
+	// Source ranges may now admit the node, or no longer.
+	if !maps.Equal(before, flags) {
+		w.touchLoadBalancers()
+	}
 	return nil
 }
 

@@ -6,7 +6,7 @@ import (
 )
 
 // numbers gives each member of a Service port the number by which the nftables table knows it.
-// Numbers are handed out in rising order and wrap at 24 bits. So a running daemon reuses one only after 16 million
+// Numbers are handed out in rising order and wrap at 24 bits. So one is reused only after 16 million
 // others, when no packet or flow still carries it.
 type numbers struct {
 	last uint32
@@ -21,12 +21,6 @@ type numbers struct {
 
 func newNumbers() numbers {
 	return numbers{used: map[uint32]bool{}, reserved: map[bpf.CMemberKey]uint32{}}
-}
-
-// keep notes a number that an earlier daemon handed out.
-func (n *numbers) keep(number uint32) {
-	n.used[number] = true
-	n.last = max(n.last, number)
 }
 
 // next returns an unused number. There always is one, since the map members holds far fewer entries than MaxNumber.

@@ -12,8 +12,9 @@ import (
 func TestNumbersGoRoundAndSkipThoseInUse(t *testing.T) {
 	n := newNumbers()
 	for _, inherited := range []uint32{nftables.MaxNumber - 1, 1, 3, 4} {
-		n.keep(inherited)
+		n.used[inherited] = true
 	}
+	n.last = nftables.MaxNumber - 1
 	n.retire(3)
 	n.expire()
 	n.retire(4)
@@ -60,5 +61,16 @@ func TestASuccessorKeepsNumbersAndGivesThemToMembersWithout(t *testing.T) {
 	want := map[uint32]netip.AddrPort{1: before[1], 3: before[3], 4: before[2]}
 	if got := r.tableEndpoints(); !maps.Equal(got, want) {
 		t.Errorf("the table has %v, want %v", got, want)
+	}
+}
+
+func TestASuccessorDoesNotReuseTheNumberOfAnEndpointThatHasGone(t *testing.T) {
+	r := newRig(t)
+	r.apply(sized("web", 0, 2))
+	r.apply(sized("web", 0, 1))
+	must(t, r.Reload())
+	r.apply(sized("other", 5, 1))
+	if got := slices.Sorted(maps.Keys(r.tableEndpoints())); !slices.Equal(got, []uint32{1, 3}) {
+		t.Errorf("the table has the numbers %v, want 1 and 3", got)
 	}
 }

@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"fmt"
+	"net/netip"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
@@ -51,6 +52,22 @@ func sourceRanges(port *model.Port) []bpf.CRangeKey {
 		keys[i] = toRange(bpf.CRangeKindRANGE_SOURCES, id, prefix)
 	}
 	return keys
+}
+
+// admitsNode reports whether the port's source ranges, as the map holds them, have one of the node's addresses.
+func (w *Writer) admitsNode(port model.PortID, family model.Family) bool {
+	for address := range w.nodeFlags {
+		addr := fromAddress(address)
+		if model.FamilyOf(addr) != family || addr.IsLoopback() {
+			continue
+		}
+		for bits := range addr.BitLen() + 1 {
+			if _, listed := w.ranges.entries[toRange(bpf.CRangeKindRANGE_SOURCES, port, netip.PrefixFrom(addr, bits))]; listed {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func (w *Writer) writeRanges(keys []bpf.CRangeKey) error {

@@ -47,6 +47,7 @@ var reasons = map[bpf.CReason]reasonInfo{
 	bpf.CReasonREASON_UNALLOCATED:  {"unallocated", dropped, "the address is in a Service range, but no Service has it"},
 	bpf.CReasonREASON_TABLE_FULL:   {"table-full", dropped, "the flow table has no room for this client (raise --max-flows)"},
 	bpf.CReasonREASON_NO_MEMORY:    {"no-memory", dropped, "the kernel had no memory to edit the packet"},
+	bpf.CReasonREASON_UNREADABLE:   {"unreadable", dropped, "a TCP header is split, or lies behind too many IPv6 headers"},
 	bpf.CReasonREASON_RELAY_CLOSED: {"relay-closed", diverted, "the relay is stopped, frozen or full"},
 	bpf.CReasonREASON_RELAY_BEHIND: {
 		"relay-behind", diverted, "work waits too long for the relay, which is short of CPU time",

@@ -10,12 +10,14 @@ import (
 
 // relayFlow is the relay's view of a record.
 func relayFlow(flow *bpf.CFlow) contract.Flow {
+	// A UDP flow has no TCP timestamps, so note_dns_reply uses that field to say that a reply has reached the pod.
+	reachedPod := flow.Sides[endpointSide].Peer.Timestamp != 0
 	f := contract.Flow{
 		ID: idOf(flow), Port: model.PortID(flow.Target.PortId), Set: model.Set(flow.Target.Set),
 		Attempt: flow.Attempt, LastAttempt: flow.LastAttempt,
 		FromNode: flow.FromNode, Rescued: flow.Rescued, InKernel: bpf.CCarrier(flow.Carrier) != bpf.CCarrierCARRIER_RELAY,
 		Held: bpf.CStage(flow.Stage) == bpf.CStageSTAGE_HELD, Proxy: model.ProxyVersion(flow.Target.ProxyVersion),
-		Link: flow.Captures[clientSide].Ifindex, ReachedPod: flow.Sides[endpointSide].Peer.Timestamp != 0,
+		Link: flow.Captures[clientSide].Ifindex, ReachedPod: reachedPod,
 		ToClient: routeTo(flow, clientSide), ToEndpoint: routeTo(flow, endpointSide),
 	}
 	f.Client, f.Frontend = legEnds(flow, originalLeg)

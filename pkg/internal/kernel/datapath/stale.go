@@ -3,6 +3,7 @@ package datapath
 import (
 	"context"
 	"errors"
+	"maps"
 	"net/netip"
 	"time"
 
@@ -60,6 +61,9 @@ func (d *Datapath) deleteStaleUDP() error {
 		return d.isStale(client.Addr(), frontend, endpoint, gone) &&
 			(old == nil || !old.Has(toTuple(model.UDP, client, frontend)))
 	})
+	if err != nil {
+		d.restoreGoneUDP(gone)
+	}
 	if deleted > 0 {
 		d.log.Debug("deleted stale UDP entries from conntrack", "entries", deleted)
 	}
@@ -76,6 +80,13 @@ func (w *Writer) takeGoneUDP() (gone map[bpf.CFrontendKey]bool, serving bool) {
 	defer w.mu.Unlock()
 	gone, w.goneUDP = w.goneUDP, map[bpf.CFrontendKey]bool{}
 	return gone, !w.settings.entries[0].StandingBy
+}
+
+// restoreGoneUDP keeps those frontends for the next try. Nothing else tells that their entries are stale.
+func (w *Writer) restoreGoneUDP(gone map[bpf.CFrontendKey]bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	maps.Copy(w.goneUDP, gone)
 }
 
 // isStale reports whether an entry for the frontend leads anywhere but to one of its endpoints.

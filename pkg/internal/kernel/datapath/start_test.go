@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/nftables"
@@ -88,6 +90,54 @@ func TestDatagramsFollowTheirServiceToAnotherEndpoint(t *testing.T) {
 		n.serve(way.route, model.Direct, other)
 		n.send(n.clients, way.first.frame())
 		n.expectFirst(way.route, other)
+	}
+}
+
+func TestASYNWithANewNumberKeepsTheRecordOnlyWhileConntrackHasTheConnection(t *testing.T) {
+	n, g := newNetwork(t), newGenerator()
+	for range 4 {
+		way := n.establish(g.route(n.rig, model.TCP, model.Direct))
+		id, again := n.find(way.route).ID, way.first
+		again.seq += 1 << 30
+		n.expectVerdict("a forged SYN", arriving, again.frame(), next)
+		if n.find(way.route).ID != id {
+			t.Fatal("a forged SYN ended the flow")
+		}
+
+		other := netip.AddrPortFrom(way.endpoint.Addr().Next(), way.endpoint.Port())
+		n.serve(way.route, model.Direct, other)
+		must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable))
+		n.send(n.clients, again.frame())
+		way.first = again
+		n.expectFirst(way.route, other)
+	}
+}
+
+// conntrack would translate these, so they would reach an endpoint behind the relay's back.
+func TestSegmentsThatCannotBeReadAreDroppedOnlyIfForAService(t *testing.T) {
+	r, g := newRig(t), newGenerator()
+	for range 10 {
+		way := g.route(r, model.TCP, model.Direct)
+		for to, want := range map[netip.AddrPort]int32{way.frontend: drop, way.endpoint: next} {
+			p := way.first.between(way.client, to)
+			cut := ipPacket(byte(model.TCP), p.from.Addr(), to.Addr(), 0, &fragment{id: 1, more: true}, p.transport()[:8])
+			r.expectVerdict("a first fragment with part of a TCP header", arriving, frameOf(cut), want)
+			if to.Addr().Is6() {
+				p.extension = 5
+				r.expectVerdict("a long chain of extension headers", arriving, p.frame(), want)
+			}
+		}
+		if way.client.Addr().Is4() {
+			continue
+		}
+		for segmentsLeft, isForService := range []bool{true, false} {
+			const routing = 43
+			body := append([]byte{byte(model.TCP), 0, 4, byte(segmentsLeft), 0, 0, 0, 0}, way.first.transport()...)
+			frame := frameOf(ipPacket(routing, way.client.Addr(), way.frontend.Addr(), 0, nil, body))
+			if got := r.expectVerdict("a routing header", arriving, frame, next); (got.priority != 0) != isForService {
+				t.Errorf("with %d segments left, the priority is %#x", segmentsLeft, got.priority)
+			}
+		}
 	}
 }
 

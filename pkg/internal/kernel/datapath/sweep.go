@@ -83,7 +83,7 @@ func (s *sweeper) sweep(ctx context.Context) error {
 		}
 		switch flow := &message.Flow; bpf.CTask(progress.Task) {
 		case bpf.CTaskTASK_NONE:
-		case bpf.CTaskTASK_PROBE:
+		case bpf.CTaskTASK_KEEPALIVE:
 			s.kernel.send(flow, keepalive(flow))
 		case bpf.CTaskTASK_ABORT:
 			s.kernel.abort(flow)

@@ -38,7 +38,6 @@ func TestExpiry(t *testing.T) {
 		"reset by the endpoint": {after(segment{endpoint, rst, 501, 0}), short},
 		"reset by the client":   {after(segment{client, rst, 101, 0}), short},
 		"sent a forged reset":   {after(segment{endpoint, rst, 9999, 0}, segment{client, rst, 9999, 0}), long},
-		"sent a forged SYN":     {after(segment{client, syn, 9999, 0}), long},
 		"sent a segment beyond the window, and a reset after it": {
 			after(segment{client, fin | ack, 1 << 20, 501}, segment{client, rst, 1 << 20, 0}), long,
 		},

@@ -25,8 +25,10 @@ func newTouched() touched {
 func (w *Writer) reloadTable() error {
 	w.table.Reset()
 	w.numbers = newNumbers()
+	// A flow may still carry the number of an endpoint that has gone, so that number must not be handed out next.
+	w.numbers.last = w.settings.entries[0].LastNumber
 	for _, member := range w.members.entries {
-		w.numbers.keep(member.Number)
+		w.numbers.used[member.Number] = true
 	}
 	for key, member := range w.members.entries {
 		// Format 1 had no numbers.
@@ -51,6 +53,14 @@ func (w *Writer) touchAll() {
 	}
 }
 
+func (w *Writer) touchLoadBalancers() {
+	for key, frontend := range w.frontends.entries {
+		if model.FrontendKind(frontend.Kind) == model.LoadBalancer {
+			w.touched.frontends[key] = true
+		}
+	}
+}
+
 // announce gives the table the endpoints and frontends that the Service is about to gain.
 func (w *Writer) announce(service *model.Service) {
 	for i := range service.Ports {
@@ -67,7 +77,11 @@ func (w *Writer) announce(service *model.Service) {
 			key := frontendKey(port.Key.Protocol, frontend.Addr)
 			if _, known := w.frontends.entries[key]; !known {
 				w.touched.frontends[key] = true
-				w.setTableFrontend(key, frontend.Kind, id, port.InternalLocal, port.ExternalLocal)
+				// The ranges are not in the maps yet, so they admit no one.
+				w.setTableFrontend(key, frontend.Kind, id, &bpf.CService{
+					InternalLocal: port.InternalLocal, ExternalLocal: port.ExternalLocal,
+					HasSourceRanges: len(port.SourceRanges) > 0,
+				})
 			}
 		}
 	}
@@ -87,7 +101,7 @@ func (w *Writer) followMaps() {
 		if frontend, present := w.frontends.entries[key]; present {
 			service := w.services.entries[frontend.PortId]
 			kind := model.FrontendKind(frontend.Kind)
-			w.setTableFrontend(key, kind, model.PortID(frontend.PortId), service.InternalLocal, service.ExternalLocal)
+			w.setTableFrontend(key, kind, model.PortID(frontend.PortId), &service)
 		} else {
 			w.table.DeleteFrontend(frontendEnds(key))
 		}
@@ -99,9 +113,7 @@ func frontendEnds(key bpf.CFrontendKey) (model.Protocol, netip.AddrPort) {
 	return model.Protocol(key.Protocol), netip.AddrPortFrom(fromAddress(key.Address), key.Port)
 }
 
-func (w *Writer) setTableFrontend(
-	key bpf.CFrontendKey, kind model.FrontendKind, id model.PortID, internalLocal, externalLocal bool,
-) {
+func (w *Writer) setTableFrontend(key bpf.CFrontendKey, kind model.FrontendKind, id model.PortID, service *bpf.CService) {
 	protocol, addr := frontendEnds(key)
 	if bpf.CAddressFlag(w.addresses.entries[key.Address])&bpf.CAddressFlagADDRESS_CACHE != 0 {
 		w.table.DeleteFrontend(protocol, addr)
@@ -110,10 +122,15 @@ func (w *Writer) setTableFrontend(
 	// The table picks endpoints only for clients inside the cluster, to which externalTrafficPolicy: Local does not
 	// apply.
 	pool := nftables.PoolID{Port: id, Set: model.ClusterSet}
-	if kind == model.ClusterIP && internalLocal {
+	if kind == model.ClusterIP && service.InternalLocal {
 		pool.Set = model.LocalSet
 	}
-	w.table.SetFrontend(protocol, addr, nftables.Frontend{Kind: kind, ExternalLocal: externalLocal, Pool: pool})
+	// tc egress checks source ranges only after the table's DNAT, and cannot trace SCTP, IPsec or another conntrack
+	// zone back to the frontend. So a node that the ranges exclude gets no DNAT at all.
+	if kind == model.LoadBalancer && service.HasSourceRanges && !w.admitsNode(id, model.FamilyOf(addr.Addr())) {
+		pool = nftables.PoolID{}
+	}
+	w.table.SetFrontend(protocol, addr, nftables.Frontend{Kind: kind, ExternalLocal: service.ExternalLocal, Pool: pool})
 }
 
 // dropRetiredNumbers deletes from the table the numbers that no packet can carry any more.

@@ -62,7 +62,11 @@ func (t *Tail) extendLease() error {
 	return t.maps[bpf.CMapWatchedUntil].Put(uint32(0), kernelTime()+uint64(watchLease))
 }
 
-func (t *Tail) renew() error {
+// Renew keeps eBPF logging. Next calls it, so it is only for a reader that is kept from calling Next.
+func (t *Tail) Renew() error {
+	if time.Since(t.renewed) < renewal {
+		return nil
+	}
 	reader, err := OpenReader(t.pinDir)
 	if err != nil {
 		return err
@@ -78,10 +82,8 @@ func (t *Tail) renew() error {
 // Next returns the events since the last call, oldest first, and counts those that were overwritten
 // before they could be read. It leaves out endings unless they are wanted.
 func (t *Tail) Next(wantEndings bool) (events []Event, lost int, err error) {
-	if time.Since(t.renewed) >= renewal {
-		if err := t.renew(); err != nil {
-			return nil, 0, err
-		}
+	if err := t.Renew(); err != nil {
+		return nil, 0, err
 	}
 	reports, lost := readLog(t.maps[bpf.CMapFailures], t.position.Failures, t.limit.Failures)
 	if wantEndings {

@@ -194,9 +194,11 @@ func (w *Writer) divertInherited() error {
 }
 
 // raiseEpoch makes eBPF check, at each UDP flow's next datagram, that its frontend and endpoint still exist.
+// The same write stores the latest endpoint number.
 func (w *Writer) raiseEpoch() error {
 	settings := w.settings.entries[0]
 	settings.Epoch++
+	settings.LastNumber = w.numbers.last
 	return w.settings.set(0, settings)
 }
 

@@ -230,13 +230,13 @@ func (s *Store) CatchUp() error {
 // all others. Call it once the new programs are attached. The witness may be nil.
 func (s *Store) Commit(witness Witness) (Report, error) {
 	if err := s.CatchUp(); err != nil {
-		return Report{}, err
+		return s.report, err
 	}
 	if err := s.count(witness); err != nil {
-		return Report{}, err
+		return s.report, err
 	}
 	if err := setCurrent(s.root, s.generation); err != nil {
-		return Report{}, fmt.Errorf("commit stored state: %w", err)
+		return s.report, fmt.Errorf("commit stored state: %w", err)
 	}
 	s.releaseSources()
 	if err := keepOnly(s.root, []generation{s.generation}); err != nil {

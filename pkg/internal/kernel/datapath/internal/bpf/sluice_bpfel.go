@@ -310,7 +310,7 @@ type CFlow struct {
 	Ended         bool
 	Loosened      uint8
 	Retries       uint8
-	Probes        uint8
+	Keepalives    uint8
 	Offered       bool
 	Drain         [2]bool
 	EndpointFirst bool
@@ -627,6 +627,7 @@ const (
 	CReasonREASON_NO_FLOW            CReason = 30
 	CReasonREASON_STALE_SEGMENT      CReason = 31
 	CReasonREASON_HIDDEN_REFUSAL     CReason = 32
+	CReasonREASON_UNREADABLE         CReason = 33
 	CReasonMOST_REASONS              CReason = 64
 )
 
@@ -703,6 +704,7 @@ type CSettings struct {
 	Epoch           uint32
 	RelayIfindex    uint32
 	EstablishedMs   uint32
+	LastNumber      uint32
 	DetectsPods     [2]bool
 	BridgeNetfilter [2]bool
 	MasqueradeAll   bool
@@ -820,9 +822,9 @@ type CTarget struct {
 type CTask uint32
 
 const (
-	CTaskTASK_NONE  CTask = 0
-	CTaskTASK_PROBE CTask = 1
-	CTaskTASK_ABORT CTask = 2
+	CTaskTASK_NONE      CTask = 0
+	CTaskTASK_KEEPALIVE CTask = 1
+	CTaskTASK_ABORT     CTask = 2
 )
 
 type CTuple struct {
