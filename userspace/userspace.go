@@ -149,6 +149,7 @@ func (p *plane) listen(family model.Family) error {
 }
 
 func (p *plane) Resume() {
+	p.tcp.Resume()
 	p.gate.Enable()
 	for _, loop := range p.loops {
 		loop.Start()

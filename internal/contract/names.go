@@ -5,14 +5,17 @@ import (
 	"net/netip"
 )
 
-// Names is what the relay can find out about DNS for the daemon. Both methods ask the DNS
-// Services' endpoints from a socket of the node, and may be called from any goroutine.
+// Names is what the relay can find out about DNS for the daemon. CheckDomain and ExplainName ask the DNS
+// Services' endpoints from a socket of the node. Every method may be called from any goroutine.
 type Names interface {
 	// CheckDomain asks the DNS servers whether the cluster domain exists. Retries of short names then use the domain
 	// that it returns, or stop if that domain is absent.
 	CheckDomain(ctx context.Context) Domain
 	// ExplainName looks a name up as the client's resolver would. It changes nothing.
 	ExplainName(ctx context.Context, client netip.Addr, name string, qtype uint16) (NameExplanation, error)
+	// DistrustServices drops the cached answers about Services, and keeps no new ones until the next SetNode. It is for
+	// a time in which the relay will hear of no change.
+	DistrustServices()
 }
 
 // Domain is the cluster domain in force.

@@ -25,10 +25,10 @@ type Relay interface {
 	// opens the lane and returns. Call it after the first full Apply, once the
 	// namespace has its link.
 	Start() error
-	// Export stops all I/O and describes what the relay holds. Packets wait in
+	// Export pauses the relay and describes what it holds. Packets wait in
 	// the sockets meanwhile, and the lane closes within a second.
 	Export() (*Snapshot, error)
-	// Pause stops all I/O.
+	// Pause stops the event loops. DNS connections over TCP carry on, since no snapshot has them.
 	Pause()
 	// Resume carries on after Export or Pause.
 	Resume()

@@ -2,6 +2,7 @@ package balancing
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -124,6 +125,35 @@ func TestAConnectionWithAHeaderIsHandedOff(t *testing.T) {
 	failures := s.Node1.CLI(t, "flows", "--failed").Stdout
 	if !strings.Contains(failures, "needs-relay") {
 		t.Errorf("flows --failed says:\n%s", failures)
+	}
+}
+
+func TestAClientThatWritesAndResetsCannotSupplyTheHeader(t *testing.T) {
+	t.Parallel()
+	const forged = "PROXY TCP4 192.0.2.1 192.0.2.2 1 2\r\n"
+	s, received := newSite(t, lab.Options{}), make(chan string, 1)
+	web := s.Service("web", s.servers[1].Host.Handle(t, 8000, func(conn *net.TCPConn) {
+		text, _ := io.ReadAll(conn) // it ends with the reset
+		received <- string(text)
+	}))
+	web.Annotations[proxy] = "v1"
+	s.Apply(t, web)
+	// Without the client's bare ACK, its bytes and its reset are the first that the relay hears after the SYN.
+	s.client.Nft(t, `table inet mute { chain output { type filter hook output priority 0; tcp flags == ack drop; }; }`)
+	daemon := s.Node1.StartSluice(t)
+	conn, err := s.client.DialContext(t.Context(), "tcp", web.ClusterIP(lab.IPv4).String())
+	lab.Must(t, err)
+	daemon.Freeze(t)
+	_, err = io.WriteString(conn, forged)
+	lab.Must(t, errors.Join(err, conn.(*net.TCPConn).SetLinger(0), conn.Close()))
+	daemon.Thaw()
+	select {
+	case text := <-received:
+		if !strings.HasPrefix(text, "PROXY TCP4 "+s.client.IPv4.String()+" ") || !strings.HasSuffix(text, forged) {
+			t.Errorf("the endpoint got %q", text)
+		}
+	case <-time.After(lab.Patience):
+		t.Error("the endpoint got nothing")
 	}
 }
 

@@ -32,6 +32,7 @@ func TestDNS(t *testing.T) {
 		{"query counts", c.queryCounts},
 		{"messages keep their form", c.messagesKeepTheirForm},
 		{"parallel queries", c.parallelQueries},
+		{"TCP is followed for the cache alone", c.cacheAlone},
 		{"a dead name server", c.deadNameServer},
 	} {
 		t.Run(part.name, func(t *testing.T) {
@@ -192,6 +193,15 @@ func (c *cluster) askPair(pod *lab.Pod, service *lab.Service, over lab.Family) e
 }
 
 // The clients never ask twice, so only sluice can get them an answer.
+// Only a query that the relay follows can be hedged.
+func (c *cluster) cacheAlone(t *testing.T) {
+	c.restart(t, "--dns-search=off", "--dns-cache")
+	before := c.metric(t, "sluice_dns_queries_total")
+	_, err := c.exchange(c.shop.Host, "tcp", lab.IPv4, new(dns.Msg).SetQuestion("www.example.com.", dns.TypeA))
+	lab.Must(t, err)
+	c.Node1.AwaitMetric(t, before+1, "sluice_dns_queries_total")
+}
+
 func (c *cluster) deadNameServer(t *testing.T) {
 	c.restart(t, "--dns-cache=false")
 	c.nameServers[1].Silence(t)

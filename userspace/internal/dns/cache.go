@@ -77,15 +77,32 @@ func (c *cache) len() int {
 
 // find returns the answer to a question. permitted is true if the asker needs no lease.
 func (c *cache) find(id dnscache.Asker, question message, permitted bool, now time.Time) *dnscache.Answer {
-	var buffer [maxQuerySize]byte
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	a := c.askers[id]
-	if a == nil || !permitted && !now.Before(a.until) {
+	if e := a.liveEntry(question, now); e != nil && (permitted || now.Before(a.until)) {
+		return e.Answer
+	}
+	return nil
+}
+
+// kernelDenies reports whether eBPF would answer the question with NXDOMAIN.
+func (c *cache) kernelDenies(id dnscache.Asker, question message, now time.Time) bool {
+	var buffer [maxQuerySize]byte
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.askers[id].liveEntry(question, now)
+	return e != nil && e.inKernel && isDenial(e.AppendReply(buffer[:0], question.bytes, now))
+}
+
+// liveEntry returns nil if there is none, also for a nil asker.
+func (a *asker) liveEntry(question message, now time.Time) *entry {
+	if a == nil {
 		return nil
 	}
+	var buffer [maxQuerySize]byte
 	if e := a.entries[dnscache.Key(dnscache.AppendKey(buffer[:0], question.bytes))]; e != nil && e.serves(now) {
-		return e.Answer
+		return e
 	}
 	return nil
 }

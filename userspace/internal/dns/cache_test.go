@@ -308,3 +308,41 @@ func TestASuccessorKeepsWhatStillHolds(t *testing.T) {
 		t.Errorf("with the cache off, the kernel still has %v and %v", w.kernel.answers, w.kernel.leases)
 	}
 }
+
+func TestKernelHitsDoNotHideAPodsOwnWalk(t *testing.T) {
+	w := newCachingWorld(t)
+	// The watch is late: a pod of namespace fresh has the address of one in prod, which has a Service db.
+	for range 3 {
+		for _, suffix := range []string{"fresh.svc.cluster.local.", "svc.cluster.local.", "cluster.local.", ""} {
+			w.want(prodPod, "db."+suffix, dns.TypeA, "NXDOMAIN")
+		}
+	}
+	if probes := w.resolver.Stats().Probes; probes != 0 || w.kernel.hits == 0 {
+		t.Errorf("%d probes, and %d hits in the kernel", probes, w.kernel.hits)
+	}
+	// Another program in the pod has no search list.
+	w.want(prodPod, "db.", dns.TypeA, "NOERROR db.prod.svc.cluster.local. 10.96.0.1")
+}
+
+func TestTheRelaysOwnWalkIsNotTakenForThePods(t *testing.T) {
+	config := withCache(contract.DNSRetry)
+	config.AllSuffixes = true
+	w := newWorld(t, config)
+	for _, name := range []string{"lone.", "two.labels."} {
+		w.zone = append(w.zone, manyAddresses(t, name+"corp.example.", 1)...)
+		for range 3 {
+			w.want(prodPod, name, dns.TypeA, "NOERROR "+name+"corp.example. 10.1.0.0")
+		}
+	}
+}
+
+func TestServicesAreNotCachedWhileTheyAreDistrusted(t *testing.T) {
+	w := newCachingWorld(t)
+	w.wantSources(prodPod, common, dns.TypeA, byServer, byKernel)
+	w.wantSources(prodPod, www, dns.TypeA, byServer, byKernel)
+	w.resolver.DistrustServices()
+	w.wantSources(prodPod, common, dns.TypeA, byServer, byServer)
+	w.wantSources(prodPod, www, dns.TypeA, byKernel)
+	w.setPods(testPods())
+	w.wantSources(prodPod, common, dns.TypeA, byServer, byKernel)
+}

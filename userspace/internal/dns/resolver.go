@@ -59,6 +59,9 @@ func (r *Resolver) SetNode(node *model.Node) error {
 	return nil
 }
 
+// DistrustServices implements contract.Names.
+func (r *Resolver) DistrustServices() { r.cache.setStale(true) }
+
 // Apply forgets the answers that the Services' changes make wrong.
 func (r *Resolver) Apply(services []*model.Service) []model.Failure {
 	if r.config.On() {

@@ -67,9 +67,22 @@ func (q *query) planRetry(now time.Time) *walk {
 // hasWalked reports whether the client has just tried base with each suffix.
 func (q *query) hasWalked(base stem, suffixes []name, now time.Time) bool {
 	for _, suffix := range suffixes {
-		if step, fits := base.join(suffix); fits && !q.resolver().history.take(q.event(missed, step), now) {
+		step, fits := base.join(suffix)
+		if fits && !q.resolver().history.take(q.event(missed, step), now) && !q.mayHaveMissedUnseen(step, now) {
 			return false
 		}
 	}
 	return len(suffixes) > 0
+}
+
+// mayHaveMissedUnseen reports whether eBPF holds a denial of the step, which the client would get without the relay's
+// knowledge. With --dns-all-suffixes, a name of several labels gets no such benefit of the doubt: the relay's own walk
+// may have cached those denials on its way to a name that exists.
+func (q *query) mayHaveMissedUnseen(step name, now time.Time) bool {
+	s := q.session
+	if s.access.witness == nil || q.resolver().config.AllSuffixes && !q.asked.name().isSingleLabel() {
+		return false
+	}
+	var buffer [maxQuerySize]byte
+	return q.resolver().cache.kernelDenies(s.access.origin.Asker, q.asked.reask(buffer[:], 0, step, q.asked.qtype()), now)
 }

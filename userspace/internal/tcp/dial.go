@@ -119,7 +119,8 @@ func (r *dialer) handle(event *contract.Handshake) {
 // open begins to dial for a client's SYN.
 func (r *dialer) open(event *contract.Handshake) {
 	flow := &event.Flow
-	crowded := len(r.dials) >= mostHeld || r.ofClient[flow.Client.Addr()] >= mostHeldOfClient
+	client := flow.Client.Addr()
+	crowded := len(r.dials) >= mostHeld || r.ofClient[client]-r.holds.parkedOf[client] >= mostHeldOfClient
 	if flow.IsLocalhost() {
 		// A localhost flow cannot go direct. With too many dials in progress its SYN is ignored, and the client
 		// retransmits.
@@ -131,6 +132,10 @@ func (r *dialer) open(event *contract.Handshake) {
 	// The SYN of a node's client or of a rescued flow is already on its way, to an endpoint that netfilter or eBPF
 	// chose.
 	sent := (flow.FromNode || flow.Rescued) && !flow.Held
+	if crowded && !sent && r.awaitsEndpoint(flow) {
+		_ = r.config.Kernel.GiveUp(flow.ID, &event.Header) // or the flow has gone
+		return
+	}
 	if crowded {
 		held := &event.Header
 		if sent {

@@ -288,3 +288,27 @@ func TestADamagedSnapshotOfHandshakesIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestHeldConnectionsPastTheirBoundAreRefusedAndCrowdOutNoOthers(t *testing.T) {
+	r := newDialRig(t, newFakeKernel(), 1)
+	sleepy := model.Port{Key: web, Balancing: model.Balancing{Hold: time.Minute}}
+	sleepy.Key.Service.Name = "sleepy"
+	r.registry.Apply(&model.Service{Name: sleepy.Key.Service, Ports: []model.Port{sleepy}})
+	var id contract.FlowID
+	expect := func(port model.PortKey, syns int, want string) {
+		t.Helper()
+		for range syns {
+			id++
+			r.kernel.Calls = nil
+			r.kernel.Flows[id] = contract.Flow{ID: id, Port: port.ID(), Client: netip.AddrPortFrom(greedy, 4000), Frontend: frontend}
+			r.report(contract.Opened, id)
+			if len(r.kernel.Calls) != 1 || !strings.HasPrefix(r.kernel.Calls[0], want) {
+				t.Fatalf("SYN %d, for %s: the calls were %q, want %q", id, port.Service, r.kernel.Calls, want)
+			}
+		}
+	}
+	expect(sleepy.Key, mostParkedOfClient, "hold")
+	expect(sleepy.Key, 1, "give up")
+	expect(web, mostHeldOfClient, "last A")
+	expect(sleepy.Key, 1, "give up")
+}

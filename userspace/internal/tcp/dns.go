@@ -23,14 +23,39 @@ import (
 // goroutines of its own. None is handed off or passed on in a takeover, since a DNS client expects to reconnect.
 type dnsStreams struct {
 	resolver *dns.Resolver
-	ctx      context.Context
-	end      context.CancelFunc
 	running  sync.WaitGroup
+
+	mu sync.Mutex
+	// life is cancelled to make the streams answer what is pending, and close.
+	life   context.Context
+	cancel context.CancelFunc
 }
 
 func newDNSStreams(resolver *dns.Resolver) *dnsStreams {
-	ctx, cancel := context.WithCancel(context.Background())
-	return &dnsStreams{resolver: resolver, ctx: ctx, end: cancel}
+	s := &dnsStreams{resolver: resolver}
+	s.life, s.cancel = context.WithCancel(context.Background())
+	return s
+}
+
+func (s *dnsStreams) context() context.Context {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.life
+}
+
+// end closes the present streams, and any that begin before reopen.
+func (s *dnsStreams) end() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cancel()
+}
+
+func (s *dnsStreams) reopen() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.life.Err() != nil {
+		s.life, s.cancel = context.WithCancel(context.Background())
+	}
 }
 
 // becomeDNSStream takes a new connection off its loop. It keeps its quota.
@@ -62,7 +87,8 @@ func (c *conn) serveDNS() error {
 		return err
 	}
 	defer legs.first.Close()
-	if err := w.streams.resolver.ServeStream(w.streams.ctx, client, c.flow.Client.Addr(), c.flow.Port, legs); err != nil {
+	err = w.streams.resolver.ServeStream(w.streams.context(), client, c.flow.Client.Addr(), c.flow.Port, legs)
+	if err != nil {
 		return err
 	}
 	return client.SetLinger(-1)

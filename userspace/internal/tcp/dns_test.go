@@ -43,3 +43,18 @@ func TestADNSEndpointIsNotBlamedForTheNodesShortages(t *testing.T) {
 		}
 	}
 }
+
+// A daemon hurries for a rollback, and serves on if its successor then fails.
+func TestDNSConnectionsLastAgainAfterAFailedRollback(t *testing.T) {
+	r := newDialRig(t, newFakeKernel(), 1)
+	before := r.streams.context()
+	r.Resume()
+	r.Hurry()
+	if before.Err() == nil || r.streams.context().Err() == nil {
+		t.Error("DNS connections were not told to end")
+	}
+	r.Resume()
+	if r.streams.context().Err() != nil {
+		t.Error("a new DNS connection would be told to end at once")
+	}
+}

@@ -3,6 +3,7 @@ package tcp
 import (
 	"errors"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -19,10 +20,12 @@ import (
 // has accepted a connection, or the Service has changed.
 
 const (
-	// holdInterval paces those tries. Up to three pass between a new endpoint and the last connection's start.
+	// holdInterval paces those tries. It is well below the 100 ms within which a new endpoint must get its connections.
 	holdInterval = 25 * time.Millisecond
 	// mostParked lets parked SYNs use only half of mostHeld, so that Services which do answer can still be dialled.
 	mostParked = mostHeld / 2
+	// mostParkedOfClient is in addition to mostHeldOfClient, for the same reason.
+	mostParkedOfClient = 1024
 	// needPodsInterval is the least time between two calls of Config.NeedPods for one Service.
 	needPodsInterval = 10 * time.Second
 	// needPodsRate and needPodsBurst limit those calls for all Services together.
@@ -31,9 +34,11 @@ const (
 
 // holds is the dialer's record of the ports that hold connections.
 type holds struct {
-	rooms  map[model.PortID]*waitingRoom
-	timer  poll.Timer
-	parked int
+	rooms map[model.PortID]*waitingRoom
+	timer poll.Timer
+	// parked counts the parked dials, and parkedOf those of each client.
+	parked   int
+	parkedOf map[netip.Addr]int
 	// calledFor holds the time of each Service's latest call of Config.NeedPods.
 	calledFor map[model.ServiceName]time.Time
 	calls     *rate.Limiter
@@ -56,6 +61,7 @@ type waitingRoom struct {
 
 func (r *dialer) initHolds() {
 	r.holds.rooms, r.holds.calledFor = map[model.PortID]*waitingRoom{}, map[model.ServiceName]time.Time{}
+	r.holds.parkedOf = map[netip.Addr]int{}
 	r.holds.calls = rate.NewLimiter(needPodsRate, needPodsBurst)
 	r.holds.timer.Alarm = poll.AlarmFunc(r.tendRooms)
 }
@@ -65,6 +71,12 @@ func (d *dial) holdEnds() time.Time { return d.opened.Add(d.port.Spec().Balancin
 
 func (d *dial) mayHold() bool {
 	return d.port.Spec().Balancing.Hold > 0 && d.dialer.loop.Now().Before(d.holdEnds())
+}
+
+// awaitsEndpoint reports whether the flow came to the relay only to be held. The direct lane has nowhere to send it.
+func (r *dialer) awaitsEndpoint(flow *contract.Flow) bool {
+	spec := r.registry.Port(flow.Port).Spec()
+	return spec.Balancing.Hold > 0 && len(spec.Members(flow.Set)) == 0
 }
 
 // enterRoom adds the dial to its port's waiting room, if the port holds connections. tendRooms then tells the dial of
@@ -111,8 +123,8 @@ func (d *dial) noteAnswer() {
 
 // park keeps the client's SYN back, and reports whether the port and the relay allow that.
 func (d *dial) park() bool {
-	r := d.dialer
-	if !d.mayHold() || r.holds.parked >= mostParked {
+	r, client := d.dialer, d.flow.Client.Addr()
+	if !d.mayHold() || r.holds.parked >= mostParked || r.holds.parkedOf[client] >= mostParkedOfClient {
 		return false
 	}
 	if !d.flow.IsLocalhost() {
@@ -127,6 +139,7 @@ func (d *dial) park() bool {
 	d.parked, d.waited, d.tried, d.last = true, true, nil, false
 	d.room.queue = append(d.room.queue, d)
 	r.holds.parked++
+	r.holds.parkedOf[client]++
 	r.loop.At(&d.timer, d.holdEnds())
 	return true
 }
@@ -136,7 +149,12 @@ func (d *dial) unpark() {
 		return
 	}
 	d.parked = false
-	d.dialer.holds.parked--
+	h, client := &d.dialer.holds, d.flow.Client.Addr()
+	h.parked--
+	h.parkedOf[client]--
+	if h.parkedOf[client] == 0 {
+		delete(h.parkedOf, client)
+	}
 	// The dial is nearly always at the head of the queue, where removing it needs no search or copy.
 	if queue := d.room.queue; len(queue) > 0 && queue[0] == d {
 		d.room.queue = queue[1:]

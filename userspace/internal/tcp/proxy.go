@@ -34,10 +34,13 @@ func proxyHeader(flow *contract.Flow) []byte {
 }
 
 // isConfirmed reports whether bytes may move, which they may not while a PROXY header waits for the client's handshake.
-// If a socket fails during that wait, it discards the header and returns true so that the connection can end.
+// If the wait ends in a failure, it discards the header and returns true so that the connection can end.
 func (c *conn) isConfirmed() bool {
 	switch {
 	case !c.unconfirmed:
+	// A client may write and then reset. Its bytes are still passed on, and must never come in the header's place.
+	case c.client.fault != 0 && c.client.fd.Unread() > 0:
+		c.confirm()
 	case c.client.fault != 0 || c.endpoint.fault != 0:
 		c.client.hold(nil)
 		c.unconfirmed = false

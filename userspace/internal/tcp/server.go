@@ -27,7 +27,7 @@ import (
 	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
-// Server is the TCP half of the relay. Hurry, Active and AddTo are safe at any
+// Server is the TCP half of the relay. Hurry, Resume, Active and AddTo are safe at any
 // time. The other methods need its loops to be stopped.
 type Server struct {
 	config         contract.Config
@@ -92,7 +92,8 @@ var (
 	urgentInline = sock.Option{Level: unix.SOL_SOCKET, Name: unix.SO_OOBINLINE, Value: 1}
 )
 
-// Hurry offers every connection to the kernel now, whatever came of earlier offers.
+// Hurry empties the relay as far as it can. It ends the DNS connections, leaves the handshakes to the kernel, and
+// offers at once each connection that may be handed off.
 func (s *Server) Hurry() {
 	s.streams.end()
 	s.dialer.loop.Post(func() {
@@ -106,6 +107,9 @@ func (s *Server) Hurry() {
 		w.loop.Post(func() { w.each((*conn).hurry) })
 	}
 }
+
+// Resume lets new DNS connections last again, after Hurry.
+func (s *Server) Resume() { s.streams.reopen() }
 
 // Reset ends every connection with a reset.
 func (s *Server) Reset() {

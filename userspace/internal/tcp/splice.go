@@ -114,7 +114,7 @@ func isShortage(err error) bool {
 }
 
 func (c *conn) readsDNS() bool {
-	return c.worker.config.DNS.Mode.On() && c.port.Spec().DNS && c.flow.Proxy == 0
+	return c.worker.config.DNS.On() && c.port.Spec().DNS && c.flow.Proxy == 0
 }
 
 // begin starts relaying, once the connection has both its sockets.

@@ -21,6 +21,7 @@ func (d incumbent) Yield() (takeover.Listeners, error) {
 	d.tasks.stop()
 	d.advance(onYield)
 	d.controller.Hold()
+	d.data.Load().relay.DistrustServices()
 	listeners, err := d.sites.export()
 	if err != nil {
 		return nil, err
