@@ -111,6 +111,8 @@ to_sluice() {
 	if [[ -n $kube_proxy ]]; then
 		await "kube-proxy to leave $node" has_left kube-proxy "$node"
 	fi
+	# From here on sluice may be serving. The old label would stop its daemon, and leave its rules ahead of kube-proxy's.
+	undo=() stranded=$node
 	of sluice exec "$(pods sluice "$node" | head -n 1)" -- sluice remove-kube-proxy-rules >/dev/null
 	await "sluice to serve $node" sluice_says "$node" ''
 }
@@ -122,10 +124,11 @@ from_sluice() {
 	run_once "$node" "$command"
 }
 
-# finish gives a node whose move failed back to the proxy that it had.
+# finish gives a node whose move failed back to the proxy that it had, where its label is enough for that.
 finish() {
 	((${#cleaner[@]} == 0)) || of "${cleaner[@]}" >&2 || true
 	((${#undo[@]} == 0)) || { kubectl "${undo[@]}" >/dev/null && echo "switch.sh: ${undo[2]} has its old label again" >&2; }
+	[[ -z $stranded ]] || echo "switch.sh: $stranded keeps sluice: run this again, or go back with: switch.sh kube-proxy $stranded" >&2
 }
 
 (($# >= 2)) || usage
@@ -147,7 +150,7 @@ elif [[ $target == kube-proxy && -z $kube_proxy ]]; then
 	fail "no DaemonSet kube-proxy in the namespace kube-system: install it first"
 fi
 
-cleaner=() undo=()
+cleaner=() undo=() stranded=''
 trap finish EXIT
 for node in ${nodes//node\//}; do
 	case $target in
@@ -155,6 +158,6 @@ for node in ${nodes//node\//}; do
 	kube-proxy) from_sluice "$node" '["sluice", "cleanup", "--wait-for-kube-proxy='"$timeout"'s"]' ;;
 	none) from_sluice "$node" '["sluice", "cleanup"]' ;;
 	esac
-	undo=()
+	undo=() stranded=''
 	echo "$node: $target"
 done

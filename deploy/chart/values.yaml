@@ -43,8 +43,8 @@ dns:
   defaultNamespace: ""
 
 metrics:
-  # An IP address, with or without a port. $(NODE_IP) stands for the node's. When empty, it is the node's address
-  # with podMonitor, and otherwise kube-proxy's setting.
+  # An IP address, with or without a port. $(NODE_IP) stands for the node's; before a port, an IPv6 one needs
+  # brackets, as in [$(NODE_IP)]:9000. When empty, it is the node's address with podMonitor, and otherwise kube-proxy's setting.
   address: ""
   perService: false
 

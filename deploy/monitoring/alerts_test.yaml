@@ -15,22 +15,7 @@ tests:
           - exp_labels: { severity: critical, job: sluice, instance: node1 }
             exp_annotations:
               summary: sluice does not answer on node1.
-              description: Services keep their last known endpoints there, and localhost NodePorts are closed.
-
-  - interval: 1m
-    input_series:
-      - series: sluice_state{job="sluice", instance="node1", state="standby"}
-        values: 1x5 0x23 1x29
-    alert_rule_test:
-      - { alertname: SluiceStandingBy, eval_time: 2m }
-      - { alertname: SluiceStandingBy, eval_time: 29m }
-      - alertname: SluiceStandingBy
-        eval_time: 50m
-        exp_alerts:
-          - exp_labels: { severity: warning, job: sluice, instance: node1, state: standby }
-            exp_annotations:
-              summary: sluice on node1 is waiting for kube-proxy's rules to go.
-              description: If kube-proxy has stopped, its rules are going stale. Finish the move with deploy/switch.sh.
+              description: Either it is down, and Services keep their last known endpoints there, or it stands by for kube-proxy. `kubectl sluice status` says which.
 
   - interval: 1m
     input_series:

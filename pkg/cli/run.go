@@ -74,7 +74,7 @@ func cleanupCommand() *cobra.Command {
 		Use:   "cleanup",
 		Short: "Remove all that sluice has made on this node",
 		Long: "Remove sluice's programs, maps, links, routes and state directory. It needs no API server, and " +
-			"refuses while a daemon runs. Flows that sluice carries end.",
+			"refuses while a daemon runs. Flows carry on in conntrack, except those that the first release began.",
 		Args: cobra.NoArgs,
 	}
 	paths.AddFlags(cmd.Flags())

@@ -119,6 +119,9 @@ dashboard: {enabled: true}`)
 	if diff := cmp.Diff([]string{"localhost/sluice:dev@" + digest, "GOGC", "/logs", "logs"}, got); diff != "" {
 		t.Error(diff)
 	}
+	if !strings.Contains(objects["PodMonitor"], "honorLabels: true") {
+		t.Error("the PodMonitor would overwrite the label namespace")
+	}
 	for kind, want := range map[string]string{
 		"ServiceAccount": "", "ClusterRole": "", "ClusterRoleBinding": "", "DaemonSet": "",
 		"PodMonitor": "$1:9000", "PrometheusRule": "summary: sluice does not answer on {{ $labels.instance }}.",

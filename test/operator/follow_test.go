@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -18,6 +19,11 @@ import (
 // follow returns once the tool has printed a first line, for the Service "empty".
 func (s *site) follow(t *testing.T, empty *lab.Service, flags ...string) *lab.Process {
 	tool := spawnTool(t, s.Node1, append([]string{"flows", "--follow"}, flags...)...)
+	s.awaitFirstLine(t, tool, empty)
+	return tool
+}
+
+func (s *site) awaitFirstLine(t *testing.T, tool *lab.Process, empty *lab.Service) {
 	lab.Eventually(t, "the first line", func() error {
 		_, _ = s.client.Probe(lab.TCP, empty.ClusterIP(lab.IPv4), lab.Brief)
 		if tool.Log() == "" {
@@ -25,7 +31,6 @@ func (s *site) follow(t *testing.T, empty *lab.Service, flags ...string) *lab.Pr
 		}
 		return nil
 	})
-	return tool
 }
 
 // awaitEvents returns those of one Service, once there are so many.
@@ -118,6 +123,33 @@ func TestASlowReaderLosesCountedEventsAndHoldsUpNothing(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestFlowsThatEndWhileAPipeIsFullAreStillLogged(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	empty, web := s.Service("empty"), s.Service("web", s.server)
+	s.Apply(t, empty, web)
+	s.Node1.StartSluice(t)
+	// The reader takes one line, and the rest only once the file exists.
+	const script = `"$0" flows --follow --state-dir="$1" --bpffs="$2" |
+		{ read -r line; echo "$line"; for _ in $(seq 600); do [ -e "$3" ] || sleep 0.1; done; cat; }`
+	release := filepath.Join(s.Dir, "release")
+	tool := s.Node1.Spawn(t, "sh", "-c", script, lab.Binary(t), s.Node1.StateDir, s.Node1.BPFFS, release)
+	s.awaitFirstLine(t, tool, empty)
+	for range 1000 {
+		_, _ = s.client.Probe(lab.TCP, empty.ClusterIP(lab.IPv4), lab.Patience)
+	}
+	time.Sleep(6 * time.Second) // eBPF logs ends for 5 s after a reader last asked it to
+	s.client.Ask(t, lab.TCP, web.ClusterIP(lab.IPv4))
+	lab.Eventually(t, "the flow to end", func() error {
+		if flows := s.Node1.Flows(t, "--service=web"); slices.ContainsFunc(flows, func(f lab.Flow) bool { return f.State != "closed" }) {
+			return fmt.Errorf("there are %v", flows)
+		}
+		return nil
+	})
+	s.WriteFile(t, "release", "")
+	awaitEvents(t, tool.Log, "web", 1)
 }
 
 func TestTheFlowLogHasEachFlowOnceAcrossATakeover(t *testing.T) {

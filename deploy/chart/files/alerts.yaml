@@ -9,16 +9,7 @@ groups:
           severity: critical
         annotations:
           summary: sluice does not answer on {{ $labels.instance }}.
-          description: Services keep their last known endpoints there, and localhost NodePorts are closed.
-
-      - alert: SluiceStandingBy
-        expr: sluice_state{state="standby"} == 1
-        for: 15m
-        labels:
-          severity: warning
-        annotations:
-          summary: sluice on {{ $labels.instance }} is waiting for kube-proxy's rules to go.
-          description: If kube-proxy has stopped, its rules are going stale. Finish the move with deploy/switch.sh.
+          description: Either it is down, and Services keep their last known endpoints there, or it stands by for kube-proxy. `kubectl sluice status` says which.
 
       - alert: SluiceSourceFailing
         expr: sluice_source_errors > 0

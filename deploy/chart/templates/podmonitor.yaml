@@ -12,6 +12,8 @@ spec:
       app.kubernetes.io/name: sluice
   podMetricsEndpoints:
     - interval: {{ .Values.podMonitor.interval }}
+      # The label namespace is a Service's. Otherwise Prometheus would put that of sluice's pod in its place.
+      honorLabels: true
       relabelings:
         # The pod declares no port, so the address is built here, with brackets for IPv6.
         - sourceLabels: [__meta_kubernetes_pod_ip]

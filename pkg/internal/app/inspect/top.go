@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
@@ -75,7 +76,8 @@ func (w *window) watch(ctx context.Context, interval time.Duration) (err error) 
 }
 
 func (w *window) blame(failure *datapath.Event) {
-	if failure.Cause == "" || !failure.Endpoint.IsValid() {
+	// A SYN that this node's firewall dropped says nothing of the endpoint.
+	if failure.Cause == "" || failure.Cause == contract.CauseBlocked || !failure.Endpoint.IsValid() {
 		return
 	}
 	service, _, _ := strings.Cut(failure.Service, ":")

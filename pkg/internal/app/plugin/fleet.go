@@ -49,7 +49,14 @@ type member struct {
 type Silence struct {
 	Nodes []string `json:"nodes"`
 	Error string   `json:"error"`
+	// fromTool is true if the nodes were reached, and the error is the tool's own.
+	fromTool bool
 }
+
+// toolError is the message of a tool that ran and failed.
+type toolError string
+
+func (e toolError) Error() string { return string(e) }
 
 // chosenNodes lists the Linux nodes that the flags select.
 func (o *options) chosenNodes(ctx context.Context, c cluster) ([]corev1.Node, error) {
@@ -170,7 +177,7 @@ func (f *fleet) run(ctx context.Context, m member, commandLine []string, in io.R
 		// The pod's name is taken out, so that nodes with the same fault have the same message and are grouped.
 		return errors.New(strings.ReplaceAll(err.Error(), m.pod.Name, "sluice"))
 	case status != 0 && status != (command.BadNews{}).ExitCode():
-		return errors.New(cmp.Or(strings.TrimPrefix(strings.TrimSpace(complaint.String()), "sluice: "),
+		return toolError(cmp.Or(strings.TrimPrefix(strings.TrimSpace(complaint.String()), "sluice: "),
 			fmt.Sprint("exit status ", status)))
 	}
 	return nil
@@ -233,7 +240,7 @@ func ask[T any](ctx context.Context, f *fleet, commandLine []string) ([]answer[T
 func addSilence(silences []Silence, node string, err error) []Silence {
 	at := slices.IndexFunc(silences, func(s Silence) bool { return s.Error == err.Error() })
 	if at < 0 {
-		return append(silences, Silence{[]string{node}, err.Error()})
+		return append(silences, Silence{Nodes: []string{node}, Error: err.Error(), fromTool: errors.As(err, new(toolError))})
 	}
 	silences[at].Nodes = append(silences[at].Nodes, node)
 	return silences

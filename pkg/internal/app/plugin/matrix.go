@@ -160,7 +160,8 @@ func (s *stage) probeFrom(ctx context.Context, own, next *site, onHost bool) (ro
 		switch {
 		case result.Error == "":
 			result.Outcome = passed
-		case result.probe.Once:
+		// A proxy without localhost NodePorts leaves the port closed. Silence or a wrong answer is a fault.
+		case result.probe.Once && strings.HasSuffix(result.Error, "connection refused"):
 			result.Outcome = off
 		default:
 			result.Outcome = failed

@@ -69,6 +69,23 @@ func (c fakeCluster) exec(
 	return 0, err
 }
 
+func (c fakeCluster) run(t *testing.T, commandLine string) (string, error) {
+	root := (&options{files: new(clientcmd.ClientConfigLoadingRules), connect: func() (cluster, error) { return c, nil }}).root()
+	var got strings.Builder
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.SetOut(&got)
+	root.SetArgs(strings.Fields(commandLine))
+	err := root.ExecuteContext(t.Context())
+	return got.String(), err
+}
+
+func TestTheOnlyNodeIsNamedWhenItIsSilent(t *testing.T) {
+	got, err := fakeCluster{}.run(t, "status --node d -o json")
+	if !errors.Is(err, command.BadNews{}) || !strings.Contains(got, `"silent":[{"nodes":["d"]`) {
+		t.Errorf("got %q, %v", got, err)
+	}
+}
+
 // The nodes' answers go through the same types and tables as on a node, so this covers the text of those tools too.
 func TestOutput(t *testing.T) {
 	for dir, c := range map[string]struct{ given, forwarded string }{
@@ -82,13 +99,8 @@ func TestOutput(t *testing.T) {
 		"top":      {"top --count 1 --rows 2", "top --output=json --until-input-ends --"},
 	} {
 		fake := fakeCluster{dir: filepath.Join("testdata", dir), commandLines: make(chan []string, 3)}
-		root := (&options{files: new(clientcmd.ClientConfigLoadingRules),
-			connect: func() (cluster, error) { return fake, nil }}).root()
-		var got strings.Builder
-		root.SilenceErrors, root.SilenceUsage = true, true
-		root.SetOut(&got)
-		root.SetArgs(strings.Fields(c.given))
-		if err := root.ExecuteContext(t.Context()); !errors.Is(err, command.BadNews{}) {
+		got, err := fake.run(t, c.given)
+		if !errors.Is(err, command.BadNews{}) {
 			t.Fatalf("%s: got %v, want bad news of the silent nodes", c.given, err)
 		}
 		if forwarded := strings.Join(<-fake.commandLines, " "); forwarded != "sluice "+c.forwarded {
@@ -96,10 +108,10 @@ func TestOutput(t *testing.T) {
 		}
 		golden := filepath.Join(fake.dir, "output.txt")
 		if *update {
-			_ = os.WriteFile(golden, []byte(got.String()), 0o644) // the comparison shows a failure
+			_ = os.WriteFile(golden, []byte(got), 0o644) // the comparison shows a failure
 		}
 		want, _ := os.ReadFile(golden)
-		if diff := cmp.Diff(string(want), got.String()); diff != "" {
+		if diff := cmp.Diff(string(want), got); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", c.given, diff)
 		}
 	}

@@ -26,8 +26,8 @@ func showGroups[R report.Report](
 		return err
 	}
 	answers, silences := ask[R](ctx, f, commandLine)
-	// If every node gives the same error, the command line is the likely cause, so it is reported as a plain error.
-	if len(answers) == 0 && len(silences) == 1 {
+	// If the tool gives the same error on every node, the command line is the likely cause, so it is reported as a plain error.
+	if len(answers) == 0 && len(silences) == 1 && silences[0].fromTool {
 		return errors.New(silences[0].Error)
 	}
 	return output.Show(group(answers, silences, c))

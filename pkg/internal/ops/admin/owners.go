@@ -100,10 +100,18 @@ func (c *Catalog) Owners(_ context.Context, subjects []Subject) []report.Owner {
 			subject.Addr); endpoint != nil {
 			owners[i] = ownerOf(endpoint.Owner)
 		} else {
-			owners[i] = cmp.Or(c.clientOwner(subject.Addr), c.departed.find(subject))
+			owners[i] = c.otherOwner(subject)
 		}
 	}
 	return owners
+}
+
+// otherOwner names a client, or an endpoint that has left its Service. A new pod may have that endpoint's address by now.
+func (c *Catalog) otherOwner(subject Subject) report.Owner {
+	if subject.Service != "" {
+		return cmp.Or(c.departed.find(subject), c.clientOwner(subject.Addr))
+	}
+	return cmp.Or(c.clientOwner(subject.Addr), c.departed.find(subject))
 }
 
 func (c *Catalog) clientOwner(addr netip.Addr) report.Owner {

@@ -64,9 +64,26 @@ func (f *Follower) Run(ctx context.Context, sink *Sink) error {
 		if f.Resume {
 			_ = tail.Remember() // or the next daemon repeats a few lines
 		}
-		if err := sink.write(ctx, lines); err != nil {
+		if err := awaitWrite(ctx, sink.write(lines), tail, ticker); err != nil {
 			f.countLost(len(lines))
 			return err
+		}
+	}
+}
+
+// awaitWrite keeps eBPF logging while a write is stuck. Otherwise the flows that ended meanwhile would not be counted
+// as lost.
+func awaitWrite(ctx context.Context, done <-chan error, tail *datapath.Tail, ticker *time.Ticker) error {
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-ctx.Done():
+			return nil
+		case <-ticker.C:
+			if err := tail.Renew(); err != nil {
+				return err
+			}
 		}
 	}
 }
@@ -133,7 +150,14 @@ func (r reopened) Write(text []byte) (int, error) {
 	return n, errors.Join(err, r.file.Close())
 }
 
-func (s *Sink) write(ctx context.Context, lines []report.Event) error {
+// write returns at once, with a channel for the outcome.
+func (s *Sink) write(lines []report.Event) <-chan error {
+	done := make(chan error, 1)
+	go func() { done <- s.writeNow(lines) }()
+	return done
+}
+
+func (s *Sink) writeNow(lines []report.Event) error {
 	if len(lines) == 0 {
 		return nil
 	}
@@ -144,17 +168,8 @@ func (s *Sink) write(ctx context.Context, lines []report.Event) error {
 			return err
 		}
 	}
-	done := make(chan error, 1)
-	go func() {
-		s.writing.Lock()
-		defer s.writing.Unlock()
-		_, err := s.out.Write(text.Bytes())
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return nil
-	}
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	_, err := s.out.Write(text.Bytes())
+	return err
 }
