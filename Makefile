@@ -9,7 +9,7 @@ generated := pkg/internal/kernel/datapath/internal/bpf
 ebpf := $(wildcard bpf/*.[ch] bpf/*/*.[ch])
 scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
 # The core scenarios, which test-kernels runs on each older kernel.
-KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload
+KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload|QueuesNewFlows
 # What the netfilter packages' tests need on those kernels. iptables loads its extensions from the directory.
 netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6tables-nft \
 	iptables-legacy-restore iptables-nft-restore ip6tables-legacy-restore ip6tables-nft-restore \
@@ -68,7 +68,7 @@ fuzz: ## Share FUZZ_SECONDS among all the fuzzers (as root)
 	tools/fuzz.sh $(FUZZ_SECONDS)
 
 # The labs are bound by the CPU, so one package runs at a time.
-test-go: setup ## Run the Go tests under the race detector (as root)
+test-go: setup policy-engine ## Run the Go tests under the race detector (as root)
 	tools/gotest.sh -race ./cmd/... ./internal/... ./pkg/... ./userspace/... ./tools/...
 	tools/gotest.sh -race -p 1 -parallel 4 -timeout 15m ./test/...
 

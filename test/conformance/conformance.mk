@@ -12,14 +12,17 @@ conformance_tools := $(CURDIR)/.tools/conformance
 # Nothing here is ever debugged, and the debugging information takes a quarter of the time to build.
 lean_build := -gcflags=all=-dwarf=false -ldflags='-s -w'
 
-.PHONY: conformance conformance-tools
+.PHONY: conformance conformance-tools policy-engine
+
+policy-engine: export CGO_ENABLED = 0
+policy-engine:
+	go -C test/conformance/engine build -ldflags='-s -w' -o $(CURDIR)/.tools/bin/ tool
 
 conformance-tools: export CGO_ENABLED = 0
-conformance-tools:
+conformance-tools: policy-engine
 	mkdir -p $(conformance_tools)
 	go -C test/conformance/suite test -c -vet=off $(lean_build) -o $(conformance_tools)/suite.test .
 	go -C test/conformance/suite build $(lean_build) -o $(conformance_tools)/ tool
-	go -C test/conformance/engine build $(lean_build) -o $(conformance_tools)/ tool
 	install -m 644 $$(go -C test/conformance/suite list -m -f '{{.Dir}}' k8s.io/kubernetes)/test/images/agnhost/porter/localhost.* $(conformance_tools)
 
 conformance: cluster-tools conformance-tools ## Run Kubernetes' own networking specs on three kubelets; see FOCUS and PROXY (as root)

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/sluice-proxy/sluice/test/internal/cluster"
+	"github.com/sluice-proxy/sluice/test/internal/engine"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -22,7 +23,7 @@ var (
 	lane     = flag.String("lane", "auto", "sluice's --default-lane")
 	networks = flag.String("networks", "routed", "the pod networks to run on, one after another: routed, bridged")
 	families = flag.String("families", "IPv4", "the cluster's first family in each run: IPv4, IPv6")
-	engine   = flag.String("engine", "", "the policy engine to run on each node: kube-router; the focus `policy` needs one")
+	enforcer = flag.String("engine", "", "the policy engine to run on each node: kube-router; the focus `policy` needs one")
 	procs    = flag.Int("procs", 8, "how many specs to run at once")
 )
 
@@ -46,7 +47,7 @@ func skips() (patterns []string) {
 			patterns = append(patterns, line)
 		}
 	}
-	if *engine == "" {
+	if *enforcer == "" {
 		patterns = append(patterns, policySpecs)
 	}
 	return patterns
@@ -54,7 +55,7 @@ func skips() (patterns []string) {
 
 func TestConformance(t *testing.T) {
 	requireOneOf(t, "proxy", *proxy, "sluice", "kube-proxy")
-	requireOneOf(t, "engine", *engine, "", "kube-router")
+	requireOneOf(t, "engine", *enforcer, "", "kube-router")
 	t.Setenv("KUBE_TEST_REPO_LIST", cluster.Repository("test/conformance/registries.yaml"))
 	for network := range strings.SplitSeq(*networks, ",") {
 		requireOneOf(t, "networks", network, "routed", "bridged")
@@ -70,7 +71,7 @@ func TestConformance(t *testing.T) {
 					c.InstallSluice(t, "--set=extraArgs={--default-lane="+*lane+"}")
 					name += "-" + *lane
 				}
-				if *engine != "" {
+				if *enforcer != "" {
 					startKubeRouter(t, c)
 				}
 				runSpecs(t, c, fmt.Sprintf("%s-%s-%s", name, network, family))
@@ -87,11 +88,8 @@ func requireOneOf(t *testing.T, flag, value string, allowed ...string) {
 
 func startKubeRouter(t *testing.T, c *cluster.Cluster) {
 	for _, node := range c.Nodes {
-		c.Spawn(t, "kube-router-"+node.Name(), node.Namespace, filepath.Join(tools, "kube-router"),
-			"--kubeconfig="+c.Kubeconfig, "--hostname-override="+node.Name(),
-			"--run-firewall=true", "--run-router=false", "--run-service-proxy=false", "--enable-cni=false",
-			"--disable-source-dest-check=false", "--enable-ipv4", "--enable-ipv6",
-			"--service-cluster-ip-range="+lab.ServiceNetwork.String())
+		c.Spawn(t, "kube-router-"+node.Name(), node.Namespace,
+			append([]string{lab.Program(t, "kube-router")}, engine.KubeRouterFlags(c.Kubeconfig, node.Name())...)...)
 	}
 }
 
