@@ -149,8 +149,14 @@ GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct 
 {
 	if (!p || !flow)
 		return DROP;
-	if (flow->target.proxy_size && p->place.from == ENDPOINT && !raise_answer(skb, p, flow))
-		return drop_unedited();
+	if (flow->target.proxy_size && p->place.from == ENDPOINT) {
+		// After the hand-off, a SYN-ACK is for a new connection on the same tuple, which would get no PROXY
+		// header. Without an answer, the client's next SYN replaces the flow and goes to the relay.
+		if (is_syn_ack(p) && flow->carrier != CARRIER_RELAY)
+			return drop(REASON_NEEDS_RELAY);
+		if (!raise_answer(skb, p, flow))
+			return drop_unedited();
+	}
 	// A refusal may start a rescue, and a SYN-ACK may race with one. The carrier is then the relay, and shake_hands
 	// below gets the packet.
 	if (flow->carrier == CARRIER_DIRECT && !flow->answered && p->place.from == ENDPOINT &&

@@ -108,6 +108,9 @@ GLOBAL bool find_conntrack(struct __sk_buff *skb, const struct tuple *tuple, boo
 		read_address(&other->dst, &entry->tuplehash[0].tuple.dst.u3, ipv6);
 		other->sport = bpf_ntohs(entry->tuplehash[0].tuple.src.u.all);
 		other->dport = bpf_ntohs(entry->tuplehash[0].tuple.dst.u.all);
+		// Without this the compiler merges the two branches' last loads into one, at a variable offset. Newer
+		// verifiers then start the whole program again, several times, and take twice as long.
+		barrier();
 	} else {
 		read_address(&other->src, &entry->tuplehash[1].tuple.dst.u3, ipv6);
 		read_address(&other->dst, &entry->tuplehash[1].tuple.src.u3, ipv6);

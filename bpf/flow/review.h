@@ -4,7 +4,7 @@
 #include "../choice/decide.h"
 #include "retry.h"
 
-// is_outdated reports whether a UDP flow has lost its frontend or its endpoint, or source ranges now exclude
+// is_outdated reports whether a flow has lost its frontend or its endpoint, or source ranges now exclude
 // its client.
 GLOBAL bool is_outdated(struct flow *flow)
 {
@@ -65,9 +65,8 @@ INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct fl
 	if (p->seq != flow->sides[CLIENT].peer.isn) {
 		if (state == STATE_OPENING || state == STATE_CLOSED || both_finished(flow) || has_waited(flow))
 			return false;
-		// conntrack has forgotten the old connection, so it would make a new DNAT from this record's stale
-		// choice.
-		if (!flow->from_node && !was_translated(skb, &flow->legs[ORIGINAL]))
+		// Once conntrack has forgotten the old connection, it makes a new DNAT from this record's choice.
+		if (!flow->from_node && !was_translated(skb, &flow->legs[ORIGINAL]) && is_outdated(flow))
 			return false;
 		// A SYN with a new sequence number may be forged, so it must not destroy a live flow. If the client
 		// really has reconnected, the other end's challenge ACK makes it reset the old connection. Only if that

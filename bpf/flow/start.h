@@ -108,7 +108,7 @@ GLOBAL enum history consult_conntrack(struct __sk_buff *skb, const struct packet
 	if (p->tuple.protocol == PROTO_TCP && tracking.has_answer && !d->needs_relay)
 		return HISTORY_NONE;
 	member = find_member(d->target.port_id, &tracking.other.dst, tracking.other.dport);
-	if (p->tuple.protocol == PROTO_UDP && member && member->keeps_flows) {
+	if (p->tuple.protocol == PROTO_UDP && member && member->keeps_flows && d->reason != REASON_SOURCE_RANGE) {
 		d->target.endpoint = (struct endpoint){tracking.other.dst, tracking.other.dport};
 		d->target.number = member->number;
 		return HISTORY_KNOWN;

@@ -157,6 +157,33 @@ func TestAClientThatWritesAndResetsCannotSupplyTheHeader(t *testing.T) {
 	}
 }
 
+func TestAConnectionOnTheTupleOfOneThatVanishedGetsItsHeader(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, lab.Options{})
+	var accepted atomic.Int64
+	server := s.servers[1].Host
+	web := s.Service("web", serveBehindHeader(t, server, &accepted))
+	web.Annotations[proxy] = "v2"
+	s.Apply(t, web)
+	s.Node1.StartSluice(t)
+	from, to := s.client.At(lab.IPv4, 20000), web.ClusterIP(lab.IPv4)
+	for range 2 {
+		conn, err := s.client.DialFrom(lab.TCP, from, to, lab.Patience)
+		lab.Must(t, err)
+		if reply, err := conn.Greeting(); err != nil || reply.Source != from {
+			t.Fatalf("the greeting was %+v: %v", reply, err)
+		}
+		s.Node1.AwaitCarrier(t, from, "handoff", nil)
+		// Both ends lose the connection, and the node sees neither reset.
+		for _, host := range []*lab.Host{s.client.Host, server} {
+			host.Nft(t, `table inet mute { chain output { type filter hook output priority 0; tcp flags rst drop; }; }`)
+			host.Exec(t, "ss", "--kill", "--tcp", "state", "established")
+			host.Nft(t, "delete table inet mute")
+		}
+		_ = conn.Close()
+	}
+}
+
 func TestRefusalsPassTheLoweredSYN(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{NoOffloads: true})

@@ -3,6 +3,7 @@ package datapath
 import (
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
@@ -42,6 +43,12 @@ func TestTheTableDrawsOnlyForANodeThatSourceRangesAdmit(t *testing.T) {
 	expect("once they have shrunk", false)
 	applyGuarded(r, way)
 	expect("without ranges", true)
+
+	applyGuarded(r, way, netip.MustParsePrefix("198.51.100.0/24"))
+	must(t, r.Reload())
+	applyGuarded(r, way, netip.MustParsePrefix("203.0.113.0/24"))
+	must(t, r.Prune())
+	expect("once a successor has found them changed", false)
 }
 
 func TestAUDPFlowEndsWhenSourceRangesExcludeItsClient(t *testing.T) {
@@ -60,4 +67,13 @@ func TestAUDPFlowEndsWhenSourceRangesExcludeItsClient(t *testing.T) {
 			t.Error("an excluded client was not dropped")
 		}
 	}
+}
+
+func TestAnExcludedUDPClientLosesAConntrackEntryThatOutlivedItsRecord(t *testing.T) {
+	n, g := newNetwork(t), newGenerator()
+	way := n.establish(g.route(n.rig, model.UDP, model.Direct))
+	n.makeIdle(n.find(way.route).ID, time.Hour)
+	applyGuarded(n.rig, way.route, netip.PrefixFrom(way.client.Addr().Next(), way.client.Addr().BitLen()))
+	n.send(n.clients, way.first.frame())
+	n.expectNothing("a datagram of the excluded client")
 }

@@ -174,6 +174,8 @@ func (w *Writer) Prune() error {
 			return err
 		}
 	}
+	// A source range that is about to go may be the one that admitted the node.
+	w.touchLoadBalancers()
 	defer w.reviewUDP()
 	return errors.Join(w.ranges.prune(), w.raiseEpoch(), w.commitTable())
 }
