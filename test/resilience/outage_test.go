@@ -47,6 +47,24 @@ func TestADaemonThatCannotReclaimItsNodeIsUnhealthyUntilItHas(t *testing.T) {
 	s.Node1.AddPod(t, "late").Await(t, lab.TCP, s.web.NodePort(s.Node1.IPv4))
 }
 
+func TestANodeWhoseTableCannotBeRestoredIsUnhealthyUntilItIs(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, lab.Options{})
+	s.Node1.StartSluice(t)
+	// Only its owner may change such a table, and it goes when the owner does.
+	squatter := lab.Command(t, "nft", "--interactive")
+	input, err := squatter.StdinPipe()
+	lab.Must(t, err)
+	s.Node1.SpawnCommand(t, squatter)
+	_, err = fmt.Fprintln(input, "delete table inet sluice; add table inet sluice { flags owner; }")
+	lab.Must(t, err)
+	awaitHealth(t, s.Node1, http.StatusServiceUnavailable)
+
+	lab.Must(t, input.Close())
+	awaitHealth(t, s.Node1, http.StatusOK)
+	s.Outside.Await(t, lab.TCP, s.web.NodePort(s.Node1.IPv4))
+}
+
 func TestAHardFailureToBindWaitsForKubeProxyToGo(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{})

@@ -56,6 +56,13 @@ func TestWhatInstallersWrite(t *testing.T) {
 			header + "mode: iptables\nclusterCIDR: \"\"\nmetricsBindAddress: 0.0.0.0:10249\n", "--v=2",
 			"pods=[] metrics=0.0.0.0:10249",
 		},
+		"a metrics address": {header, "--metrics-address=192.0.2.1", "metrics=192.0.2.1:10249"},
+		"one that the file's wildcard covers": {
+			header + "metricsBindAddress: 0.0.0.0:10249\n", "--metrics-address=192.0.2.1", "metrics=0.0.0.0:10249",
+		},
+		"one with a port": {
+			header + "metricsBindAddress: 0.0.0.0:10249\n", "--metrics-address=192.0.2.1:10249", "metrics=192.0.2.1:10249",
+		},
 		"kops": {"", "--kubeconfig=/k --master=https://api --cluster-cidr=100.96.0.0/11 " +
 			"--conntrack-max-per-core=131072 --oom-score-adj=-998 --v=2",
 			"kubeconfig=/k pods=[100.96.0.0/11] perCore=131072 warnings=0"},

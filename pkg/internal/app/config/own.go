@@ -94,7 +94,8 @@ func (f *Flags) addDNSFlags(set *pflag.FlagSet) {
 func (f *Flags) addMonitoringFlags(set *pflag.FlagSet) {
 	o := &f.own
 	set.StringVar(&f.metricsAddress, "metrics-address", "",
-		"`IP` or IP:PORT to serve metrics on; unlike --metrics-bind-address, it overrides the configuration file")
+		"`IP` or IP:PORT to serve metrics on; unlike --metrics-bind-address, it overrides the configuration file, "+
+			"except that an IP alone leaves a wildcard address on port 10249 as it is")
 	set.BoolVar(&o.MetricsPerService, "metrics-per-service", false,
 		"also export flows, failures and handshake times for each Service")
 	set.StringVar(&o.FlowLog, "flow-log", "",
@@ -125,7 +126,10 @@ func (r *resolver) moveMetrics(inherited *Inherited) {
 	inherited.KubeProxyServers = []netip.AddrPort{inherited.Healthz, inherited.Metrics}
 	text := r.flags.metricsAddress
 	if addr, err := netip.ParseAddr(text); err == nil {
-		inherited.Metrics = netip.AddrPortFrom(addr, metricsPort)
+		// A configured wildcard serves that address already, and others that scripts may be using.
+		if !inherited.Metrics.Addr().IsUnspecified() || inherited.Metrics.Port() != metricsPort {
+			inherited.Metrics = netip.AddrPortFrom(addr, metricsPort)
+		}
 	} else if text != "" {
 		inherited.Metrics, err = netip.ParseAddrPort(text)
 		r.require(err == nil && inherited.Metrics.Port() != 0, "metrics-address",

@@ -87,7 +87,7 @@ func (c condition) phase() admin.Phase {
 // once the controller has applied a full state.
 func (c condition) ready(synced bool) error {
 	switch phase := c.phase(); {
-	case phase == admin.StandingBy:
+	case phase == admin.StandingBy, phase == admin.HandingOver && c.standby != "":
 		return errors.New(c.standby)
 	case phase == admin.Starting, !synced:
 		return errors.New("the first full state is not in the kernel yet")

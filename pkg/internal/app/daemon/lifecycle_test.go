@@ -61,6 +61,7 @@ func TestReadiness(t *testing.T) {
 		{condition{stage: serving}, false, "the first full state is not in the kernel yet"},
 		{condition{stage: starting, standby: "rules"}, true, "the first full state is not in the kernel yet"},
 		{condition{stage: serving, standby: "rules"}, true, "rules"},
+		{condition{stage: yielding, standby: "rules"}, true, "rules"},
 		{condition{stage: reclaiming, outage: errors.New("no hooks")}, true, "no hooks"},
 		{condition{stage: released}, true, "the daemon is stopping"},
 		{condition{stage: replaced}, true, "the daemon is replaced"},
@@ -74,12 +75,13 @@ func TestReadiness(t *testing.T) {
 // Each letter is a second: sluice serves, or stands by for a kube-proxy that is up or down.
 func TestRulesAreRemovedOnceForEachStopOfKubeProxy(t *testing.T) {
 	for seconds, want := range map[string][]int{
-		"uuuuuuuu":      nil,
-		"uudduudd":      nil,
-		"uddd":          {3},
-		"sssssdddddddd": {7},
-		"udddsdddddd":   {3},
-		"udddsuddd":     {3, 8},
+		"uuuuuuuu":          nil,
+		"uudduudd":          nil,
+		"uddd":              {3},
+		"sssssddddddddddd":  {14},
+		"sssdddddduuuuuuu":  nil,
+		"udddsdddddddddddd": {3},
+		"udddsuddd":         {3, 8},
 	} {
 		began := time.Now()
 		absence := kubeProxyAbsence{lastSeen: began}

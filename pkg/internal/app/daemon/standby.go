@@ -57,13 +57,16 @@ type kubeProxyAbsence struct {
 const (
 	// stoppedAfter outlasts the restart of a container.
 	stoppedAfter = 3 * time.Second
-	lookInterval = 500 * time.Millisecond
+	// rebindInterval is how long kube-proxy waits before it tries again to listen on a port.
+	rebindInterval = 5 * time.Second
+	lookInterval   = 500 * time.Millisecond
 )
 
 func (a *kubeProxyAbsence) isDue(standingBy bool, runs func() error, now time.Time) bool {
 	switch {
 	case !standingBy:
-		a.lastSeen = now
+		// A kube-proxy that returns now finds its ports taken, and does not show on them until it tries again.
+		a.lastSeen = now.Add(servingPoll + rebindInterval)
 		return false
 	case now.Sub(a.lastLook) < lookInterval:
 		return false
@@ -138,7 +141,8 @@ func (d *daemon) checkForKubeProxy() error {
 	leftovers, err := hostcheck.KubeProxyRules()
 	if err != nil {
 		d.log.Warn("cannot look for kube-proxy's rules", "error", err)
-		return nil
+		// The nftables table is switched on only here, so carry on as before.
+		return d.data.Load().kernel.StandBy(d.life.read().standby != "")
 	}
 	return d.standByFor(leftovers)
 }

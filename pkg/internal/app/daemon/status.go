@@ -54,7 +54,7 @@ func (d *daemon) live() error {
 	if now.stage == replaced || d.tracker.Report().Healthy {
 		return nil
 	}
-	return cmp.Or(now.outage, errors.New("a change has waited too long to reach the kernel"))
+	return cmp.Or(now.outage, d.tableErr(), errors.New("a change has waited too long to reach the kernel"))
 }
 
 func (d *daemon) status() admin.Status {

@@ -32,6 +32,7 @@ func (d *daemon) startTasks() {
 	d.tasks.running.Go(func() { d.watchTables(ctx) })
 	d.tasks.running.Go(func() { d.data.Load().kernel.Run(ctx) })
 	d.tasks.running.Go(func() { d.guardTable(ctx) })
+	d.tasks.running.Go(func() { d.watchTableFaults(ctx) })
 	d.tasks.running.Go(func() { d.watchFirewall(ctx) })
 	d.tasks.running.Go(func() { d.removeFormat1(ctx) })
 	d.tasks.running.Go(func() { d.watchDomain(ctx) })
@@ -103,6 +104,18 @@ func (d *daemon) guardTable(ctx context.Context) {
 			d.log.Warn("cannot watch the nftables table", "error", err)
 		}
 		return err == nil
+	})
+}
+
+// watchTableFaults turns load balancers away while the nftables table stays out of place. One failed write, which the
+// next repair may make good, does not count.
+func (d *daemon) watchTableFaults(ctx context.Context) {
+	failedBefore := false
+	every(ctx, time.Second, func() bool {
+		failed := d.tableErr() != nil
+		d.tracker.Untranslated(failed && failedBefore)
+		failedBefore = failed
+		return false
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
 )
 
 // bpffs allows no dot in a name. No map can be named like programsDir, which is
@@ -53,19 +54,19 @@ func setCurrent(root string, g generation) error {
 	return os.Rename(next, filepath.Join(root, currentLink))
 }
 
-// survey returns the generations that may hold live entries, newest first, and
-// removes the rest. Besides the current one, those are the ones whose daemon
-// attached its programs and died before it could commit.
-func survey(root string) ([]generation, error) {
+// survey returns the generations that may hold live entries, newest first. Besides the current one, those are the ones
+// whose daemon attached its programs and died before it could commit. It removes the rest, except any that a running
+// daemon has yet to commit, and also returns the highest sequence number that is left.
+func survey(root string) (live []generation, highest int, err error) {
 	current, committed, err := readCurrent(root)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	entries, err := os.ReadDir(root)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
-	var complete, live []generation
+	var complete, kept []generation
 	for _, entry := range entries {
 		if g, ok := parseGeneration(entry.Name()); ok && (!committed || g.sequence >= current.sequence) {
 			complete = append(complete, g)
@@ -78,13 +79,16 @@ func survey(root string) ([]generation, error) {
 		path := filepath.Join(root, g.name())
 		own, err := mapIDs(path, inherited)
 		if err != nil {
-			return nil, err
+			return nil, 0, err
 		}
 		keep := committed && g == current
 		if !keep && len(own) > 0 {
 			if keep, err = inUse(path, own); err != nil {
-				return nil, err
+				return nil, 0, err
 			}
+		}
+		if keep || isHeld(path) {
+			kept, highest = append(kept, g), g.sequence
 		}
 		if keep {
 			live = append(live, g)
@@ -94,7 +98,28 @@ func survey(root string) ([]generation, error) {
 		}
 	}
 	slices.Reverse(live)
-	return live, keepOnly(root, live)
+	return live, highest, keepOnly(root, kept)
+}
+
+// hold takes a shared lock on a generation's directory, for as long as the file stays open.
+func hold(path string) (*os.File, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_SH); err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	return dir, nil
+}
+
+func isHeld(path string) bool {
+	dir, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer dir.Close()
+	return errors.Is(unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK)
 }
 
 // mapIDs lists the maps that are pinned in path, less those in except.

@@ -42,6 +42,8 @@ type Store struct {
 	// abandoned holds the maps of a newer release, to be counted at Commit.
 	abandoned []namedMap
 	report    Report
+	// held keeps a successor from removing the generation, which this daemon still needs if that successor fails.
+	held *os.File
 }
 
 type namedMap struct {
@@ -57,18 +59,15 @@ func Open(dir string, spec *ebpf.CollectionSpec, version int) (*Store, error) {
 	if err := os.MkdirAll(root, 0o700); err != nil {
 		return nil, fmt.Errorf("create pin directory: %w", err)
 	}
-	sources, err := survey(root)
+	sources, highest, err := survey(root)
 	if err != nil {
 		return nil, fmt.Errorf("read stored state in %s: %w", root, err)
 	}
 	s := &Store{
 		root:       root,
-		generation: generation{sequence: 1, version: version},
+		generation: generation{sequence: highest + 1, version: version},
 		maps:       map[string]*ebpf.Map{},
 		report:     Report{Migrated: map[string]int{}, Lost: map[string]int{}},
-	}
-	if len(sources) > 0 {
-		s.generation.sequence = sources[0].sequence + 1
 	}
 	if err := s.build(spec, sources); err != nil {
 		return nil, errors.Join(err, s.Close())
@@ -112,6 +111,9 @@ func (s *Store) build(spec *ebpf.CollectionSpec, sources []generation) (err erro
 	}
 	if err := s.CatchUp(); err != nil {
 		return err
+	}
+	if s.held, err = hold(building); err != nil {
+		return fmt.Errorf("lock generation: %w", err)
 	}
 	if err := os.Rename(building, s.path()); err != nil {
 		return fmt.Errorf("complete generation: %w", err)
@@ -248,6 +250,7 @@ func (s *Store) Commit(witness Witness) (Report, error) {
 // Close closes this process's descriptors of the maps. They stay pinned.
 func (s *Store) Close() error {
 	s.releaseSources()
+	_ = s.held.Close() // it is nil after a failed Open
 	for _, m := range s.replacements {
 		_ = m.Close()
 	}

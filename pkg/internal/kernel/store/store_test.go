@@ -229,6 +229,15 @@ func TestUncommittedGenerationCountsOnlyIfAttached(t *testing.T) {
 	}
 }
 
+func TestAFailedSuccessorLeavesTheGenerationOfAnOwnerThatHasNotStarted(t *testing.T) {
+	dir := newDir(t)
+	check(t, started(t, dir, 64, 3).Close())
+	owner := open(t, dir, secondLayout(64), 2)
+	check(t, open(t, dir, secondLayout(64), 3).Close())
+	commit(t, owner)
+	equal(t, "pins", pinnedNames(t, dir), []string{"2-v2", "current"})
+}
+
 func TestFailedOpenLeavesTheCurrentGeneration(t *testing.T) {
 	dir := newDir(t)
 	started(t, dir, 64, 3)

@@ -13,10 +13,10 @@ import (
 type Tracker struct {
 	timeout time.Duration
 
-	mu       sync.Mutex
-	eligible bool
-	outage   bool
-	families map[model.Family]progress
+	mu                   sync.Mutex
+	eligible             bool
+	outage, untranslated bool
+	families             map[model.Family]progress
 }
 
 type progress struct {
@@ -61,6 +61,14 @@ func (t *Tracker) Outage(outage bool) {
 	t.outage = outage
 }
 
+// Untranslated sets whether new flows get no DNAT, because the nftables table cannot be put in place. That too makes the
+// node unhealthy.
+func (t *Tracker) Untranslated(untranslated bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.untranslated = untranslated
+}
+
 // Report is the body of /healthz and /livez. The order of its fields is kube-proxy's.
 type Report struct {
 	// LastUpdated is the time of the last sync of any family.
@@ -84,7 +92,7 @@ func (t *Tracker) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	report := Report{
-		CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage, Status: map[string]FamilyReport{},
+		CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage && !t.untranslated, Status: map[string]FamilyReport{},
 	}
 	for family, p := range t.families {
 		healthy := p.queued.IsZero() || report.CurrentTime.Sub(p.queued) < t.timeout
