@@ -39,8 +39,7 @@ func newArena(t lab.TB, way path, apiServer bool) *arena {
 	a.servers = map[int]*lab.Process{
 		httpPort:  a.server.Spawn(t, "haproxy", "-f", a.WriteFile(t, "web.cfg", webServer)),
 		iperfPort: a.server.Spawn(t, "iperf3", "--server"),
-		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-i", a.server.IP(way.family).String(), "-p",
-			fmt.Sprint(sockperfPort)),
+		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-i", a.server.IPv4.String(), "-p", fmt.Sprint(sockperfPort)),
 	}
 	a.server.Serve(t, echoPort)
 	lab.Eventually(t, "the web server", func() error {

@@ -48,9 +48,14 @@ func measurePaths(t lab.TB, r *results.Results) {
 // addPathTables returns the tables by the names of their workloads.
 func addPathTables(r *results.Results, way path) map[string]*results.Table {
 	all := map[string]*results.Table{}
+	// One UDP workload is enough. Debian's sockperf has no IPv6.
+	otherUDP := "udp-packets"
+	if way.family == lab.IPv6 {
+		otherUDP = "udp-round-trips"
+	}
 	for _, w := range workloads {
 		name, title := way.name+"-"+w.name, way.title+": "+w.title
-		if w.name == "round-trips-1" || w.name == "udp-packets" || !tables.MatchString(name) {
+		if w.name == "round-trips-1" || w.name == otherUDP || !tables.MatchString(name) {
 			continue
 		}
 		all[w.name] = r.AddTable(name, title, nftables, w.measures[0], cpuMeasure)
