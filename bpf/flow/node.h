@@ -97,12 +97,11 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		return translated ? drop(d.reason) : refuse_from_egress(skb, p);
 	if (d.verdict == VERDICT_REJECT)
 		return reaches_listener(skb, p) ? drop(d.reason) : NEXT;
-	// The packet got no DNAT, because its conntrack entry is older than the Service or the nftables table. Expire
-	// the entry, so that the next packet is translated.
-	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst)) {
-		expire_conntrack(skb, &p->tuple, 0);
-		return NEXT;
-	}
+	// The packet got no DNAT: its conntrack entry is older than the Service, or it met the nftables table just as
+	// that was replaced. Expire the entry, so that the next packet is translated. A SYN is kept back, or the stack
+	// would refuse it. One without an entry has been exempted from conntrack, and goes on as under kube-proxy.
+	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst))
+		return expire_conntrack(skb, &p->tuple, 0) && p->tuple.protocol == PROTO_TCP ? swallow() : NEXT;
 	if (open_flow(skb, p, &d, epoch))
 		return STARTED;
 	// Neither a localhost NodePort nor a connection that needs the relay can do without a record.

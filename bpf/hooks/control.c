@@ -65,7 +65,9 @@ struct call {
 	bool everyone;
 	// How the call's endpoint failed the flow.
 	__u8 cause;
-	__u8 unused[4];
+	// The hand-off waits for the daemon to loosen the connection's conntrack entry.
+	bool needs_loosening;
+	__u8 unused[3];
 };
 
 struct message {
@@ -261,6 +263,7 @@ INLINE void offer_connection(struct flow_entry *entry, struct call *call)
 		flow->drain[ENDPOINT] = flow->offered && call->drain[ENDPOINT];
 		flow->endpoint_first = call->endpoint_first;
 		switched = try_switch(flow);
+		call->needs_loosening = flow->offered && may_overshoot(flow);
 	}
 	if (flow->carrier != CARRIER_RELAY)
 		call->outcome = OUTCOME_TAKEN;

@@ -50,6 +50,17 @@ INLINE enum outcome obstacle(const struct flow *flow)
 	return flags & STREAM_RESET || both_finished(flow) ? OUTCOME_CLOSING : OUTCOME_WAITING;
 }
 
+// may_overshoot reports whether a hand-off could make conntrack reject a peer's segments. Until it hears from the other
+// peer, each goes by the window of the relay's socket. conntrack may have seen only the other peer's, and forgives an
+// excess of at most one such window. A segment beyond that gets no NAT, and the node answers it with a reset.
+INLINE bool may_overshoot(const struct flow *flow)
+{
+	const struct half *client = &flow->sides[CLIENT], *endpoint = &flow->sides[ENDPOINT];
+
+	return !flow->loosened &&
+	       (client->relay.window >= 2 * endpoint->peer.window || endpoint->relay.window >= 2 * client->peer.window);
+}
+
 // try_switch hands the connection off if it has been offered and the relay is empty.
 INLINE bool try_switch(struct flow *flow)
 {
@@ -58,6 +69,8 @@ INLINE bool try_switch(struct flow *flow)
 	// Wait while a peer's window is closed. Only the relay's socket has seen that, so the other peer would send
 	// into the closed window.
 	if (!flow->sides[CLIENT].peer.window || !flow->sides[ENDPOINT].peer.window || obstacle(flow) != OUTCOME_WAITING)
+		return false;
+	if (may_overshoot(flow))
 		return false;
 	flow->carrier = CARRIER_HANDOFF;
 	return true;

@@ -6,6 +6,9 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -63,6 +66,25 @@ func TestANodeWhoseTableCannotBeRestoredIsUnhealthyUntilItIs(t *testing.T) {
 	lab.Must(t, input.Close())
 	awaitHealth(t, s.Node1, http.StatusOK)
 	s.Outside.Await(t, lab.TCP, s.web.NodePort(s.Node1.IPv4))
+}
+
+// A SYN can also miss the table in the instant that a takeover replaces it.
+func TestTheNodesSYNThatMissesTheTableIsSentAgainAndNotRefused(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, lab.Options{})
+	daemon := s.Node1.StartSluice(t)
+	daemon.Freeze(t)
+	s.Node1.Nft(t, "delete table inet sluice")
+	var connecting errgroup.Group
+	for _, family := range lab.Families {
+		connecting.Go(func() error {
+			_, err := s.Node1.Probe(lab.TCP, s.web.NodePort(s.Node1.IP(family)), lab.Patience)
+			return err
+		})
+	}
+	time.Sleep(lab.Brief)
+	daemon.Thaw()
+	lab.Must(t, connecting.Wait())
 }
 
 func TestAHardFailureToBindWaitsForKubeProxyToGo(t *testing.T) {

@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"encoding/binary"
 	"net"
 	"os"
 	"regexp"
@@ -78,7 +79,10 @@ func (n *network) awaitLoosening(way path, p packet) {
 	requests.SetDeadline(time.Now())
 	record, err := requests.Read()
 	must(n.t, err)
-	must(n.t, n.kernel.loosen(record.RawSample))
+	var request bpf.CLoosening
+	_, err = binary.Decode(record.RawSample, native, &request)
+	must(n.t, err)
+	must(n.t, n.kernel.loosen(flowID(request.Slot, request.Generation), &request.Tuple))
 	if requests.AvailableBytes() > 0 {
 		n.t.Fatal("the connection asked twice")
 	}

@@ -143,6 +143,10 @@ func (k *kernel) Offer(id contract.FlowID, drain contract.Drain) (contract.Outco
 			k.send(&message.Flow, windowUpdate(&message.Flow, bpf.CSide(side)))
 		}
 	}
+	// If this fails, the connection stays in the relay until a later offer succeeds.
+	if message.Call.NeedsLoosening && k.loosen(id, &message.Flow.Legs[originalLeg]) == nil {
+		return k.Offer(id, drain)
+	}
 	return outcomes[bpf.COutcome(message.Call.Outcome)], nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/cilium/ebpf/ringbuf"
 	"golang.org/x/time/rate"
 
+	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/datapath/internal/bpf"
 )
 
@@ -29,19 +30,19 @@ func (d *Datapath) loosenOnRequest(ctx context.Context) error {
 		if err := requests.ReadInto(&record); err != nil {
 			return err
 		}
+		var request bpf.CLoosening
+		if _, err := binary.Decode(record.RawSample, binary.NativeEndian, &request); err != nil {
+			return err
+		}
 		// After an error the connection has ended, or else it will ask again.
-		_ = d.kernel.loosen(record.RawSample)
+		_ = d.kernel.loosen(flowID(request.Slot, request.Generation), &request.Tuple)
 	}
 	return nil
 }
 
-func (k *kernel) loosen(sample []byte) error {
-	var request bpf.CLoosening
-	if _, err := binary.Decode(sample, binary.NativeEndian, &request); err != nil {
+func (k *kernel) loosen(id contract.FlowID, original *bpf.CTuple) error {
+	if err := k.conntrack.Loosen(tupleEnds(original)); err != nil {
 		return err
 	}
-	if err := k.conntrack.Loosen(tupleEnds(&request.Tuple)); err != nil {
-		return err
-	}
-	return k.on(flowID(request.Slot, request.Generation), bpf.COperationOP_LOOSENED, new(bpf.CMessage))
+	return k.on(id, bpf.COperationOP_LOOSENED, new(bpf.CMessage))
 }

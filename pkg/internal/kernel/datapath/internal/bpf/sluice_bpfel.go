@@ -61,27 +61,28 @@ type CBalancing struct {
 }
 
 type CCall struct {
-	_             structs.HostLayout
-	Operation     uint32
-	Slot          uint32
-	Generation    uint32
-	Ifindex       uint32
-	Tuple         CTuple
-	Decision      CDecision
-	Sweep         CSweep
-	Milliseconds  uint32
-	LastAttempt   bool
-	Drain         [2]bool
-	EndpointFirst bool
-	Reopen        [2]bool
-	Outcome       uint8
-	State         uint8
-	UnderWay      bool
-	AnswersOthers bool
-	Everyone      bool
-	Cause         uint8
-	Unused        [4]uint8
-	_             [4]byte
+	_              structs.HostLayout
+	Operation      uint32
+	Slot           uint32
+	Generation     uint32
+	Ifindex        uint32
+	Tuple          CTuple
+	Decision       CDecision
+	Sweep          CSweep
+	Milliseconds   uint32
+	LastAttempt    bool
+	Drain          [2]bool
+	EndpointFirst  bool
+	Reopen         [2]bool
+	Outcome        uint8
+	State          uint8
+	UnderWay       bool
+	AnswersOthers  bool
+	Everyone       bool
+	Cause          uint8
+	NeedsLoosening bool
+	Unused         [3]uint8
+	_              [4]byte
 }
 
 type CCapture struct {
