@@ -140,11 +140,7 @@ func (f *fabric) expectEveryPathWorks(t *testing.T) {
 	eachKind(func(protocol lab.Protocol, family lab.Family) {
 		expectOutcome(t, f.remote.Host, protocol, empty.NodePort(f.Node1.Pods.Nth(1).IP(family)), lab.Refused)
 	})
-	// Under emulation the daemon may stall for long enough to miss its heartbeat, and flows then rightly go direct.
-	half, stalled := float64(len(paths)/2), f.Node1.Metrics(t).Sum("sluice_diverted_flows_total", "reason=relay-closed")
-	if stalled > half/2 {
-		t.Errorf("the relay was closed to %v of its %v flows", stalled, half)
-	}
+	half, stalled := float64(len(paths)/2), divertedByStalls(t, f.Node1, len(paths))
 	if !t.Failed() {
 		expectMetric(t, f.Node1, stalled, "sluice_diverted_flows_total")
 		expectMetric(t, f.Node1, half+stalled, "sluice_flows_total", "lane=direct")

@@ -66,3 +66,19 @@ func expectMetric(t *testing.T, node *lab.Node, want float64, name string, label
 		t.Errorf("%s%v is %v, want %v: %v", name, labels, metrics.Sum(name, labels...), want, metrics.Series(name))
 	}
 }
+
+// divertedByStalls counts the flows that rightly went direct because the daemon stalled, as it may under emulation.
+// More than a fifth of all the flows fail the test.
+func divertedByStalls(t *testing.T, node *lab.Node, flows int) (stalled float64) {
+	t.Helper()
+	metrics := node.Metrics(t)
+	for _, reason := range []string{"relay-closed", "relay-silent"} {
+		stalled += metrics.Sum("sluice_diverted_flows_total", "reason="+reason)
+	}
+	if stalled > float64(flows)/5 {
+		t.Errorf("%v of %d flows found the relay stalled", stalled, flows)
+	} else if stalled > 0 {
+		t.Logf("%v of %d flows found the relay stalled", stalled, flows)
+	}
+	return stalled
+}

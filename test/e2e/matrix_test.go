@@ -160,20 +160,25 @@ func (m *matrix) checkLane(t *testing.T, lane string) {
 			toItself++
 		}
 	}
-	relayed := localhost
+	relayed, stalled := float64(localhost), divertedByStalls(t, m.Node1, len(m.cells))
 	if lane == "relay" {
-		relayed = len(m.cells) - toItself
-		m.Node1.AwaitMetric(t, float64(relayed-localhost), "sluice_handoffs_total")
+		relayed = float64(len(m.cells) - toItself)
+		m.Node1.AwaitMetric(t, relayed-float64(localhost)-stalled, "sluice_handoffs_total")
 	}
-	expectMetric(t, m.Node1, float64(relayed), "sluice_flows_total", "lane=relay")
-	expectMetric(t, m.Node1, float64(len(m.cells)-relayed), "sluice_flows_total", "lane=direct")
+	// A flow that has left the relay counts for both lanes.
+	if got := m.Node1.Metrics(t).Sum("sluice_flows_total", "lane=relay"); got > relayed || got < relayed-stalled {
+		t.Errorf("%v flows were relayed, want %v", got, relayed)
+	}
+	expectMetric(t, m.Node1, float64(len(m.cells))-relayed+stalled, "sluice_flows_total", "lane=direct")
 	expectMetric(t, m.Node1, 0, "sluice_relay_failures_total")
 }
 
 // checkHandshakes finds a lost first packet, which TCP turns into a second's delay.
 func (m *matrix) checkHandshakes(t *testing.T) {
+	// A flow leaves a stalled relay with its next SYN.
+	stalled := int(divertedByStalls(t, m.Node1, len(m.cells)))
 	for _, client := range m.clients {
-		if repeated := client.TCPCounter(t, "TCPSynRetrans"); repeated > 0 {
+		if repeated := client.TCPCounter(t, "TCPSynRetrans"); repeated > stalled {
 			t.Errorf("%s had to send %d SYNs again", client.Name(), repeated)
 		}
 	}
