@@ -102,7 +102,7 @@ func (c fleet) useRights(t *testing.T) {
 	c.expect(t, "status --as reader", 1, "cannot list resource")
 	c.Kubectl(t, system, "create", "role", "reader", "--verb=list", "--resource=pods")
 	c.Kubectl(t, system, "create", "rolebinding", "reader", "--role=reader", "--user=reader")
-	c.expect(t, "status --as reader", 1, "pods/exec")
+	c.expect(t, "status --as reader", 2, "No answer from node1, node2, node3: .*pods/exec")
 	c.Kubectl(t, system, "create", "role", "runner", "--verb=get,create", "--resource=pods/exec")
 	c.Kubectl(t, system, "create", "rolebinding", "runner", "--role=runner", "--user=reader")
 	c.expect(t, "status --as reader", 0, "node1, node2, node3")

@@ -124,7 +124,7 @@ func (s *soak) startTraffic(t *testing.T) *load {
 			traffic.repeat(fmt.Sprintf("%s from %s", protocol, client.Name()), 10*time.Millisecond,
 				func(round uint64) error {
 					kills := s.kills.Load()
-					err := s.exchange(client, protocol, random, round)
+					err := s.exchange(t, client, protocol, random, round)
 					outcome := lab.OutcomeOf(err)
 					if (kills%2 == 1 || s.kills.Load() != kills) &&
 						(outcome == lab.Reset || outcome == lab.Refused || protocol == lab.UDP && outcome == lab.Dropped) {
@@ -138,7 +138,7 @@ func (s *soak) startTraffic(t *testing.T) *load {
 	return traffic
 }
 
-func (s *soak) exchange(client *lab.Host, protocol lab.Protocol, random *rand.Rand, round uint64) error {
+func (s *soak) exchange(t *testing.T, client *lab.Host, protocol lab.Protocol, random *rand.Rand, round uint64) error {
 	family := lab.Families[random.IntN(2)]
 	to := s.web.ClusterIP(family)
 	if random.IntN(2) == 0 {
@@ -158,7 +158,22 @@ func (s *soak) exchange(client *lab.Host, protocol lab.Protocol, random *rand.Ra
 			_, err = conn.Ask()
 		}
 	}
+	if protocol == lab.TCP && lab.OutcomeOf(err) == lab.Dropped {
+		return fmt.Errorf("%w, at %s\n%s", err, time.Now().Format(time.TimeOnly), s.describeStall(t, client, conn))
+	}
 	return err
+}
+
+// describeStall says what the client, the endpoints and the node know of a connection, since a stall is too rare to
+// reproduce at will.
+func (s *soak) describeStall(t *testing.T, client *lab.Host, conn *lab.Conn) string {
+	port := strconv.Itoa(int(conn.Source().Port()))
+	text := client.TryExec(t, nil, "ss", "-Htino", "sport", "=", port).Stdout
+	for _, server := range s.servers {
+		text += server.Host.Name() + ":\n" + server.Host.TryExec(t, nil, "ss", "-Htino", "state", "established").Stdout
+	}
+	return text + s.Node1.CLI(t, "flows", "--service=web", "--port="+port).Stdout +
+		s.Node1.TryExec(t, nil, "conntrack", "--dump", "--proto=tcp", "--sport="+port).Stdout
 }
 
 // hold opens connections in further processes, since one may have only so many
