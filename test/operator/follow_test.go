@@ -143,7 +143,8 @@ func TestFlowsThatEndWhileAPipeIsFullAreStillLogged(t *testing.T) {
 	time.Sleep(6 * time.Second) // eBPF logs ends for 5 s after a reader last asked it to
 	s.client.Ask(t, lab.TCP, web.ClusterIP(lab.IPv4))
 	lab.Eventually(t, "the flow to end", func() error {
-		if flows := s.Node1.Flows(t, "--service=web"); slices.ContainsFunc(flows, func(f lab.Flow) bool { return f.State != "closed" }) {
+		flows := s.Node1.Flows(t, "--service=web")
+		if slices.ContainsFunc(flows, func(f lab.Flow) bool { return f.State != "closed" }) {
 			return fmt.Errorf("there are %v", flows)
 		}
 		return nil

@@ -37,8 +37,8 @@ func newArena(t lab.TB, way path, apiServer bool) *arena {
 		a.Node1.Nft(t, policyRules(client, a.server))
 	}
 	a.servers = map[int]*lab.Process{
-		httpPort:  a.server.Spawn(t, "haproxy", "-f", a.WriteFile(t, "web.cfg", webServer)),
-		iperfPort: a.server.Spawn(t, "iperf3", "--server"),
+		httpPort:     a.server.Spawn(t, "haproxy", "-f", a.WriteFile(t, "web.cfg", webServer)),
+		iperfPort:    a.server.Spawn(t, "iperf3", "--server"),
 		sockperfPort: a.server.Spawn(t, "sockperf", "server", "-i", a.server.IPv4.String(), "-p", fmt.Sprint(sockperfPort)),
 	}
 	a.server.Serve(t, echoPort)

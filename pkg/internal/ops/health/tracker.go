@@ -92,7 +92,8 @@ func (t *Tracker) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	report := Report{
-		CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage && !t.untranslated, Status: map[string]FamilyReport{},
+		CurrentTime: time.Now(), NodeEligible: new(t.eligible), Healthy: !t.outage && !t.untranslated,
+		Status: map[string]FamilyReport{},
 	}
 	for family, p := range t.families {
 		healthy := p.queued.IsZero() || report.CurrentTime.Sub(p.queued) < t.timeout
