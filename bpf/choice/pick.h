@@ -36,12 +36,22 @@ INLINE bool spill(struct search *search)
 	return true;
 }
 
-// recall_pin offers the client's pinned endpoint, and reports whether the search's set has it.
+// recall_pin offers the client's pinned endpoint, and reports whether the search's set or its spares have it.
 GLOBAL bool recall_pin(struct search *search)
 {
 	struct endpoint pinned;
 
-	return search && find_pin(search->port_id, &search->client, &pinned) && consider(search, &pinned, -1, 0);
+	if (!search || !find_pin(search->port_id, &search->client, &pinned))
+		return false;
+	if (consider(search, &pinned, -1, 0))
+		return true;
+	if (search->set != SET_CLUSTER)
+		return false;
+	search->set = SET_SPARE;
+	if (consider(search, &pinned, -1, 0))
+		return true;
+	search->set = SET_CLUSTER;
+	return false;
 }
 
 // search_port finds the client's endpoint: by its pin, or in its own set, or else among the spares.

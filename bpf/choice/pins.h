@@ -10,7 +10,9 @@ struct pin_key {
 
 struct pin {
 	struct endpoint endpoint;
-	__u32 unused;
+	// The endpoint was a spare when the pin was made.
+	bool spilled;
+	__u8 unused[3];
 	__u64 time;
 };
 
@@ -34,7 +36,11 @@ GLOBAL bool find_pin(__u64 port_id, const union address *client, struct endpoint
 		return false;
 	*endpoint = pin->endpoint;
 	member = find_member(port_id, &endpoint->address, endpoint->port);
-	return member && pin->time >= member->since;
+	if (!member || pin->time < member->since)
+		return false;
+	// As under kube-proxy, a pin ends when topology hints stop preferring its endpoint. A client that has spilled
+	// to a spare keeps it, or it would be moved again each time that a failing endpoint is given another trial.
+	return !member->spare || pin->spilled || member->in_set[SET_LOCAL];
 }
 
 GLOBAL bool set_pin(__u64 port_id, const union address *client, const struct endpoint *endpoint)
@@ -42,10 +48,13 @@ GLOBAL bool set_pin(__u64 port_id, const union address *client, const struct end
 	struct pin_key key = {.port_id = port_id};
 	struct pin pin = {.time = now()};
 	void *table = only_entry(&pins_holder);
+	struct member *member;
 
 	if (!client || !endpoint || !table)
 		return false;
 	key.client = *client;
 	pin.endpoint = *endpoint;
+	member = find_member(port_id, &endpoint->address, endpoint->port);
+	pin.spilled = member && member->spare;
 	return !bpf_map_update_elem(table, &key, &pin, BPF_ANY);
 }

@@ -173,6 +173,54 @@ func openFlows(t *testing.T, client *lab.Host, protocol lab.Protocol, to netip.A
 	return counts
 }
 
+func TestAConnectionSpillsPastMoreDeadEndpointsThanItHasAttempts(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, lab.Options{})
+	web := s.service("web", 1, nil)
+	for i := range 6 {
+		dead := web.Endpoints[0]
+		dead.Port = deadPort + i
+		web.Endpoints = append(web.Endpoints, dead)
+	}
+	prefer(web, 1, 2, 3, 4, 5, 6)
+	s.Apply(t, web)
+	s.Node1.StartSluice(t)
+	for _, family := range lab.Families {
+		if got := openFlows(t, s.client.Host, lab.TCP, web.ClusterIP(family), 8); got["web-0"] != 8 {
+			t.Errorf("the connections went to %v, want the one spare", got)
+		}
+	}
+}
+
+func TestAPinHoldsOnASpareOnlyIfItsClientSpilledThere(t *testing.T) {
+	t.Parallel()
+	for _, lane := range []string{"relay", "direct"} {
+		t.Run(lane, func(t *testing.T) {
+			t.Parallel()
+			s := newSite(t, lab.Options{})
+			web := s.service("web", 4, nil).WithAffinity(600)
+			to, livePort := web.ClusterIP(lab.IPv4), web.Endpoints[0].Port
+			s.Node1.StartSluice(t, "--default-lane="+lane)
+			serve := func(preferred int) map[string]int {
+				prefer(web, preferred)
+				s.Apply(t, web)
+				s.Settle(t)
+				return s.client.Tally(t, lab.TCP, to, 10)
+			}
+			serve(1)
+			if got := serve(3); got["web-3"] != 10 {
+				t.Errorf("once the hints preferred web-3, the client went to %v", got)
+			}
+			web.Endpoints[0].Port = deadPort
+			spilled := serve(0)
+			web.Endpoints[0].Port = livePort
+			if got := serve(0); len(spilled) != 1 || !maps.Equal(got, spilled) {
+				t.Errorf("the client spilled to %v, and went to %v once its preferred endpoint worked", spilled, got)
+			}
+		})
+	}
+}
+
 func TestALocalPolicyNeverSpills(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{})

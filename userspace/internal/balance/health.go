@@ -56,6 +56,8 @@ type failedClient struct {
 	client netip.Addr
 	// served is true once another endpoint has answered it.
 	served bool
+	// skips is false while the client has no room under the cap on silent endpoints.
+	skips bool
 }
 
 func (h *health) active(now time.Time) bool { return h != nil && now.Before(h.until) }
@@ -67,11 +69,20 @@ func (h *health) indexOf(client netip.Addr) int {
 // concerns reports whether the record applies to the client. The zero address stands for all clients, and so matches
 // only an ejected endpoint.
 func (h *health) concerns(client netip.Addr) bool {
-	return h != nil && (h.ejected || h.indexOf(client) >= 0)
+	if h == nil {
+		return false
+	}
+	at := h.indexOf(client)
+	return h.ejected || at >= 0 && h.clients[at].skips
 }
 
 func (h *health) skipped(client netip.Addr, now time.Time) bool {
 	return h.active(now) && h.concerns(client)
+}
+
+// skippedForItself reports whether the client skips the endpoint because of its own failures, and not only of others'.
+func (h *health) skippedForItself(client netip.Addr, now time.Time) bool {
+	return h.skipped(client, now) && h.indexOf(client) >= 0
 }
 
 // Failed records that the endpoint refused a client's flow or left it unanswered. A relay that is
@@ -87,7 +98,16 @@ func (p *Port) Failed(endpoint netip.AddrPort, client netip.Addr, fault Fault, n
 	if h.failures >= failuresToSkip && (h.onTrial || !h.active(now)) {
 		p.beginSkip(endpoint, client, now)
 	} else if h.active(now) {
-		p.registry.kernel.Avoid(p.id, endpoint, client, h.until.Sub(now))
+		p.joinSkip(endpoint, &h.clients[h.indexOf(client)], now)
+	}
+}
+
+// joinSkip has a client take part in the endpoint's present skip, if the cap allows that client one more.
+func (p *Port) joinSkip(endpoint netip.AddrPort, w *failedClient, now time.Time) {
+	h := p.failing[endpoint]
+	w.skips = p.maySkip(h, w.client, now)
+	if w.skips {
+		p.registry.kernel.Avoid(p.id, endpoint, w.client, h.until.Sub(now))
 	}
 }
 
@@ -122,8 +142,8 @@ func (p *Port) beginSkip(endpoint netip.AddrPort, client netip.Addr, now time.Ti
 	h.skip = min(max(2*h.skip, firstSkip), longestSkip)
 	h.until = now.Add(h.skip)
 	p.registry.skips.Add(1)
-	for _, w := range h.clients {
-		p.registry.kernel.Avoid(p.id, endpoint, w.client, h.skip)
+	for i := range h.clients {
+		p.joinSkip(endpoint, &h.clients[i], now)
 	}
 	p.considerEjecting(endpoint, now)
 }
@@ -136,7 +156,7 @@ func (p *Port) maySkip(h *health, client netip.Addr, now time.Time) bool {
 	}
 	skipped := 0
 	for _, other := range p.failing {
-		if other.fault == Silence && other.skipped(client, now) {
+		if other != h && other.fault == Silence && other.skipped(client, now) {
 			skipped++
 		}
 	}
@@ -152,10 +172,22 @@ func (p *Port) considerEjecting(endpoint netip.AddrPort, now time.Time) {
 			served++
 		}
 	}
-	if served >= clientsToEject && !h.ejected && h.active(now) && p.maySkip(h, netip.Addr{}, now) {
+	if served >= clientsToEject && !h.ejected && h.active(now) && p.mayEject(h, now) {
 		h.ejected = true
 		p.registry.kernel.Avoid(p.id, endpoint, netip.Addr{}, h.until.Sub(now))
 	}
+}
+
+// mayEject reports whether one more skip would keep every client within the cap.
+func (p *Port) mayEject(h *health, now time.Time) bool {
+	for _, other := range p.failing {
+		for _, w := range other.clients {
+			if other.active(now) && !p.maySkip(h, w.client, now) {
+				return false
+			}
+		}
+	}
+	return p.maySkip(h, netip.Addr{}, now)
 }
 
 // Answered clears the endpoint's failures. It also notes that the client can reach the Service, which counts against
@@ -196,9 +228,16 @@ func (p *Port) IsSkipped(endpoint netip.AddrPort, client netip.Addr, now time.Ti
 
 // beginTrial keeps other flows off an endpoint whose skip has just run out.
 func (p *Port) beginTrial(endpoint netip.AddrPort, client netip.Addr, now time.Time) {
-	if h := p.failing[endpoint]; h.concerns(client) && h.skip > 0 && !h.active(now) && p.maySkip(h, client, now) {
-		h.until, h.onTrial = now.Add(trialTime), true
+	h := p.failing[endpoint]
+	if !h.concerns(client) || h.skip == 0 || h.active(now) || !p.maySkip(h, client, now) {
+		return
 	}
+	// Since the skip ran out, its clients may have used up their room under the cap.
+	h.ejected = h.ejected && p.mayEject(h, now)
+	for i := range h.clients {
+		h.clients[i].skips = p.maySkip(h, h.clients[i].client, now)
+	}
+	h.until, h.onTrial = now.Add(trialTime), true
 }
 
 // countSkipped counts the endpoints that any client skips.

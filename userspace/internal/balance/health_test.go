@@ -1,10 +1,13 @@
 package balance
 
 import (
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/sluice-proxy/sluice/internal/model"
 )
 
 func pod(i int) netip.Addr { return netip.AddrFrom4([4]byte{10, 244, 0, byte(i)}) }
@@ -64,6 +67,28 @@ func TestAtMostHalfOfTheEndpointsAreSkippedForSilence(t *testing.T) {
 				other != want {
 				t.Fatalf("fault %d: a witness skips %d of 6 and another client %d, want %d", fault, witness, other, want)
 			}
+		}
+	}
+}
+
+func TestTheCapHoldsForEachClientWhateverOthersSkip(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for range 50 {
+		port, now, most := newPort(service(0, 0, 1, 2, 3, 4, 5)), epoch, 0
+		for range 300 {
+			now = now.Add(time.Duration(random.IntN(300)) * time.Millisecond)
+			who := pod(random.IntN(3))
+			port.Pick(model.ClusterSet, who, nil, now)
+			port.Failed(endpoint(random.IntN(5)), who, Silence, now)
+			if random.IntN(20) == 0 {
+				port.Answered(endpoint(5), who, now)
+			}
+			for i := range 4 {
+				most = max(most, port.skippedBy(pod(i), now))
+			}
+		}
+		if most != 3 {
+			t.Fatalf("a client skipped at most %d of 6 silent endpoints, want 3", most)
 		}
 	}
 }

@@ -81,48 +81,39 @@ type Choice struct {
 // Pick chooses a member of the set that has not been tried, and pins the client
 // to it if the port has affinity. The spare endpoints come after the set's own, and skipped ones after all others.
 func (p *Port) Pick(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (Choice, bool) {
+	return p.pick(candidates{port: p, set: set, client: client, tried: tried, now: now}, false)
+}
+
+// PickLast is Pick for a connection's last retry. It takes a spare endpoint if there is one, since the set's own have
+// failed so far, and there may be more of them than a connection has attempts.
+func (p *Port) PickLast(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (Choice, bool) {
+	choice, found := p.pick(candidates{port: p, set: set, client: client, tried: tried, now: now}, len(tried) > 0)
+	choice.Last = true
+	return choice, found
+}
+
+func (p *Port) pick(own candidates, sparesFirst bool) (Choice, bool) {
 	if p == nil {
 		return Choice{}, false
 	}
 	// The lock also makes a new client's parallel connections agree on one pin.
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	spec := p.Spec()
-	field, left := p.bestCandidates(set, client, tried, now)
+	p.listMembers()
+	own.members = p.members[own.set]
+	field, left := own.best(sparesFirst)
 	if left == 0 {
 		return Choice{}, false
 	}
 	choice := Choice{Last: left == 1}
-	if spec.Affinity > 0 {
-		choice.Endpoint, choice.Pinned = p.pickPinned(&field, client)
+	if p.Spec().Affinity > 0 {
+		choice.Endpoint, choice.Pinned = p.pickPinned(own, field)
+		choice.Last = choice.Last && field.has(choice.Endpoint)
 	} else {
 		choice.Endpoint = field.draw()
 	}
-	p.beginTrial(choice.Endpoint, client, now)
+	p.beginTrial(choice.Endpoint, own.client, own.now)
 	return choice, true
-}
-
-// bestCandidates returns the most promising endpoints that have not been tried, and a count of those left to try. The
-// count only tells none, one and several apart, and includes skipped endpoints only if no others are left.
-func (p *Port) bestCandidates(set model.Set, client netip.Addr, tried []netip.AddrPort, now time.Time) (candidates, int) {
-	p.listMembers()
-	own := candidates{port: p, set: set, members: p.members[set], tried: tried, client: client, now: now}
-	spare := own
-	spare.set, spare.members = model.SpareSet, nil
-	if set == model.ClusterSet {
-		spare.members = p.members[model.SpareSet]
-	}
-	for _, admitSkipped := range [...]bool{false, true} {
-		own.admitSkipped, spare.admitSkipped = admitSkipped, admitSkipped
-		ofOwn, ofSpare := own.countUpToTwo(), spare.countUpToTwo()
-		if ofOwn > 0 {
-			return own, ofOwn + ofSpare
-		}
-		if ofSpare > 0 {
-			return spare, ofSpare
-		}
-	}
-	return own, 0
 }
 
 func (p *Port) listMembers() {
@@ -137,13 +128,14 @@ func (p *Port) listMembers() {
 	p.isEven = spec.Balancing.Algorithm == model.Random && spec.Balancing.SlowStart == 0 && !spec.IsWeighted()
 }
 
-func (p *Port) pickPinned(field *candidates, client netip.Addr) (endpoint netip.AddrPort, pinned bool) {
-	endpoint, pinned = p.registry.kernel.Pinned(p.id, client)
-	if !pinned || !field.has(endpoint) {
+// pickPinned returns the client's pinned endpoint if the pin holds, and otherwise pins one of the field.
+func (p *Port) pickPinned(own, field candidates) (endpoint netip.AddrPort, pinned bool) {
+	endpoint, pinned = p.registry.kernel.Pinned(p.id, own.client)
+	if !pinned || !field.has(endpoint) && !own.keepsPin(endpoint) {
 		endpoint, pinned = field.draw(), false
 	}
-	if err := p.registry.kernel.Pin(p.id, client, endpoint); err != nil {
-		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", client,
+	if err := p.registry.kernel.Pin(p.id, own.client, endpoint); err != nil {
+		p.registry.log.Warn("client affinity is not recorded", "service", p.Spec().Key.String(), "client", own.client,
 			"error", err)
 	}
 	return endpoint, pinned
@@ -159,16 +151,53 @@ type candidates struct {
 	admitSkipped   bool
 }
 
-func (c *candidates) admits(member netip.AddrPort) bool {
+// spares returns the endpoints to which the set's flows may spill.
+func (c candidates) spares() candidates {
+	c.members = nil
+	if c.set == model.ClusterSet {
+		c.members = c.port.members[model.SpareSet]
+	}
+	c.set = model.SpareSet
+	return c
+}
+
+// best returns the most promising endpoints of the set or its spares, and a count of those left to try. The count only
+// tells none, one and several apart, and includes skipped endpoints only if no others are left.
+func (c candidates) best(sparesFirst bool) (candidates, int) {
+	for _, c.admitSkipped = range [...]bool{false, true} {
+		first, second := c, c.spares()
+		if sparesFirst {
+			first, second = second, first
+		}
+		ofFirst, ofSecond := first.countUpToTwo(), second.countUpToTwo()
+		if ofFirst > 0 {
+			return first, ofFirst + ofSecond
+		}
+		if ofSecond > 0 {
+			return second, ofSecond
+		}
+	}
+	return c, 0
+}
+
+// keepsPin reports whether a new flow follows its client's pin to an endpoint that is not among the most promising: a
+// spare to which the client has spilled, or an endpoint that has failed only other clients.
+func (c candidates) keepsPin(endpoint netip.AddrPort) bool {
+	c.admitSkipped = true
+	return len(c.tried) == 0 && (c.has(endpoint) || c.spares().has(endpoint)) &&
+		!c.port.failing[endpoint].skippedForItself(c.client, c.now)
+}
+
+func (c candidates) admits(member netip.AddrPort) bool {
 	return !slices.Contains(c.tried, member) && (c.admitSkipped || !c.port.failing[member].skipped(c.client, c.now))
 }
 
-func (c *candidates) has(addr netip.AddrPort) bool {
+func (c candidates) has(addr netip.AddrPort) bool {
 	_, member := slices.BinarySearchFunc(c.members, addr, netip.AddrPort.Compare)
 	return member && c.admits(addr)
 }
 
-func (c *candidates) countUpToTwo() int {
+func (c candidates) countUpToTwo() int {
 	count := 0
 	for i := 0; i < len(c.members) && count < 2; i++ {
 		if c.admits(c.members[i]) {
@@ -179,7 +208,7 @@ func (c *candidates) countUpToTwo() int {
 }
 
 // draw returns one of the candidates. There must be one.
-func (c *candidates) draw() netip.AddrPort {
+func (c candidates) draw() netip.AddrPort {
 	if c.port.isEven {
 		return c.drawEvenly()
 	}
@@ -199,7 +228,7 @@ func (c *candidates) draw() netip.AddrPort {
 }
 
 // drawEvenly returns each candidate with the same probability.
-func (c *candidates) drawEvenly() netip.AddrPort {
+func (c candidates) drawEvenly() netip.AddrPort {
 	// A few random tries nearly always find a candidate, which saves scanning all of a large Service's endpoints.
 	for range 4 {
 		if member := c.members[rand.IntN(len(c.members))]; c.admits(member) {

@@ -164,6 +164,19 @@ func TestAPinFollowsARetry(t *testing.T) {
 	}
 }
 
+func TestAPinOutlastsOtherClientsFailures(t *testing.T) {
+	kernel := &fakeKernel{pin: endpoint(1), avoided: map[netip.AddrPort][]netip.Addr{}}
+	port := newPortOf(kernel, service(time.Hour, 1, 2))
+	for i := range clientsToEject * failuresToSkip {
+		port.Failed(endpoint(1), pod(10+i%clientsToEject), Refusal, epoch)
+		port.Answered(endpoint(2), pod(10+i%clientsToEject), epoch)
+	}
+	choice, _ := port.Pick(model.ClusterSet, client, nil, epoch)
+	if want := (Choice{Endpoint: endpoint(1), Pinned: true}); !port.IsSkipped(endpoint(1), client, epoch) || choice != want {
+		t.Errorf("with its endpoint skipped by all, the client got %+v, want %+v", choice, want)
+	}
+}
+
 func TestAPinHoldsOnlyWhileItsEndpointIsACandidate(t *testing.T) {
 	var none netip.AddrPort
 	for name, c := range map[string]struct {

@@ -207,8 +207,11 @@ func (d *dial) choose() (balance.Choice, bool) {
 	if len(d.tried) >= attempts {
 		return balance.Choice{}, false
 	}
-	choice, found := d.port.Pick(d.flow.Set, d.flow.Client.Addr(), d.tried, r.loop.Now())
-	choice.Last = choice.Last || len(d.tried) == attempts-1
+	pick := d.port.Pick
+	if len(d.tried) == attempts-1 {
+		pick = d.port.PickLast
+	}
+	choice, found := pick(d.flow.Set, d.flow.Client.Addr(), d.tried, r.loop.Now())
 	// eBPF counts the retries of a direct flow.
 	if found && len(d.tried) > 0 && !d.flow.Rescued {
 		r.meter.DialRetry()

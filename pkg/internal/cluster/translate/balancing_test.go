@@ -43,6 +43,18 @@ func TestBalancingAnnotations(t *testing.T) {
 	}
 }
 
+func TestAStatedWeightWinsAmongCopiesOfAnEndpoint(t *testing.T) {
+	selected := sliceOf(object.Endpoint{Addr: podAddr(1), Ready: true, Serving: true, Runs: object.Here})
+	canary := sliceOf(object.Endpoint{Addr: podAddr(1), Ready: true, Serving: true})
+	canary.Weight = "5"
+	for _, from := range [][]*object.Slice{{selected, canary}, {canary, selected}} {
+		got := portOf(NewView(&Settings{}, Surroundings{}), "", from...).Endpoints
+		if len(got) != 1 || got[0].Weight != 5 || !got[0].OnNode {
+			t.Errorf("the endpoints are %+v, want one on this node with weight 5", got)
+		}
+	}
+}
+
 func FuzzBalancingAnnotations(f *testing.F) {
 	for _, seed := range []string{"rr", "30s", "v2", "65535", "65536", "\x1b[2J", strings.Repeat("9", 300)} {
 		f.Add(seed)

@@ -74,7 +74,14 @@ func candidates(key model.PortKey, from []*object.Slice) []candidate {
 		}
 		return cmp.Or(cmp.Compare(a.port, b.port), cmp.Compare(b.merit(), a.merit()), cmp.Compare(a.order, b.order))
 	})
-	return slices.CompactFunc(all, func(a, b candidate) bool { return a.Addr == b.Addr && a.port == b.port })
+	same := func(a, b candidate) bool { return a.Addr == b.Addr && a.port == b.port }
+	// The first copy is kept. It takes a weight from another, since a canary's pod may also match the Service's selector.
+	for i := len(all) - 1; i > 0; i-- {
+		if same(all[i-1], all[i]) && all[i-1].weight == model.DefaultWeight {
+			all[i-1].weight = all[i].weight
+		}
+	}
+	return slices.CompactFunc(all, same)
 }
 
 // merit ranks the entries that slices have for one address and port. One that is not terminating wins, because it is a
