@@ -107,8 +107,9 @@ func (a *asker) liveEntry(question message, now time.Time) *entry {
 	return nil
 }
 
-// offer keeps the reply to a question, if it may be kept and there is room.
-func (c *cache) offer(id dnscache.Asker, question message, reply []byte, now time.Time) {
+// offer keeps the reply to a question, if it may be kept and there is room. The denial of a walk's probe stays out of
+// eBPF's map, where it would count as evidence that the client has made that walk itself.
+func (c *cache) offer(id dnscache.Asker, question message, reply []byte, isProbe bool, now time.Time) {
 	var buffer [maxQuerySize]byte
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -130,7 +131,8 @@ func (c *cache) offer(id dnscache.Asker, question message, reply []byte, now tim
 		return
 	}
 	c.add(a, e)
-	if e.serves(now) && !c.view.Load().searchListOf(id.Client).mustSee(question, reply) {
+	onlyInGo := isProbe && isDenial(reply) || c.view.Load().searchListOf(id.Client).mustSee(question, reply)
+	if e.serves(now) && !onlyInGo {
 		err := c.kernel.PutAnswer(a.token, e.Answer)
 		e.inKernel = err == nil
 		c.report(err)

@@ -15,7 +15,11 @@ import (
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
-const www = "www.example.com."
+const (
+	www = "www.example.com."
+	// autopathed is the first step of a pod's search, which CoreDNS's autopath answers with a CNAME to the last.
+	autopathed = "four.example.com.prod.svc.cluster.local."
+)
 
 func withCache(mode contract.DNSMode) contract.DNSConfig {
 	config := testConfig(mode)
@@ -87,6 +91,7 @@ func TestWhoAnswersANameTheSecondTime(t *testing.T) {
 		{"10-0-0-1.prod.pod.cluster.local.", dns.TypeA, byServer},
 		{"1.0.96.10.in-addr.arpa.", dns.TypePTR, byServer},
 		{"to-headless.example.com.", dns.TypeAAAA, byServer},
+		{autopathed, dns.TypeA, byServer},
 		// The server disagrees with sluice: one of the two has yet to hear of a change.
 		{"only.default.svc.cluster.local.", dns.TypeA, byServer},
 		{"db.stage.svc.cluster.local.", dns.TypeA, byServer},
@@ -94,7 +99,8 @@ func TestWhoAnswersANameTheSecondTime(t *testing.T) {
 		{"new.prod.svc.second.domain.", dns.TypeTXT, byServer},
 	} {
 		w := newCachingWorld(t)
-		w.zone = append(w.zone, parseZone(t, "to-headless.example.com. 20 CNAME six.prod.svc.cluster.local.")...)
+		w.zone = append(w.zone, parseZone(t, "to-headless.example.com. 20 CNAME six.prod.svc.cluster.local.\n"+
+			autopathed+" 20 CNAME four.example.com.")...)
 		w.resolver.Apply([]*model.Service{
 			{Name: model.ServiceName{Namespace: "prod", Name: "six"}, Headless: true},
 			{Name: model.ServiceName{Namespace: "prod", Name: "alias"}, ExternalName: "www.example.com"},
@@ -334,6 +340,15 @@ func TestTheRelaysOwnWalkIsNotTakenForThePods(t *testing.T) {
 			w.want(prodPod, name, dns.TypeA, "NOERROR "+name+"corp.example. 10.1.0.0")
 		}
 	}
+}
+
+func TestAShortNameResolvesAsSoonAsItsServiceIsMade(t *testing.T) {
+	const full = "web-0.new.prod.svc.cluster.local."
+	w := newCachingWorld(t)
+	w.want(prodPod, "web-0.new.", dns.TypeA, "NXDOMAIN")
+	w.zone = append(w.zone, manyAddresses(t, full, 1)...)
+	w.resolver.Apply([]*model.Service{{Name: model.ServiceName{Namespace: "prod", Name: "new"}, Headless: true}})
+	w.want(prodPod, "web-0.new.", dns.TypeA, "NOERROR "+full+" 10.1.0.0")
 }
 
 func TestServicesAreNotCachedWhileTheyAreDistrusted(t *testing.T) {

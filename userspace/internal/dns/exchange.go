@@ -97,7 +97,7 @@ func (q *query) heard(leg Leg, reply []byte, now time.Time) {
 		s.link.Outrun(x.first)
 		s.favourite = leg
 	}
-	s.remember(leg, x.sent, reply, now)
+	s.remember(leg, x.sent, reply, q.walk != nil, now)
 	q.concluded(reply, now)
 }
 

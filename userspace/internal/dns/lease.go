@@ -64,7 +64,7 @@ func (s *Session) recall(question message, now time.Time) []byte {
 
 // remember offers an endpoint's reply to the cache. A reply on the flow's own leg also proves that the firewall lets
 // the client through, and may extend its lease.
-func (s *Session) remember(leg Leg, question message, reply []byte, now time.Time) {
+func (s *Session) remember(leg Leg, question message, reply []byte, isProbe bool, now time.Time) {
 	a, c := &s.access, s.loop.resolver.cache
 	if a.witness == nil {
 		return
@@ -81,7 +81,7 @@ func (s *Session) remember(leg Leg, question message, reply []byte, now time.Tim
 		}
 		c.lease(a.origin.Asker, until, now)
 	}
-	c.offer(a.origin.Asker, question, reply, now)
+	c.offer(a.origin.Asker, question, reply, isProbe, now)
 }
 
 // tokenOf hashes the asker together with its pod's identity, so that a new pod on a reused address gets a new token.

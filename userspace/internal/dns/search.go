@@ -76,8 +76,8 @@ func (q *query) hasWalked(base stem, suffixes []name, now time.Time) bool {
 }
 
 // mayHaveMissedUnseen reports whether eBPF holds a denial of the step, which the client would get without the relay's
-// knowledge. With --dns-all-suffixes, a name of several labels gets no such benefit of the doubt: the relay's own walk
-// may have cached those denials on its way to a name that exists.
+// knowledge. With --dns-all-suffixes, a name of several labels gets no such benefit of the doubt: another program's walk
+// may have left those denials on its way to a name that exists.
 func (q *query) mayHaveMissedUnseen(step name, now time.Time) bool {
 	s := q.session
 	if s.access.witness == nil || q.resolver().config.AllSuffixes && !q.asked.name().isSingleLabel() {
