@@ -51,8 +51,12 @@ func (b *bench) locked(f func()) {
 
 func (b *bench) note(call string) { b.locked(func() { b.calls = append(b.calls, call) }) }
 
-func (b *bench) SetNode(*model.Node) error { b.note("node"); return nil }
-func (b *bench) Prune() error              { b.note("prune"); return nil }
+func (b *bench) SetNode(node *model.Node) error {
+	b.note(map[bool]string{false: "node", true: "stale node"}[node.ServicesStale])
+	return nil
+}
+
+func (b *bench) Prune() error { b.note("prune"); return nil }
 
 func (b *bench) Apply(services []*model.Service) (failures []model.Failure) {
 	for _, service := range services {
@@ -110,6 +114,18 @@ func TestOnlyWhatChangedIsAppliedAndOnlyAfterAFullList(t *testing.T) {
 		b.put(true, "a", 80)
 		b.put(true, "b", 81)
 		b.expect("b")
+	})
+}
+
+func TestThePlanesHearWhileAWatchIsBroken(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t, false)
+		b.put(true, "a", 80)
+		b.expect("a", "node", "prune")
+		b.inbox.Put(func(changes *source.Changes) { changes.Condition.Errors = []string{"watch services: refused"} })
+		b.expect("stale node")
+		b.inbox.Put(func(changes *source.Changes) { changes.Condition.Errors = nil })
+		b.expect("node")
 	})
 }
 

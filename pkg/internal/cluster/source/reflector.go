@@ -2,6 +2,7 @@ package source
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"strings"
@@ -81,7 +82,13 @@ func (r *requester) list(ctx context.Context, options metav1.ListOptions) (runti
 
 func (r *requester) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	options.Watch = true
-	events, err := r.request(options).Watch(ctx)
+	// The reflector retries with a back-off. Retries inside the request would hide a silent server for minutes.
+	events, err := r.request(options).MaxRetries(0).Watch(ctx)
+	// After a timeout or an EOF, client-go returns no error, and a watch that has already ended.
+	if _, began := events.(*watch.StreamWatcher); err == nil && !began {
+		r.report(ctx, errors.New("the API server did not answer"))
+		return events, nil
+	}
 	r.report(ctx, err)
 	if err == nil {
 		r.progress.watching(r.resource)
