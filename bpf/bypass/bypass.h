@@ -83,7 +83,7 @@ GLOBAL enum nothing begin_probe(struct __sk_buff *skb, const struct packet *p, s
 	// Another CPU must not find the hop open with the new time.
 	barrier();
 	hop->probed = clock.ms;
-	if (node->ipsec || !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking))
+	if (node->ipsec || node->meter_rules || !find_conntrack(skb, &flow->legs[ORIGINAL], false, &tracking))
 		return DONE;
 	if (tracking.is_reply || !tracking.has_dnat || tracking.needs_every_packet)
 		return DONE;

@@ -151,9 +151,13 @@ GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct 
 		return DROP;
 	if (flow->target.proxy_size && p->place.from == ENDPOINT) {
 		// After the hand-off, a SYN-ACK is for a new connection on the same tuple, which would get no PROXY
-		// header. Without an answer, the client's next SYN replaces the flow and goes to the relay.
-		if (is_syn_ack(p) && flow->carrier != CARRIER_RELAY)
+		// header. Unless it is a late copy of the first, the old connection is over, so the client's next SYN
+		// replaces the flow and goes to the relay.
+		if (is_syn_ack(p) && flow->carrier != CARRIER_RELAY) {
+			if (p->seq != flow->sides[ENDPOINT].peer.isn)
+				flow->ended = true;
 			return drop(REASON_NEEDS_RELAY);
+		}
 		if (!raise_answer(skb, p, flow))
 			return drop_unedited();
 	}
@@ -193,7 +197,7 @@ GLOBAL enum action carry_packet(struct __sk_buff *skb, struct packet *p, struct 
 		return STARTED;
 	note_passing(skb, p, flow);
 	if (needs_lowering(p, flow) && !lower_syn(skb, p, flow))
-		return swallow();
+		return swallow_for(flow->target.proxy_size ? REASON_NO_MEMORY : REASON_NEEDS_RELAY);
 	return !p->egress && p->place.from == CLIENT ? send_to_netfilter(skb, p, flow) : NEXT;
 }
 
@@ -208,7 +212,7 @@ INLINE enum action carry(struct __sk_buff *skb, struct packet *p, struct flow *f
 	} else if (action == STARTED) {
 		// The client's next try begins a new flow.
 		flow->ended = true;
-		action = swallow();
+		action = swallow_for(REASON_RESTARTED);
 	}
 	mind_load(flow);
 	mind_outcome(p, flow);

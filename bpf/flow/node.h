@@ -93,15 +93,24 @@ GLOBAL enum action start_original(struct __sk_buff *skb, struct packet *p, bool 
 		report_failure(&p->tuple, d.target.port_id, d.reason);
 		return swallow();
 	}
-	if (d.verdict == VERDICT_REJECT && d.needs_relay && !is_loopback(&p->tuple.dst))
-		return translated ? drop(d.reason) : refuse_from_egress(skb, p);
-	if (d.verdict == VERDICT_REJECT)
-		return reaches_listener(skb, p) ? drop(d.reason) : NEXT;
+	if (d.verdict == VERDICT_REJECT) {
+		bool for_relay = d.needs_relay && !is_loopback(&p->tuple.dst);
+
+		if (for_relay && !translated)
+			return refuse_from_egress(skb, p);
+		if (!for_relay && !reaches_listener(skb, p))
+			return NEXT;
+		report_failure(&p->tuple, d.target.port_id, d.reason);
+		return DROP;
+	}
 	// The packet got no DNAT: its conntrack entry is older than the Service, or it met the nftables table just as
 	// that was replaced. Expire the entry, so that the next packet is translated. A SYN is kept back, or the stack
 	// would refuse it. One without an entry has been exempted from conntrack, and goes on as under kube-proxy.
-	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst))
-		return expire_conntrack(skb, &p->tuple, 0) && p->tuple.protocol == PROTO_TCP ? swallow() : NEXT;
+	if (!translated && !d.needs_relay && !is_loopback(&p->tuple.dst)) {
+		bool had_entry = expire_conntrack(skb, &p->tuple, 0);
+
+		return had_entry && p->tuple.protocol == PROTO_TCP ? swallow_for(REASON_RESTARTED) : NEXT;
+	}
 	if (open_flow(skb, p, &d, epoch))
 		return STARTED;
 	// Neither a localhost NodePort nor a connection that needs the relay can do without a record.

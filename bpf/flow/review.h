@@ -57,23 +57,34 @@ INLINE bool datagram_belongs(struct __sk_buff *skb, const struct packet *p, stru
 	return flow->target.number || stays_held(p, flow) || flow->target.number;
 }
 
+// survives_new_syn reports whether an open connection's record outlasts a SYN with a new sequence number. Such a SYN
+// may be forged. If the client really has reconnected, the other end's challenge ACK makes it reset the old connection.
+INLINE bool survives_new_syn(struct __sk_buff *skb, struct flow *flow)
+{
+	bool unanswered = has_waited(flow);
+	bool forgotten = !flow->from_node && !was_translated(skb, &flow->legs[ORIGINAL]);
+
+	// That no answer came proves little, since a forged SYN can have a TTL too low to reach the endpoint. So it
+	// counts only where the SYN is the node's own, or the connection has lost its conntrack entry or its endpoint.
+	if (unanswered && (flow->from_node || forgotten))
+		return false;
+	// Without an entry, conntrack would make a new DNAT from this record's choice, which must still be valid.
+	if ((unanswered || forgotten) && is_outdated(flow))
+		return false;
+	if (!flow->waiting_since)
+		begin_waiting(flow);
+	return true;
+}
+
 INLINE bool syn_belongs(struct __sk_buff *skb, const struct packet *p, struct flow *flow)
 {
 	enum flow_state state = state_of(flow);
 	bool had_endpoint = flow->target.number;
 
 	if (p->seq != flow->sides[CLIENT].peer.isn) {
-		if (state == STATE_OPENING || state == STATE_CLOSED || both_finished(flow) || has_waited(flow))
+		if (state == STATE_OPENING || state == STATE_CLOSED || both_finished(flow))
 			return false;
-		// Once conntrack has forgotten the old connection, it makes a new DNAT from this record's choice.
-		if (!flow->from_node && !was_translated(skb, &flow->legs[ORIGINAL]) && is_outdated(flow))
-			return false;
-		// A SYN with a new sequence number may be forged, so it must not destroy a live flow. If the client
-		// really has reconnected, the other end's challenge ACK makes it reset the old connection. Only if that
-		// end stays silent does a later SYN replace the flow.
-		if (!flow->waiting_since)
-			begin_waiting(flow);
-		return true;
+		return survives_new_syn(skb, flow);
 	}
 	// Go has refused a localhost NodePort by ending its flow, and sends the SYN on to be reset.
 	if (is_localhost(flow))

@@ -57,6 +57,8 @@ enum reason {
 	REASON_HIDDEN_REFUSAL,
 	// Dropped.
 	REASON_UNREADABLE,
+	// Discarded, so that the client's next packet starts afresh.
+	REASON_RESTARTED,
 	MOST_REASONS = 64,
 };
 
@@ -99,6 +101,13 @@ INLINE enum action drop(enum reason reason)
 {
 	COUNT(reasons[reason % MOST_REASONS], 1);
 	return DROP;
+}
+
+// swallow_for is drop for a packet that may be from a socket of the node, which must not notice.
+INLINE enum action swallow_for(enum reason reason)
+{
+	drop(reason);
+	return swallow();
 }
 
 // drop_unedited drops a packet that a kernel helper failed to edit, usually for lack of memory.

@@ -31,7 +31,9 @@ struct settings {
 	bool has_format1;
 	// The current era of the map loads. See loads.h.
 	__u8 load_era;
-	__u8 unused[2];
+	// A firewall rule limits the rate of forwarded packets or reads their payload, and so must see them all.
+	bool meter_rules;
+	__u8 unused;
 };
 
 MAP(settings, BPF_MAP_TYPE_ARRAY, __u32, struct settings, 1);

@@ -36,6 +36,41 @@ func TestLastingFlows(t *testing.T) {
 	})
 }
 
+// The rule turns the bypass off for its whole node, so the scenario cannot share one with others.
+func TestARuleThatReadsThePayloadSeesEveryPacket(t *testing.T) {
+	t.Parallel()
+	together(t, bothLanes, []scenario{{"OfLastingFlows", func(t *testing.T, w *world) {
+		const roundTrips = 100
+		endpoint := w.Node2.AddPod(t, "inspected")
+		service := w.Service("inspected", endpoint.Serve(t, serverPort))
+		w.publish(t, service)
+		flows := keepBusy(t, between(w.pod.Host, service.ClusterIP))
+		counter := addTable(t, w.node.Host, chain("filter forward 0",
+			both("$ip daddr %s @ih,0,8 != 0xff counter", endpoint.Addresses)))
+		echoes := func() (sum uint64) {
+			for _, flow := range flows {
+				sum += flow.echoed.Load()
+			}
+			return sum
+		}
+		lab.Eventually(t, "the rule to see a request for each echo", func() error {
+			seenBefore, echoesBefore := counter.packets(t), echoes()
+			lab.Eventually(t, "the flows to talk", func() error {
+				if got := echoes() - echoesBefore; got < roundTrips {
+					return fmt.Errorf("%d echoes", got)
+				}
+				return nil
+			})
+			// Each flow may have had one request on its way at the first reading.
+			want := int(echoes()-echoesBefore) - len(flows)
+			if seen := counter.packets(t) - seenBefore; seen < want {
+				return fmt.Errorf("it saw %d of %d", seen, want)
+			}
+			return nil
+		})
+	}}})
+}
+
 func aNewRuleStopsOpenFlows(t *testing.T, w *world) {
 	// The bypass sends a packet the long way each second, by the kernel's clock, however busy the machine is.
 	const grace = 2 * time.Second

@@ -100,7 +100,7 @@ func (d *daemon) takeNode(node *takeover.Node) (report datapath.Report, err erro
 		return report, err
 	}
 	data := d.data.Load()
-	d.checkForSocketRules()
+	d.checkFirewall()
 	if err := d.checkForKubeProxy(); err != nil {
 		return report, err
 	}

@@ -22,6 +22,9 @@ func (d *doctor) checkFirewall() {
 		"TCP from the node's own processes goes direct, and the connection that serves a localhost NodePort is "+
 			"judged as the daemon's",
 		"if those clients should be relayed, match on addresses or marks instead")
+	d.warnOfRules(firewall.Meters, "limit the rate of forwarded packets or read their payload",
+		"no flow is bypassed, so that they see every packet",
+		"if lasting flows should be faster, move those rules to a nat chain, which sees only a flow's first packet")
 	d.warnOfRules(firewall.Zones, "use conntrack zones",
 		"sluice looks only in zone 0, and cannot retry or bypass a flow in another",
 		"keep Service traffic in zone 0")

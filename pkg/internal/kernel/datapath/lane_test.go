@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -83,10 +84,23 @@ func TestARelayThatIsBehindFinishesWhatItHasBegun(t *testing.T) {
 	n.expect("the SYN-ACK", n.clients, h.endpoint.syn(syn|ack).routed())
 
 	n.establish(g.route(n.rig, model.TCP, model.Relay))
-	if diverted := n.stats().Diverted["relay-behind"]; diverted != 1 || n.read().RelayOpen() {
-		t.Errorf("%d flows were counted, and open is %t", diverted, n.read().RelayOpen())
+	diverted, obstacle := n.stats().Diverted["relay-behind"], n.read().RelayObstacle()
+	if diverted != 1 || obstacle != model.ReasonRelayBehind {
+		t.Errorf("%d flows were counted, and the obstacle is %q", diverted, obstacle)
 	}
 	n.kernel.SetBehind(false)
 	n.send(n.clients, g.connection(n.rig).first.frame())
 	n.expectEvent(contract.Opened)
+}
+
+func TestTheToolsSeeEachTableThatTheDaemonWarnsOf(t *testing.T) {
+	r := newRig(t)
+	newGenerator().route(r, model.TCP, model.Relay)
+	stats, err := r.read().Stats()
+	must(t, err)
+	for _, fill := range r.Fill() {
+		if !slices.Contains(stats.Maps, fill) {
+			t.Errorf("the daemon has %+v, and the tools %+v", fill, stats.Maps)
+		}
+	}
 }

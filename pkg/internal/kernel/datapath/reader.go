@@ -40,12 +40,20 @@ func OpenReader(pinDir string) (*Reader, error) {
 func (r *Reader) Close() error { return r.current.Close() }
 
 // RelayOpen reports whether new flows may go to the relay.
-func (r *Reader) RelayOpen() bool {
+func (r *Reader) RelayOpen() bool { return r.RelayObstacle() == "" }
+
+// RelayObstacle says why new flows may not go to the relay, or is empty.
+func (r *Reader) RelayObstacle() model.LaneReason {
 	var until, cookie uint64
 	var behind uint32
-	return r.maps[bpf.CMapRelayHeartbeat].Lookup(uint32(0), &until) == nil && kernelTime() < until &&
-		r.maps[bpf.CMapRelayBehind].Lookup(uint32(0), &behind) == nil && behind == 0 &&
-		r.maps[bpf.CMapRelaySockets].Lookup(uint32(bpf.CRelaySocketSOCKET_LISTENER), &cookie) == nil
+	switch {
+	case r.maps[bpf.CMapRelayHeartbeat].Lookup(uint32(0), &until) != nil || kernelTime() >= until,
+		r.maps[bpf.CMapRelaySockets].Lookup(uint32(bpf.CRelaySocketSOCKET_LISTENER), &cookie) != nil:
+		return model.ReasonRelayClosed
+	case r.maps[bpf.CMapRelayBehind].Lookup(uint32(0), &behind) != nil || behind != 0:
+		return model.ReasonRelayBehind
+	}
+	return ""
 }
 
 // Retire makes programs that have no daemon, and the nftables table, start no more flows.

@@ -75,6 +75,9 @@ var reasons = map[bpf.CReason]reasonInfo{
 	bpf.CReasonREASON_HIDDEN_REFUSAL: {
 		"hidden-refusal", discarded, "an endpoint refused, and the client's next SYN will go to another",
 	},
+	bpf.CReasonREASON_RESTARTED: {
+		"restarted", discarded, "the packet's flow could get no DNAT, and the client's next packet will start a new one",
+	},
 
 	// Only format 1 counted these. Its counts carry on, and so do their series in the metrics.
 	bpf.CReasonREASON_NO_SOURCE_PORT: {"no-source-port", dropped, "every source port towards the endpoint was in use"},

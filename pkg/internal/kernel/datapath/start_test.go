@@ -3,6 +3,7 @@ package datapath
 import (
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -100,8 +101,11 @@ func TestASYNWithANewNumberKeepsTheRecordOnlyWhileConntrackHasTheConnection(t *t
 		id, again := n.find(way.route).ID, way.first
 		again.seq += 1 << 30
 		n.expectVerdict("a forged SYN", arriving, again.frame(), next)
+		// That one has not reached the endpoint, and a client would by now have sent its SYN again.
+		time.Sleep(600 * time.Millisecond)
+		n.expectVerdict("a second forged SYN", arriving, again.frame(), next)
 		if n.find(way.route).ID != id {
-			t.Fatal("a forged SYN ended the flow")
+			t.Fatal("forged SYNs ended the flow")
 		}
 
 		other := netip.AddrPortFrom(way.endpoint.Addr().Next(), way.endpoint.Port())

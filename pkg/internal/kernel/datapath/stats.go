@@ -28,6 +28,10 @@ func (r *Reader) Stats() (Stats, error) {
 	tally(bpf.CMapMembers, size[bpf.CMemberKey, bpf.CMember])
 	tally(bpf.CMapPins, size[bpf.CPinKey, bpf.CPin])
 	tally(bpf.CMapServices, size[uint64, bpf.CService])
+	tally(bpf.CMapAddresses, size[bpf.CAddress, uint32])
+	tally(bpf.CMapChoices, size[bpf.CChoiceKey, bpf.CEndpoint])
+	tally(bpf.CMapLinks, size[uint32, bpf.CLink])
+	tally(bpf.CMapRanges, size[bpf.CRangeKey, uint8])
 	return stats, err
 }
 

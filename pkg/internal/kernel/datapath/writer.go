@@ -103,9 +103,10 @@ func (w *Writer) StandBy(standBy bool) error {
 	return err
 }
 
-// SetSocketRules says whether the node's firewall may match on the owner of a socket.
-func (w *Writer) SetSocketRules(present bool) error {
-	return w.editSettings(func(s *bpf.CSettings) { s.SocketRules = present })
+// SetFirewall says whether the node's firewall may match on the owner of a socket, and whether it may have a rule that
+// must see each forwarded packet.
+func (w *Writer) SetFirewall(socketRules, meterRules bool) error {
+	return w.editSettings(func(s *bpf.CSettings) { s.SocketRules, s.MeterRules = socketRules, meterRules })
 }
 
 func (w *Writer) editSettings(edit func(*bpf.CSettings)) error {

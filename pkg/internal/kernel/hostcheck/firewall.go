@@ -29,6 +29,8 @@ func (c Chain) String() string {
 type Firewall struct {
 	// Sockets have a rule that matches on the socket that sent a packet.
 	Sockets []Chain
+	// Meters have a rule that limits the rate or the amount of forwarded packets, or reads their payload.
+	Meters []Chain
 	// Zones have a rule that sets or matches a conntrack zone.
 	Zones []Chain
 	// Priority have a rule that sets or matches skb->priority while that may hold sluice's tag.
@@ -46,10 +48,22 @@ func ReadFirewall() (*Firewall, error) {
 	if err := f.addLegacy(); err != nil {
 		return nil, fmt.Errorf("read iptables-legacy: %w", err)
 	}
-	for _, chains := range []*[]Chain{&f.Sockets, &f.Zones, &f.Priority, &f.DropForwarded} {
-		*chains = sortedSet(*chains)
+	return merge(f), nil
+}
+
+// merge returns all that the readings have found, in order and with each chain once.
+func merge(readings ...*Firewall) *Firewall {
+	all := new(Firewall)
+	for _, f := range readings {
+		for i, chains := range all.lists() {
+			*chains = sortedSet(append(*chains, *f.lists()[i]...))
+		}
 	}
-	return f, nil
+	return all
+}
+
+func (f *Firewall) lists() []*[]Chain {
+	return []*[]Chain{&f.Sockets, &f.Meters, &f.Zones, &f.Priority, &f.DropForwarded}
 }
 
 func (f *Firewall) addNftables() error {
@@ -61,31 +75,37 @@ func (f *Firewall) addNftables() error {
 		return err
 	}
 	defer s.close()
+	return f.addNftChains(s)
+}
+
+func (f *Firewall) addNftChains(s *nftSocket) error {
 	chains, bases, err := s.foreignChains()
 	if err != nil {
 		return err
 	}
-	var early []nftChain
 	for _, base := range bases {
-		if base.seesTag() {
-			early = append(early, base.nftChain)
-		}
 		if base.dropsForwarded() {
 			f.DropForwarded = append(f.DropForwarded, base.export())
 		}
 	}
-	seesTag, err := s.reachableFrom(early)
-	if err != nil {
-		return err
-	}
+	var withPriority, withMeters []nftChain
 	for _, chain := range chains {
 		found, err := s.traits(chain)
 		if err != nil {
 			return err
 		}
-		f.add(chain.export(), found, seesTag[chain])
+		f.add(chain.export(), found&^(usesPriority|metersPackets))
+		if found&usesPriority != 0 {
+			withPriority = append(withPriority, chain)
+		}
+		if found&metersPackets != 0 {
+			withMeters = append(withMeters, chain)
+		}
 	}
-	return nil
+	priority, priorityErr := s.keepReachable(withPriority, bases, baseChain.seesTag)
+	meters, metersErr := s.keepReachable(withMeters, bases, baseChain.seesForwarded)
+	f.Priority, f.Meters = append(f.Priority, priority...), append(f.Meters, meters...)
+	return errors.Join(priorityErr, metersErr)
 }
 
 func (f *Firewall) addLegacy() error {
@@ -103,21 +123,31 @@ func (f *Firewall) addLegacy() error {
 
 func (f *Firewall) addLegacyTable(table xtables.Table) (xtables.Summary, error) {
 	return table.EachEntry(func(entry xtables.Entry) {
-		f.add(legacyChain(table, entry.Chain), legacyTraits(&entry), seesTag(table, &entry))
+		found := legacyTraits(&entry)
+		if !seesTag(table, &entry) {
+			found &^= usesPriority
+		}
+		if !seesForwarded(table, &entry) {
+			found &^= metersPackets
+		}
+		f.add(legacyChain(table, entry.Chain), found)
 		if dropsForwarded(&entry) {
 			f.DropForwarded = append(f.DropForwarded, legacyChain(table, entry.Chain))
 		}
 	})
 }
 
-func (f *Firewall) add(chain Chain, found traits, seesTag bool) {
+func (f *Firewall) add(chain Chain, found traits) {
 	if found&matchesSocket != 0 {
 		f.Sockets = append(f.Sockets, chain)
 	}
 	if found&usesZone != 0 {
 		f.Zones = append(f.Zones, chain)
 	}
-	if found&usesPriority != 0 && seesTag {
+	if found&metersPackets != 0 {
+		f.Meters = append(f.Meters, chain)
+	}
+	if found&usesPriority != 0 {
 		f.Priority = append(f.Priority, chain)
 	}
 }

@@ -88,6 +88,37 @@ COMMIT
 	}
 }
 
+func TestRulesThatMustSeeEachForwardedPacket(t *testing.T) {
+	n := newNode(t)
+	n.apply(`table inet wall {
+		quota monthly { over 1 mbytes; }
+		set sources { type ipv4_addr; flags dynamic; }
+		chain rate { limit rate over 10 mbytes/second drop; }
+		chain logged { limit rate over 5/second log drop; }
+		chain named { quota name monthly drop; }
+		chain meters { add @sources { ip saddr limit rate over 5/second } drop; }
+		chain amount { ct bytes > 1000000 meta mark set 1; }
+		chain reads { @ih,0,8 0x16 drop; }
+		chain logs { limit rate 5/second log; tcp dport 22 drop; }
+		chain pass { type filter hook forward priority 0; jump rate; jump logged; jump named; jump meters; jump logs; }
+		chain pre { type filter hook prerouting priority 0; jump amount; jump reads; }
+		chain in { type filter hook input priority 0; limit rate over 5/second drop; }
+		chain first { type nat hook prerouting priority 0; limit rate over 5/second drop; }
+	}`)
+	expectChains(t, "nft", inside(n, ReadFirewall).Meters, "inet wall amount", "inet wall logged", "inet wall meters",
+		"inet wall named", "inet wall rate", "inet wall reads")
+
+	for program, prefix := range iptablesPrograms {
+		n := newNode(t)
+		n.apply(program+" -A INPUT -m limit -j ACCEPT", program+" -A FORWARD -m limit -j LOG",
+			program+" -t nat -A PREROUTING -m limit -j RETURN")
+		expectChains(t, program+" with harmless limits", inside(n, ReadFirewall).Meters)
+		n.apply(program+" -N rate", program+" -A FORWARD -j rate", program+" -A rate -m limit -j ACCEPT",
+			program+" -t raw -A PREROUTING -m string --algo bm --string secret -j DROP")
+		expectChains(t, program, inside(n, ReadFirewall).Meters, prefix+" filter rate", prefix+" raw PREROUTING")
+	}
+}
+
 func TestChainsThatDropForwardedPackets(t *testing.T) {
 	n := newNode(t)
 	n.apply(`table inet wall {

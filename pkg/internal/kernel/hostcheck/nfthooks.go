@@ -26,6 +26,14 @@ func (c baseChain) dropsForwarded() bool {
 	return c.isIP() && c.hook == unix.NF_INET_FORWARD && c.drops
 }
 
+// seesForwarded reports whether the chain may run for every forwarded packet. A nat chain sees only a flow's first.
+func (c baseChain) seesForwarded() bool {
+	if !c.isIP() {
+		return c.family != unix.NFPROTO_ARP
+	}
+	return !c.isNAT && c.hook != unix.NF_INET_LOCAL_IN && c.hook != unix.NF_INET_LOCAL_OUT
+}
+
 func (c baseChain) isIP() bool {
 	return c.family == unix.NFPROTO_IPV4 || c.family == unix.NFPROTO_IPV6 || c.family == unix.NFPROTO_INET
 }

@@ -52,21 +52,54 @@ func (s *nftSocket) list(c nftChain, operation int, visit func(attributes), filt
 	return nil
 }
 
-// eachExpression passes on the name and the attributes of each expression of a chain's rules.
+// eachRule passes on the list of expressions of each of a chain's rules.
 //
 // Rules are dumped chain by chain, because for each datagram of a dump the kernel walks the rules from the start again.
 // For a whole table of 100,000 rules, that takes seconds.
+func (s *nftSocket) eachRule(c nftChain, visit func(expressions attributes)) error {
+	return s.list(c, unix.NFT_MSG_GETRULE, func(rule attributes) { visit(rule.find(unix.NFTA_RULE_EXPRESSIONS)) },
+		textAttribute(unix.NFTA_RULE_TABLE, c.table), textAttribute(unix.NFTA_RULE_CHAIN, c.name))
+}
+
+// eachExpression passes on the name and the attributes of each expression of a chain's rules.
 func (s *nftSocket) eachExpression(c nftChain, visit func(name []byte, data attributes)) error {
-	return s.list(c, unix.NFT_MSG_GETRULE, func(rule attributes) {
-		for _, expression := range rule.find(unix.NFTA_RULE_EXPRESSIONS).all() {
+	return s.eachRule(c, func(expressions attributes) {
+		for _, expression := range expressions.all() {
 			visit(expression.text(unix.NFTA_EXPR_NAME), expression.find(unix.NFTA_EXPR_DATA))
 		}
-	}, textAttribute(unix.NFTA_RULE_TABLE, c.table), textAttribute(unix.NFTA_RULE_CHAIN, c.name))
+	})
 }
 
 func (s *nftSocket) traits(c nftChain) (found traits, err error) {
-	err = s.eachExpression(c, func(name []byte, data attributes) { found |= expressionTraits(name, data) })
+	err = s.eachRule(c, func(expressions attributes) {
+		var rule traits
+		for _, expression := range expressions.all() {
+			rule |= expressionTraits(expression.text(unix.NFTA_EXPR_NAME), expression.find(unix.NFTA_EXPR_DATA))
+		}
+		found |= rule.ofWholeRule()
+	})
 	return found, err
+}
+
+// keepReachable returns those of the chains to which some base chain that passes the test leads.
+func (s *nftSocket) keepReachable(chains []nftChain, bases []baseChain, test func(baseChain) bool) (kept []Chain, err error) {
+	// Following the jumps reads the rules a second time, which most firewalls are spared.
+	if len(chains) == 0 {
+		return nil, nil
+	}
+	var starts []nftChain
+	for _, base := range bases {
+		if test(base) {
+			starts = append(starts, base.nftChain)
+		}
+	}
+	reached, err := s.reachableFrom(starts)
+	for _, chain := range chains {
+		if reached[chain] {
+			kept = append(kept, chain.export())
+		}
+	}
+	return kept, err
 }
 
 // reachableFrom returns the given chains, and all that their jumps, gotos and verdict maps lead to.

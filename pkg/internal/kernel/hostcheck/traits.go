@@ -13,7 +13,19 @@ const (
 	matchesSocket traits = 1 << iota
 	usesZone
 	usesPriority
+	// metersPackets is for a rule that counts packets or bytes against a limit, or reads their payload.
+	metersPackets
+	logs
+	hasVerdict
 )
+
+// ofWholeRule settles the traits of a rule from those of its parts. A limit that only thins out a log decides nothing.
+func (t traits) ofWholeRule() traits {
+	if t&(logs|hasVerdict) == logs {
+		return t &^ metersPackets
+	}
+	return t
+}
 
 // expressionTraits judges one expression of an nftables rule. It looks only at the
 // attributes that it needs, so an expression of a later kernel cannot make it fail.
@@ -37,18 +49,47 @@ func expressionTraits(name []byte, data attributes) traits {
 		if data.number(unix.NFTA_CT_KEY) == unix.NFT_CT_ZONE {
 			return usesZone
 		}
+	case "log":
+		return logs
+	case "immediate", "reject":
+		return hasVerdict
 	case "match":
 		return matchTraits(data.text(unix.NFTA_MATCH_NAME))
 	case "target":
 		return targetTraits(data.text(unix.NFTA_TARGET_NAME), data.find(unix.NFTA_TARGET_INFO))
 	}
+	if isMeter(string(name), data) {
+		return metersPackets
+	}
 	return 0
+}
+
+// isMeter reports whether an expression counts packets or bytes against a limit, or reads the payload.
+func isMeter(name string, data attributes) bool {
+	const afterTransportHeader = 3 // NFT_PAYLOAD_INNER_HEADER
+	switch name {
+	case "ct":
+		key := data.number(unix.NFTA_CT_KEY)
+		return key == unix.NFT_CT_PKTS || key == unix.NFT_CT_BYTES || key == unix.NFT_CT_AVGPKT
+	case "objref":
+		kind := data.number(unix.NFTA_OBJREF_IMM_TYPE)
+		return kind == unix.NFT_OBJECT_LIMIT || kind == unix.NFT_OBJECT_QUOTA
+	case "payload":
+		return data.number(unix.NFTA_PAYLOAD_BASE) == afterTransportHeader
+	case "dynset":
+		// It may keep a limit for each element of a set.
+		name = string(data.find(unix.NFTA_DYNSET_EXPR).text(unix.NFTA_EXPR_NAME))
+	}
+	return name == "limit" || name == "quota"
 }
 
 // matchTraits judges an iptables match, of either backend.
 func matchTraits(name []byte) traits {
-	if string(name) == "owner" || string(name) == "cgroup" {
+	switch string(name) {
+	case "owner", "cgroup":
 		return matchesSocket
+	case "limit", "hashlimit", "quota", "connbytes", "string", "u32", "bpf":
+		return metersPackets
 	}
 	return 0
 }
@@ -56,6 +97,8 @@ func matchTraits(name []byte) traits {
 // targetTraits judges an iptables target, of either backend.
 func targetTraits(name, options []byte) traits {
 	switch string(name) {
+	case "LOG", "NFLOG":
+		return logs
 	case "CLASSIFY":
 		return usesPriority
 	case "CT":

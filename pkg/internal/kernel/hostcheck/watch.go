@@ -3,7 +3,6 @@ package hostcheck
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -20,29 +19,28 @@ const (
 	summaryLife = 10 * time.Second
 )
 
-var nodeSockets = socketWatch{now: time.Now}
+var nodeRules = ruleWatch{now: time.Now}
 
-// SocketMatches returns the chains with a rule that matches on the socket that sent a packet, as
-// Firewall.Sockets does. It is made to be called each second, always in the same network namespace,
-// and reads rules only when they may have changed.
-func SocketMatches() ([]Chain, error) { return nodeSockets.chains() }
+// WatchFirewall is ReadFirewall for a caller that comes each second, always in the same network namespace. It reads
+// rules only when they may have changed.
+func WatchFirewall() (*Firewall, error) { return nodeRules.firewall() }
 
-// socketWatch remembers the last reading of nftables and of each legacy table.
-type socketWatch struct {
+// ruleWatch remembers the last reading of nftables and of each legacy table.
+type ruleWatch struct {
 	now func() time.Time
 
 	mu     sync.Mutex
 	nft    reading[uint32]
 	legacy map[xtables.Table]reading[xtables.Summary]
-	// disturbed holds the previous reading's chains if a transaction ran during the latest, which may then have missed
+	// disturbed holds the previous reading's findings if a transaction ran during the latest, which may then have missed
 	// some.
-	disturbed []Chain
+	disturbed Firewall
 }
 
 // reading is what was found in one version of some rules. The zero value makes the next call read them.
 type reading[V comparable] struct {
 	version      V
-	chains       []Chain
+	found        Firewall
 	began, ended time.Time
 }
 
@@ -50,7 +48,7 @@ func (r reading[V]) rested(now time.Time) bool {
 	return now.Sub(r.began) >= restFactor*r.ended.Sub(r.began)
 }
 
-func (w *socketWatch) chains() ([]Chain, error) {
+func (w *ruleWatch) firewall() (*Firewall, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err := w.updateNftables(); err != nil {
@@ -59,14 +57,14 @@ func (w *socketWatch) chains() ([]Chain, error) {
 	if err := w.updateLegacy(); err != nil {
 		return nil, fmt.Errorf("read iptables-legacy: %w", err)
 	}
-	chains := slices.Concat(w.nft.chains, w.disturbed)
+	readings := []*Firewall{&w.nft.found, &w.disturbed}
 	for _, table := range w.legacy {
-		chains = append(chains, table.chains...)
+		readings = append(readings, &table.found)
 	}
-	return sortedSet(chains), nil
+	return merge(readings...), nil
 }
 
-func (w *socketWatch) updateNftables() error {
+func (w *ruleWatch) updateNftables() error {
 	s, generation, err := openNftables()
 	if errors.Is(err, errNoNftables) {
 		return nil
@@ -79,8 +77,8 @@ func (w *socketWatch) updateNftables() error {
 	if generation == w.nft.version || !w.nft.rested(began) {
 		return nil
 	}
-	chains, err := s.socketMatches()
-	if err != nil {
+	var found Firewall
+	if err := found.addNftChains(s); err != nil {
 		return err
 	}
 	after, err := s.generation()
@@ -89,32 +87,15 @@ func (w *socketWatch) updateNftables() error {
 	}
 	// A dump can skip rules if a transaction runs meanwhile. In that case keep reporting the previous findings too,
 	// until the next reading.
-	w.disturbed = nil
+	w.disturbed = Firewall{}
 	if after != generation {
-		w.disturbed = w.nft.chains
+		w.disturbed = w.nft.found
 	}
-	w.nft = reading[uint32]{generation, chains, began, w.now()}
+	w.nft = reading[uint32]{generation, found, began, w.now()}
 	return nil
 }
 
-func (s *nftSocket) socketMatches() (matching []Chain, err error) {
-	chains, _, err := s.foreignChains()
-	if err != nil {
-		return nil, err
-	}
-	for _, chain := range chains {
-		found, err := s.traits(chain)
-		if err != nil {
-			return nil, err
-		}
-		if found&matchesSocket != 0 {
-			matching = append(matching, chain.export())
-		}
-	}
-	return matching, nil
-}
-
-func (w *socketWatch) updateLegacy() error {
+func (w *ruleWatch) updateLegacy() error {
 	tables, err := xtables.Tables()
 	if err != nil {
 		return err
@@ -130,7 +111,7 @@ func (w *socketWatch) updateLegacy() error {
 }
 
 // reread returns last, unless it is time for a new reading of the table.
-func (w *socketWatch) reread(table xtables.Table, last reading[xtables.Summary]) (reading[xtables.Summary], error) {
+func (w *ruleWatch) reread(table xtables.Table, last reading[xtables.Summary]) (reading[xtables.Summary], error) {
 	version, err := table.Summary()
 	began := w.now()
 	trusted := version == last.version && began.Sub(last.began) < summaryLife
@@ -139,5 +120,5 @@ func (w *socketWatch) reread(table xtables.Table, last reading[xtables.Summary])
 	}
 	var found Firewall
 	version, err = found.addLegacyTable(table)
-	return reading[xtables.Summary]{version, sortedSet(found.Sockets), began, w.now()}, err
+	return reading[xtables.Summary]{version, *merge(&found), began, w.now()}, err
 }

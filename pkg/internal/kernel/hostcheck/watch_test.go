@@ -33,9 +33,18 @@ func (c *clock) now() time.Time {
 
 func (c *clock) pass(d time.Duration) { c.time = c.time.Add(d) }
 
-func newWatch() (*socketWatch, *clock) {
+func newWatch() (*ruleWatch, *clock) {
 	c := &clock{time: time.Unix(1, 0)}
-	return &socketWatch{now: c.now}, c
+	return &ruleWatch{now: c.now}, c
+}
+
+// chains returns those that match on sockets.
+func (w *ruleWatch) chains() ([]Chain, error) {
+	found, err := w.firewall()
+	if err != nil {
+		return nil, err
+	}
+	return found.Sockets, nil
 }
 
 func outputChain(table, rules string) string {

@@ -13,7 +13,7 @@ func legacyTraits(e *xtables.Entry) traits {
 		name, _, rest = rest.First()
 		found |= matchTraits(name)
 	}
-	return found
+	return found.ofWholeRule()
 }
 
 // dropsForwarded reports whether the entry is the policy of FORWARD, and is DROP.
@@ -31,4 +31,10 @@ func legacyChain(t xtables.Table, name string) Chain {
 func seesTag(t xtables.Table, e *xtables.Entry) bool {
 	const hooks = 1<<unix.NF_INET_PRE_ROUTING | 1<<unix.NF_INET_LOCAL_OUT
 	return (t.Name == "raw" || t.Name == "mangle") && e.Hooks&hooks != 0
+}
+
+// seesForwarded reports whether the entry runs for every forwarded packet. The table nat sees only a flow's first.
+func seesForwarded(t xtables.Table, e *xtables.Entry) bool {
+	const hooks = 1<<unix.NF_INET_PRE_ROUTING | 1<<unix.NF_INET_FORWARD | 1<<unix.NF_INET_POST_ROUTING
+	return t.Name != "nat" && e.Hooks&hooks != 0
 }

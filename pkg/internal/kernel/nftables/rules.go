@@ -160,7 +160,7 @@ func (c *contents) translateChain() chain {
 			ch.add("the priority names the endpoint", match, priority(), through(f.endpoints), f.dnat())
 		}
 	}
-	ch.add("the endpoint has gone", priorityLike(EndpointTag), verdict(expr.VerdictDrop))
+	ch.add("the endpoint has gone", priorityLike(EndpointTag), clause{&expr.Counter{}}, verdict(expr.VerdictDrop))
 	ch.add("sluice chose to drop", priorityIs(Drop), verdict(expr.VerdictDrop))
 	ch.add("the Service has no endpoints", priorityIs(Refuse), goTo(chainRefuse))
 	ch.add("the pool is empty: clear its tag", clearPriority())

@@ -557,7 +557,8 @@ type CPageOfEndpoints struct {
 type CPin struct {
 	_        structs.HostLayout
 	Endpoint CEndpoint
-	Unused   uint32
+	Spilled  bool
+	Unused   [3]uint8
 	Time     uint64
 }
 
@@ -629,6 +630,7 @@ const (
 	CReasonREASON_STALE_SEGMENT      CReason = 31
 	CReasonREASON_HIDDEN_REFUSAL     CReason = 32
 	CReasonREASON_UNREADABLE         CReason = 33
+	CReasonREASON_RESTARTED          CReason = 34
 	CReasonMOST_REASONS              CReason = 64
 )
 
@@ -714,7 +716,8 @@ type CSettings struct {
 	SocketRules     bool
 	HasFormat1      bool
 	LoadEra         uint8
-	Unused          [2]uint8
+	MeterRules      bool
+	Unused          uint8
 }
 
 type CSide uint32
