@@ -204,7 +204,7 @@ tests:
           - exp_labels: { severity: warning, job: sluice, instance: node1, reason: table-full }
             exp_annotations:
               summary: sluice keeps dropping packets on node1 (table-full).
-              description: Their clients time out. `sluice flows --failed` names them.
+              description: Their clients time out. `sluice flows --failed` names them, unless the reason is no-memory or unreadable.
 
   - interval: 1m
     input_series:

@@ -24,8 +24,12 @@ const (
 	ReasonDefault     LaneReason = "default"
 )
 
-// ReasonBusy is the reason that the kernel gives while an adaptive port's new flows go direct.
-const ReasonBusy LaneReason = "busy"
+// The reasons that the kernel gives while the new flows of a port on the relay lane go direct.
+const (
+	ReasonBusy        LaneReason = "busy"
+	ReasonRelayBehind LaneReason = "relay-behind"
+	ReasonRelayClosed LaneReason = "relay-closed"
+)
 
 // These reasons are no longer assigned. They remain because the kernel's maps may hold them from an earlier release.
 const (

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -135,6 +137,36 @@ func TestTheNodesOwnClientsAndUDPAreReportedToo(t *testing.T) {
 	s.client.Await(t, lab.TCP, dead.ClusterIP(lab.IPv4))
 	if got := failures(t, s.Node1, "--pod=default/bad"); len(got) < 3 {
 		t.Errorf("after the pod has left the Service, only %+v has its name", got)
+	}
+}
+
+// The alert needs the gauge to stay up, although the endpoint is avoided only in spells and is seldom tried.
+func TestAFailingEndpointShowsAtOneConnectionInTwoSeconds(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	var services []*lab.Service
+	for _, lane := range lanes {
+		service := s.Service(lane, s.server, s.bad.Endpoint(8080)).WithLane(lane)
+		metav1.SetMetaDataAnnotation(&service.ObjectMeta, "sluice/lb-algorithm", "round-robin")
+		services = append(services, service)
+		s.Apply(t, service)
+	}
+	s.Node1.StartSluice(t)
+	const mostRounds, steadyRounds = 30, 5
+	steady := 0
+	for round := 0; round < mostRounds && steady < steadyRounds; round++ {
+		for _, service := range services {
+			s.client.Ask(t, lab.TCP, service.ClusterIP(lab.IPv4))
+		}
+		time.Sleep(2 * time.Second)
+		if got := s.Node1.Metrics(t).Sum("sluice_failing_endpoints"); int(got) == len(services) {
+			steady++
+		} else if steady > 0 {
+			t.Fatalf("the gauge fell back to %v", got)
+		}
+	}
+	if steady < steadyRounds {
+		t.Errorf("the endpoint counted as failing on both lanes in %d of %d rounds", steady, mostRounds)
 	}
 }
 

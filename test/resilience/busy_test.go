@@ -39,7 +39,7 @@ func TestABusyServiceGoesDirectAndComesBack(t *testing.T) {
 	s := newSite(t, lab.Options{})
 	quiet, insistent := s.Service("quiet", s.servers[0]), s.Service("insistent", s.servers[0]).WithLane("relay")
 	s.Apply(t, quiet, insistent)
-	s.Node1.StartSluice(t)
+	daemon := s.Node1.StartSluice(t)
 	busy := func() float64 { return s.Node1.Metrics(t).Sum("sluice_diverted_flows_total", "reason=busy") }
 
 	s.client.Tally(t, lab.TCP, insistent.ClusterIP(lab.IPv4), 500)
@@ -65,6 +65,8 @@ func TestABusyServiceGoesDirectAndComesBack(t *testing.T) {
 	s.Node1.AwaitMetric(t, 1, "sluice_dial_retries_total", "lane=direct")
 	traffic.stop()
 	s.awaitLane(t, s.web, "relay default", "relay ")
+	daemon.Kill()
+	s.awaitLane(t, s.web, "direct relay-closed", "direct relay-closed")
 }
 
 // The client sends its SYN again after a second. If it never has to, failover took less than that.

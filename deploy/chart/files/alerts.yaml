@@ -116,7 +116,7 @@ groups:
           severity: warning
         annotations:
           summary: sluice keeps dropping packets on {{ $labels.instance }} ({{ $labels.reason }}).
-          description: Their clients time out. `sluice flows --failed` names them.
+          description: Their clients time out. `sluice flows --failed` names them, unless the reason is no-memory or unreadable.
 
       - alert: SluiceDNSUnanswered
         expr: rate(sluice_dns_unanswered_total[5m]) > 0.05

@@ -137,7 +137,8 @@ func TestAWrongFieldIsNamed(t *testing.T) {
 		header + "ipvs:\n  syncPeriod: 30\n":       "line 4: ipvs.syncPeriod: found number, expected a string",
 		header + "big: &b " + strings.Repeat("x", 100_000) + "\nlist: [" + strings.Repeat("*b, ", 30_000) +
 			"]\n": "limit of 32 MiB",
-		"kind: KubeletConfiguration\n": "KubeProxyConfiguration",
+		"kind: KubeletConfiguration\n":     "KubeProxyConfiguration",
+		strings.Repeat("---\n", 5_000_000): "limit of 1 MiB",
 	} {
 		if _, err := load(t, file, ""); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.200q gave %v, want an error that names %s", file, err, want)

@@ -72,7 +72,8 @@ func TestReadiness(t *testing.T) {
 	}
 }
 
-// Each letter is a second: sluice serves, or stands by for a kube-proxy that is up or down.
+// Each letter is a second: sluice serves, or stands by for a kube-proxy that is up or down. In a second f, kube-proxy is
+// down and a removal fails.
 func TestRulesAreRemovedOnceForEachStopOfKubeProxy(t *testing.T) {
 	for seconds, want := range map[string][]int{
 		"uuuuuuuu":          nil,
@@ -82,14 +83,19 @@ func TestRulesAreRemovedOnceForEachStopOfKubeProxy(t *testing.T) {
 		"sssdddddduuuuuuu":  nil,
 		"udddsdddddddddddd": {3},
 		"udddsuddd":         {3, 8},
+		"uddfddddddd":       {3, 6},
 	} {
 		began := time.Now()
 		absence := kubeProxyAbsence{lastSeen: began}
 		var got []int
 		for second, letter := range seconds {
 			runs := func() error { return map[rune]error{'u': errors.New("it runs")}[letter] }
-			if absence.isDue(letter != 's', runs, began.Add(time.Duration(second)*time.Second)) {
+			now := began.Add(time.Duration(second) * time.Second)
+			if absence.isDue(letter != 's', runs, now) {
 				got = append(got, second)
+			}
+			if letter == 'f' {
+				absence.retry(now)
 			}
 		}
 		if !slices.Equal(got, want) {

@@ -41,6 +41,7 @@ func (d *daemon) watchForKubeProxy(ctx context.Context) {
 		if d.config.RemoveKubeProxyRules && absence.isDue(d.life.read().standby != "", d.kubeProxyRuns, time.Now()) {
 			if _, err := d.removeKubeProxyRules(); err != nil {
 				d.warn("KubeProxyRulesStay", err.Error())
+				absence.retry(time.Now())
 			}
 		}
 	}
@@ -79,6 +80,9 @@ func (a *kubeProxyAbsence) isDue(standingBy bool, runs func() error, now time.Ti
 	a.acted = a.acted || due
 	return due
 }
+
+// retry makes a removal that has failed due again, after the usual wait.
+func (a *kubeProxyAbsence) retry(now time.Time) { a.lastSeen, a.acted = now, false }
 
 // kubeProxyRuns says why kube-proxy may be running, or returns nil. A daemon that stands by leaves it its ports, and
 // can see nothing else of its process.

@@ -9,7 +9,9 @@ import (
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostcheck"
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/hostnet"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/admin"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/flowlog"
+	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
 // tasks are the goroutines that write the node's state, besides the controller.
@@ -121,17 +123,18 @@ func (d *daemon) watchTableFaults(ctx context.Context) {
 
 func (d *daemon) watchFirewall(ctx context.Context) {
 	every(ctx, time.Second, func() bool {
-		d.checkForSocketRules()
+		d.checkFirewall()
 		return false
 	})
 }
 
-// checkForSocketRules tells eBPF whether any firewall rule matches on a packet's socket. If the firewall cannot be
-// read, it assumes that one does.
-func (d *daemon) checkForSocketRules() {
-	chains, err := hostcheck.SocketMatches()
-	if err := errors.Join(err, d.data.Load().kernel.SetSocketRules(len(chains) > 0 || err != nil)); err != nil {
-		d.log.Warn("cannot look for firewall rules that match on sockets", "error", err)
+// checkFirewall tells eBPF of the rules that the relay or the bypass would mislead. If the firewall cannot be read, it
+// assumes that there are some.
+func (d *daemon) checkFirewall() {
+	found, err := hostcheck.WatchFirewall()
+	sockets, meters := err != nil || len(found.Sockets) > 0, err != nil || len(found.Meters) > 0
+	if err := errors.Join(err, d.data.Load().kernel.SetFirewall(sockets, meters)); err != nil {
+		d.log.Warn("cannot check the firewall's rules", "error", err)
 	}
 }
 
@@ -151,7 +154,10 @@ func (d *daemon) removeFormat1(ctx context.Context) {
 
 func (d *daemon) logFlows(ctx context.Context) {
 	follower := flowlog.Follower{
-		PinDir: d.pinDir, Filter: &d.config.FlowFilter, Owners: d.catalog.Owners, Node: d.config.Settings.NodeName,
+		PinDir: d.pinDir, Filter: &d.config.FlowFilter, Node: d.config.Settings.NodeName,
+		Owners: func(ctx context.Context, subjects []admin.Subject) ([]report.Owner, error) {
+			return d.catalog.Owners(ctx, subjects), nil
+		},
 		Resume: true, Lost: &d.lostEvents,
 	}
 	every(ctx, time.Second, func() bool {

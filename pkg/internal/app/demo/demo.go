@@ -82,7 +82,7 @@ func (s *stage) play(ctx context.Context, out io.Writer) error {
 
 func dial(ctx context.Context, from *netlab.Namespace, to netip.AddrPort) (*echo.Conn, error) {
 	conn, err := from.DialContext(ctx, "tcp", to.String())
-	return echo.NewConn(conn, patience), err
+	return echo.NewConn(conn, stepTimeout), err
 }
 
 func ask(ctx context.Context, from *netlab.Namespace, to netip.AddrPort) (echo.Reply, error) {
@@ -134,7 +134,7 @@ func (s *stage) shortName(ctx context.Context) (string, error) {
 		return "", err
 	}
 	defer conn.Close()
-	client := dns.Client{Timeout: patience}
+	client := dns.Client{Timeout: stepTimeout}
 	reply, _, err := client.ExchangeWithConnContext(ctx, new(dns.Msg).SetQuestion("web.", dns.TypeA), &dns.Conn{Conn: conn})
 	if err != nil {
 		return "", err
@@ -198,7 +198,7 @@ func (s *stage) deadEndpoint(ctx context.Context) (string, error) {
 }
 
 func (s *stage) allRefuse(ctx context.Context) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	conn, err := s.client.DialContext(ctx, "tcp", closedService.String())
 	if err == nil {

@@ -39,7 +39,7 @@ func (s *stage) hold(ctx context.Context) (string, error) {
 }
 
 func (s *stage) holdsAConnection() (bool, error) {
-	response, err := s.node.HTTPClient(patience).Get("http://127.0.0.1:10249/metrics")
+	response, err := s.node.HTTPClient(stepTimeout).Get("http://127.0.0.1:10249/metrics")
 	if err != nil {
 		return false, err
 	}

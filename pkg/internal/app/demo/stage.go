@@ -37,9 +37,9 @@ func podIP(last byte) netip.Addr { return netip.AddrFrom4([4]byte{10, 244, 0, la
 const (
 	gateway, clientPod, firstWebPod, sleepyPod, dnsPod = 1, 2, 11, 20, 53
 
-	// patience is the timeout of each step. It is long for the sake of slow machines, and does not delay a step that
+	// stepTimeout is long for the sake of slow machines, and does not delay a step that
 	// works.
-	patience = time.Minute
+	stepTimeout = time.Minute
 )
 
 // stage is a node with a client, three web servers and a name server in pods.
@@ -177,13 +177,13 @@ func (s *stage) startDaemon(ctx context.Context) error {
 			output, _ := os.ReadFile(log.Name())
 			return false, fmt.Errorf("the daemon did not start:\n%s", output)
 		}
-		response, err := s.node.HTTPClient(patience).Get("http://127.0.0.1:10256/readyz")
+		response, err := s.node.HTTPClient(stepTimeout).Get("http://127.0.0.1:10256/readyz")
 		return err == nil && response.Body.Close() == nil && response.StatusCode == http.StatusOK, nil
 	})
 }
 
 func await(ctx context.Context, what string, check func() (bool, error)) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	for {
 		if done, err := check(); done || err != nil {

@@ -77,7 +77,8 @@ func (n *Node) ownersIn(ctx context.Context, e *datapath.Explanation, from netip
 			append(texts, addr.String())
 	}
 	owners := map[string]report.Owner{}
-	for i, owner := range n.owners(ctx, subjects) {
+	named, _ := n.owners(ctx, subjects) // The addresses say enough.
+	for i, owner := range named {
 		if owner != (report.Owner{}) {
 			owners[texts[i]] = owner
 		}

@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"context"
+	"errors"
 	"io"
 	"slices"
 	"time"
@@ -22,7 +23,7 @@ func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows,
 		return !filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Source, f.Endpoint) ||
 			!filter.AdmitsCarrier(string(f.Carrier))
 	})
-	parties := flowlog.NameParties(ctx, n.owners, flows, func(f *datapath.Flow) flowlog.Ends {
+	parties, namesErr := flowlog.NameParties(ctx, flowlog.Owners(n.owners).For(filter), flows, func(f *datapath.Flow) flowlog.Ends {
 		return flowlog.Ends{
 			Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint,
 		}
@@ -36,7 +37,7 @@ func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows,
 			})
 		}
 	}
-	return found, err
+	return found, errors.Join(err, namesErr)
 }
 
 // flowsOf takes "namespace/name", "namespace/", or nothing for all flows.
@@ -61,13 +62,14 @@ func (n *Node) Failures(ctx context.Context, filter *report.Filter) (*report.Fai
 	}
 	failures, err := n.kernel.Failures()
 	found := &report.Failures{Failures: []report.Failure{}}
-	for _, e := range flowlog.Describe(ctx, n.owners, filter, failures) {
+	events, namesErr := flowlog.Describe(ctx, n.owners, filter, failures)
+	for _, e := range events {
 		found.Failures = append(found.Failures, report.Failure{
 			Parties: *e.Parties, Reason: e.Reason, Description: datapath.Reason(e.Reason).Describe(), Cause: e.Cause,
 			AgeSeconds: max(time.Since(e.Time), 0).Seconds(),
 		})
 	}
-	return found, err
+	return found, errors.Join(err, namesErr)
 }
 
 // Follow writes a line of JSON for each flow that ends or fails, until ctx ends.
@@ -88,12 +90,16 @@ func (n *Node) LostFlows(ctx context.Context, filter *report.Filter) (*report.Lo
 	defer cancel()
 	lost, err := admin.FetchLostFlows(ctx, n.stateDir)
 	found := &report.LostFlows{Total: n.daemon.Lost["flows"], Flows: []report.Parties{}}
-	for i, parties := range flowlog.NameParties(ctx, n.owners, lost,
-		func(f *admin.LostFlow) flowlog.Ends { return flowlog.Ends(*f) }) {
+	named, namesErr := flowlog.NameParties(ctx, flowlog.Owners(n.owners).For(filter), lost, func(f *admin.LostFlow) flowlog.Ends {
+		return flowlog.Ends{
+			Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint,
+		}
+	})
+	for i, parties := range named {
 		if f := &lost[i]; filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Endpoint) &&
 			filter.AdmitsNames(&parties) {
 			found.Flows = append(found.Flows, parties)
 		}
 	}
-	return found, err
+	return found, errors.Join(err, namesErr)
 }

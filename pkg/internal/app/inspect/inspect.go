@@ -36,7 +36,8 @@ func Open(ctx context.Context, paths config.Paths) (*Node, error) {
 	ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
 	defer cancel()
 	status, err := admin.FetchStatus(ctx, paths.StateDir)
-	if n.silence = err; err == nil {
+	n.silence = err
+	if err == nil {
 		n.daemon, paths.BPFFS = &status, status.BPFFS
 	}
 	if n.pinDir, err = store.Dir(paths.BPFFS); err != nil {

@@ -16,18 +16,20 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// owners implements flowlog.Owners by asking the daemon. Without a daemon, the reports have no pod or node names.
-func (n *Node) owners(ctx context.Context, subjects []admin.Subject) []report.Owner {
+// owners implements flowlog.Owners by asking the daemon.
+func (n *Node) owners(ctx context.Context, subjects []admin.Subject) ([]report.Owner, error) {
 	// If the daemon timed out in Open, asking it again would only delay the report. If none was running, one may have
 	// started since.
-	if n.daemon != nil || errors.Is(n.silence, admin.ErrNoDaemon) {
-		ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
-		defer cancel()
-		if owners, err := admin.FetchOwners(ctx, n.stateDir, subjects); err == nil && len(owners) == len(subjects) {
-			return owners
-		}
+	if n.daemon == nil && !errors.Is(n.silence, admin.ErrNoDaemon) {
+		return make([]report.Owner, len(subjects)), n.errNoNames()
 	}
-	return make([]report.Owner, len(subjects))
+	ctx, cancel := context.WithTimeout(ctx, daemonTimeout)
+	defer cancel()
+	owners, err := admin.FetchOwners(ctx, n.stateDir, subjects)
+	if err != nil || len(owners) != len(subjects) {
+		return make([]report.Owner, len(subjects)), errors.Join(errors.New("the daemon did not name the pods"), err)
+	}
+	return owners, nil
 }
 
 func (n *Node) errNoNames() error {

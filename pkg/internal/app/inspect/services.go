@@ -38,9 +38,14 @@ func (n *Node) Services(ctx context.Context, query report.ServiceQuery) (*report
 		}
 	}
 	found := &report.Services{Ports: []report.Port{}, Detailed: query.IsNarrow()}
+	obstacle := n.kernel.RelayObstacle()
 	for i := range ports {
 		if !report.Selects(query.Service, ports[i].Key.Service.String()) {
 			continue
+		}
+		// A connection that needs a PROXY header has no direct lane.
+		if obstacle != "" && ports[i].Lane == model.Relay && ports[i].Balancing.Proxy == 0 {
+			ports[i].Lane, ports[i].LaneReason = model.Direct, obstacle
 		}
 		if port := describePort(&ports[i], known[ports[i].ID], open); query.Admits(&port) {
 			found.Ports = append(found.Ports, port)

@@ -149,7 +149,8 @@ func (n *Node) nameSuspects(ctx context.Context, top *report.Top) {
 			suspects = append(suspects, &load.Suspects[j])
 		}
 	}
-	for i, owner := range n.owners(ctx, subjects) {
+	owners, _ := n.owners(ctx, subjects) // The addresses say enough.
+	for i, owner := range owners {
 		suspects[i].Owner = owner
 	}
 }

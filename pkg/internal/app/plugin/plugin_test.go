@@ -87,6 +87,7 @@ func TestTheOnlyNodeIsNamedWhenItIsSilent(t *testing.T) {
 }
 
 // The nodes' answers go through the same types and tables as on a node, so this covers the text of those tools too.
+// A node's own status differs, and has its golden file in the package inspect.
 func TestOutput(t *testing.T) {
 	for dir, c := range map[string]struct{ given, forwarded string }{
 		"status":   {"status", "status --output=json --"},

@@ -109,7 +109,8 @@ func (s *stage) prepareAccount(ctx context.Context) error {
 	for _, reference := range s.template.ImagePullSecrets {
 		var secret corev1.Secret
 		err := s.get(ctx, "/api/v1/namespaces/"+s.options.namespace+"/secrets/"+reference.Name, nil, &secret)
-		if secret.ObjectMeta = (metav1.ObjectMeta{Name: reference.Name}); err == nil {
+		secret.ObjectMeta = metav1.ObjectMeta{Name: reference.Name}
+		if err == nil {
 			err = s.send(ctx, http.MethodPost, s.path("/secrets"), &secret)
 		}
 		if err != nil {
@@ -176,7 +177,8 @@ func (s *stage) expose(ctx context.Context, site *site, index int) error {
 		service.Spec.ExternalIPs = nil
 		err = s.send(ctx, http.MethodPost, s.path("/services"), service)
 	}
-	if site.service = service; err != nil {
+	site.service = service
+	if err != nil {
 		return err
 	}
 	balanced := service.DeepCopy()

@@ -28,13 +28,13 @@ func (o *options) topCommand() *cobra.Command {
 			ended: map[string]error{},
 		}
 		// The first table waits for the nodes to be reached.
-		patience := flags.Interval + o.timeout
+		timeout := flags.Interval + o.timeout
 		for shown := uint(1); ; shown++ {
-			table, open := board.next(patience)
+			table, open := board.next(timeout)
 			if ctx.Err() != nil {
 				return nil
 			}
-			table.Report.Rows, patience = int(flags.Rows), 2*flags.Interval
+			table.Report.Rows, timeout = int(flags.Rows), 2*flags.Interval
 			if err := output.Refresh(table); shown == flags.Count || err != nil && !errors.Is(err, command.BadNews{}) {
 				return err
 			}
@@ -53,9 +53,9 @@ type board struct {
 	ended map[string]error
 }
 
-// next waits for a table from each node that is left, but for no longer than patience.
-func (b *board) next(patience time.Duration) (table *Merged[*report.Top], open bool) {
-	latest, deadline := map[string]*report.Top{}, time.After(patience)
+// next waits for a table from each node that is left, but for no longer than timeout.
+func (b *board) next(timeout time.Duration) (table *Merged[*report.Top], open bool) {
+	latest, deadline := map[string]*report.Top{}, time.After(timeout)
 	for waiting := true; waiting && len(latest)+len(b.ended) < len(b.members); {
 		select {
 		case line, more := <-b.lines:

@@ -30,7 +30,11 @@ func TestAToolThatIsCutOffAsksTheSuccessor(t *testing.T) {
 		answered <- err
 	}()
 
-	<-asked
+	select {
+	case <-asked:
+	case err := <-answered:
+		t.Fatalf("the tool did not get as far as the daemon: %v", err)
+	}
 	closed := old.Close()
 	listener, err = Listen(dir, inherited)
 	if err = errors.Join(closed, err); err != nil {

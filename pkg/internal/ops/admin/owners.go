@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sluice-proxy/sluice/internal/model"
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
@@ -16,22 +17,32 @@ type Subject struct {
 	// Service is "namespace/name", and may go on with ":port".
 	Service string     `json:"service,omitempty"`
 	Addr    netip.Addr `json:"address"`
+	// At is when the client had the address, in Unix seconds. Zero means now.
+	At int64 `json:"at,omitempty"`
 }
 
 // departures remembers the pods and endpoints that went away most recently, since an operator often looks into a
 // failure after its pod has been deleted.
-type departures struct{ recent, older map[Subject]report.Owner }
+type departures struct{ recent, older map[Subject]departure }
+
+// departure is the latest owner that an address has lost. It had the address at most from since to until, in Unix seconds.
+type departure struct {
+	owner        report.Owner
+	since, until int64
+}
 
 const recentDepartures = 2048
 
 func (d *departures) add(subject Subject, owner report.Owner) {
+	since := d.find(subject).until
 	if d.recent == nil || len(d.recent) >= recentDepartures {
-		d.recent, d.older = map[Subject]report.Owner{}, d.recent
+		d.recent, d.older = map[Subject]departure{}, d.recent
 	}
-	d.recent[subject] = owner
+	d.recent[subject] = departure{owner, since, time.Now().Unix()}
 }
 
-func (d *departures) find(subject Subject) report.Owner {
+func (d *departures) find(subject Subject) departure {
+	subject.At = 0
 	return cmp.Or(d.recent[subject], d.older[subject])
 }
 
@@ -51,8 +62,8 @@ func (c *Catalog) SetHost(name string, addresses []netip.Addr) {
 func (c *Catalog) SetNode(node *model.Node) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for addr := range c.pods {
-		if _, stays := node.DNSClients[addr]; !stays {
+	for addr, pod := range c.pods {
+		if next := node.DNSClients[addr]; next.Namespace != pod.Namespace || next.Name != pod.Name {
 			c.departed.add(Subject{Addr: addr}, c.clientOwner(addr))
 		}
 	}
@@ -67,7 +78,7 @@ func (c *Catalog) noteDepartures(before, after *model.Service) {
 	for i := range before.Ports {
 		for _, endpoint := range before.Ports[i].Endpoints {
 			if addr := endpoint.Addr.Addr(); endpoint.Owner != nil && findEndpoint(after, addr) == nil {
-				c.departed.add(Subject{before.Name.String(), addr}, ownerOf(endpoint.Owner))
+				c.departed.add(Subject{Service: before.Name.String(), Addr: addr}, ownerOf(endpoint.Owner))
 			}
 		}
 	}
@@ -106,12 +117,18 @@ func (c *Catalog) Owners(_ context.Context, subjects []Subject) []report.Owner {
 	return owners
 }
 
-// otherOwner names a client, or an endpoint that has left its Service. A new pod may have that endpoint's address by now.
+// otherOwner names a client, or an endpoint that has left its Service. A new pod may have the address by now.
 func (c *Catalog) otherOwner(subject Subject) report.Owner {
-	if subject.Service != "" {
-		return cmp.Or(c.departed.find(subject), c.clientOwner(subject.Addr))
+	gone, present := c.departed.find(subject), c.clientOwner(subject.Addr)
+	switch {
+	case subject.Service != "":
+		return cmp.Or(gone.owner, present)
+	case subject.At == 0 || subject.At >= gone.until:
+		return cmp.Or(present, gone.owner)
+	case subject.At >= gone.since:
+		return gone.owner
 	}
-	return cmp.Or(c.clientOwner(subject.Addr), c.departed.find(subject))
+	return report.Owner{}
 }
 
 func (c *Catalog) clientOwner(addr netip.Addr) report.Owner {

@@ -89,13 +89,17 @@ func awaitWrite(ctx context.Context, done <-chan error, tail *datapath.Tail, tic
 }
 
 func (f *Follower) lines(ctx context.Context, events []datapath.Event, lost int) (lines []report.Event) {
+	described, err := Describe(ctx, f.Owners, f.Filter, events)
+	if err != nil {
+		lost += len(events) // Any of them may have been the pod's.
+	}
 	f.countLost(lost)
 	if lost > 0 {
 		lines = append(lines, report.Event{
 			Time: time.Now().UTC().Truncate(time.Millisecond), Event: "lost", Lost: lost, Node: f.Node,
 		})
 	}
-	for _, line := range Describe(ctx, f.Owners, f.Filter, events) {
+	for _, line := range described {
 		if line.End != "" && f.Filter.Sample > 1 {
 			f.ends++
 			if f.ends%f.Filter.Sample != 0 {

@@ -12,20 +12,33 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// Owners returns one owner for each subject, and the zero value for any that it does not know.
-type Owners func(context.Context, []admin.Subject) []report.Owner
+// Owners returns one owner for each subject, and the zero value for any that it does not know. After an error it knows none.
+type Owners func(context.Context, []admin.Subject) ([]report.Owner, error)
+
+// For returns a lookup that fails only if the filter needs names. Otherwise a report can do without them.
+func (o Owners) For(filter *report.Filter) Owners {
+	return func(ctx context.Context, subjects []admin.Subject) ([]report.Owner, error) {
+		owners, err := o(ctx, subjects)
+		if filter.Pod == "" {
+			err = nil
+		}
+		return owners, err
+	}
+}
 
 // Ends are the addresses of a flow.
 type Ends struct {
 	Service                    string
 	Protocol                   model.Protocol
 	Client, Frontend, Endpoint netip.AddrPort
+	// At is when the client had its address, in Unix seconds. Zero means now.
+	At int64
 }
 
 // NameParties describes the ends of each flow. It looks up all pod and node names in a single call to owners.
-func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf func(*F) Ends) []report.Parties {
+func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf func(*F) Ends) ([]report.Parties, error) {
 	if len(flows) == 0 {
-		return nil
+		return nil, nil
 	}
 	var subjects []admin.Subject
 	indexes := map[admin.Subject]int{}
@@ -44,18 +57,17 @@ func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf fu
 			Client: AddrText(ends.Client), Frontend: AddrText(ends.Frontend), Endpoint: AddrText(ends.Endpoint),
 		}
 		asked[i] = [2]int{
-			indexOf(admin.Subject{Addr: ends.Client.Addr()}), indexOf(admin.Subject{
-				Service: ends.Service, Addr: ends.Endpoint.Addr(),
-			}),
+			indexOf(admin.Subject{Addr: ends.Client.Addr(), At: ends.At}),
+			indexOf(admin.Subject{Service: ends.Service, Addr: ends.Endpoint.Addr()}),
 		}
 	}
-	found := owners(ctx, subjects)
+	found, err := owners(ctx, subjects)
 	for i := range parties {
 		client, endpoint := found[asked[i][0]], found[asked[i][1]]
 		parties[i].ClientPod, parties[i].ClientNode = client.Pod, client.Node
 		parties[i].EndpointPod, parties[i].EndpointNode = endpoint.Pod, endpoint.Node
 	}
-	return parties
+	return parties, err
 }
 
 // AddrText is empty for an address that is not valid.
@@ -66,14 +78,15 @@ func AddrText(addr netip.AddrPort) string {
 	return addr.String()
 }
 
-// Describe returns the events that the filter selects, before any sampling. It overwrites the slice events.
-func Describe(ctx context.Context, owners Owners, filter *report.Filter, events []datapath.Event) []report.Event {
+// Describe returns the events that the filter selects, before any sampling. It overwrites the slice events. It fails if
+// the filter names a pod, and the names cannot be had.
+func Describe(ctx context.Context, owners Owners, filter *report.Filter, events []datapath.Event) ([]report.Event, error) {
 	events = slices.DeleteFunc(events, func(e datapath.Event) bool {
 		return !filter.Admits(e.Service, e.Protocol.String(), e.Client, e.Frontend, e.Endpoint) ||
 			!filter.AdmitsCarrier(string(e.Carrier))
 	})
-	parties := NameParties(ctx, owners, events, func(e *datapath.Event) Ends {
-		return Ends{e.Service, e.Protocol, e.Client, e.Frontend, e.Endpoint}
+	parties, err := NameParties(ctx, owners.For(filter), events, func(e *datapath.Event) Ends {
+		return Ends{e.Service, e.Protocol, e.Client, e.Frontend, e.Endpoint, e.Time.Add(-e.Duration).Unix()}
 	})
 	var lines []report.Event
 	for i := range events {
@@ -91,5 +104,5 @@ func Describe(ctx context.Context, owners Owners, filter *report.Filter, events 
 			})
 		}
 	}
-	return lines
+	return lines, err
 }
