@@ -17,7 +17,7 @@ netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6table
 SOAK ?= 20m
 FUZZ_SECONDS ?= 600
 
-.PHONY: help build demo setup generate test lint test-unit test-go test-boot test-kernels fuzz cluster-tools test-kubelet torture soak bench
+.PHONY: help build demo setup generate test lint test-unit test-go test-boot test-kernels fuzz cluster-tools test-kubelet torture soak test-overload bench
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -59,8 +59,10 @@ lint: setup ## Check formatting, types and lint rules, and that generated files 
 
 # A package whose tests need root enters namespaces of its own in TestMain.
 needs_root = $(sort $(dir $(shell grep -rlE --include='*_test.go' 'lab[.]Main' internal pkg userspace tools)))
+# These serve only root.
+root_sockets := ./pkg/internal/ops/rootsock ./pkg/internal/ops/admin ./pkg/internal/app/takeover
 test-unit: ## Run the tests that need no root, no eBPF and no other program
-	go test $(filter-out $(needs_root:%/=./%) ./internal/released ./tools/release,$(sort $(patsubst %/,./%,$(dir \
+	go test $(filter-out $(needs_root:%/=./%) ./internal/released ./tools/release $(root_sockets),$(sort $(patsubst %/,./%,$(dir \
 		$(shell find internal pkg userspace tools -name '*_test.go')))))
 	go test ./pkg/internal/kernel/hostnet -run '^TestWhich' -exec 'env SLUICE_NO_NAMESPACES=1'
 
@@ -99,6 +101,9 @@ torture: setup ## Hand off 100,000 connections on bad links, and one of 5 GiB (a
 
 soak: setup ## Mix traffic, churn, takeovers, freezes and kills for SOAK (as root)
 	go test -v -timeout 0 ./test/resilience -run Soak -soak $(SOAK) -held 100000
+
+test-overload: setup ## Run the overload scenarios at full size (as root)
+	go test -v -timeout 30m ./test/resilience -full-size
 
 bench: build ## Measure sluice beside kube-proxy and HAProxy; pass flags in BENCH (as root)
 	tools/setup bench

@@ -20,8 +20,10 @@ jobs:
           - test-kernels
           - torture
           - soak
+          - test-overload
           - setup fuzz FUZZ_SECONDS=3600
-    runs-on: ubuntu-24.04
+    # The real kubelets need cgroup v1, which GitHub's own runners lack.
+    runs-on: ${{ (contains(matrix.arguments, 'conformance') || matrix.arguments == 'test-kubelet') && 'cgroup-v1' || 'ubuntu-24.04' }}
     timeout-minutes: 300
     # The committed eBPF object is checked against Debian 12's compiler and headers.
     container:

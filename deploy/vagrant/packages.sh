@@ -32,7 +32,7 @@ with_apt() {
 	local keyring=/etc/apt/keyrings/kubernetes-apt-keyring.gpg
 	export DEBIAN_FRONTEND=noninteractive
 	apt-get update -qq
-	apt-get install -qq crun curl gpg iptables nftables conntrack tcpdump
+	apt-get install -qq crun ca-certificates curl gpg iptables nftables conntrack tcpdump
 	# The key expires and is then extended, so it is fetched on each run.
 	install -d -m 755 /etc/apt/keyrings
 	curl -fsSL "$repository/deb/Release.key" | gpg --dearmor --yes -o $keyring

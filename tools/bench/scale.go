@@ -41,6 +41,14 @@ func measureScale(t lab.TB, r *results.Results) {
 				Against: legacy, AtLeast: atLeast,
 			})
 		}
+		// A cold start may take 1.2 times as long as the rival's, and a change no longer.
+		for i, atLeast := range []float64{0.83, 1} {
+			measure := scaleMeasures[i].Name
+			r.Targets = append(r.Targets, results.Target{
+				Title: "At 10,000 Services: " + measure, Table: table.Name, Measure: measure, Contender: sluice,
+				Against: contender{name: sluice, rival: true}.title(), AtLeast: atLeast,
+			})
+		}
 		memory := addMemoryTable(r)
 		listing := r.AddTable("listing", "`sluice flows` with those 100,000 flows", "",
 			results.Measure{Name: "seconds", LowerIsBetter: true})

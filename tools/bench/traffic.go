@@ -168,8 +168,11 @@ func (r *round) attempt(table string, e *entrant, work func(lab.TB) sample, busy
 	var s sample
 	if err := lab.Run(os.Stderr, func(t lab.TB) { s = work(t) }); err != nil {
 		run.Fault = err.Error()
-	} else if run.Values = s.named(r.tables[table]); s.operations > 0 {
-		run.Values[cpuMeasure.Name] = busy / s.operations
+	} else {
+		run.Values = s.named(r.tables[table])
+		if s.operations > 0 {
+			run.Values[cpuMeasure.Name] = busy / s.operations
+		}
 	}
 	return run
 }

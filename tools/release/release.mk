@@ -38,14 +38,15 @@ push: $(release_binaries) ## Build the image and push it to IMAGE
 	$(pack_image) -push $(abspath $^)
 
 dist: $(release_binaries) $(plugin_archives) ## Build the release archives, the plugin, the chart and their checksums in dist/
+	tools/release/stamp.sh '$(IMAGE)' '$(VERSION)' $(DIST)
 	for arch in $(ARCHES); do \
 		$(pack) $(DIST)/sluice-$(VERSION)-linux-$$arch.tar.gz --transform "s,^,sluice-$(VERSION)-linux-$$arch/,S" \
 			--exclude='*.go' --exclude='*.mk' --exclude='*_test.yaml' --exclude=vagrant \
-			$(wildcard README.md LICENSE docs deploy) -C $(DIST)/linux-$$arch sluice || exit; \
+			$(wildcard README.md LICENSE docs) -C $(abspath $(DIST)) deploy -C linux-$$arch sluice || exit; \
 	done
 	tools/release/krew.sh '$(VERSION)' '$(DOWNLOADS)' $(plugin_archives) >$(DIST)/krew-sluice.yaml
 	rm -f $(DIST)/sluice-*.tgz
-	helm package deploy/chart --app-version '$(VERSION)' --destination $(DIST)
+	helm package $(DIST)/deploy/chart --destination $(DIST)
 	cd $(DIST) && sha256sum $(release_archives) $(notdir $(plugin_archives)) krew-sluice.yaml sluice-*.tgz >SHA256SUMS
 
 # The image is signed by its digest, since a tag can be moved.
