@@ -8,8 +8,10 @@ include tools/release/release.mk deploy/deploy.mk test/conformance/conformance.m
 generated := pkg/internal/kernel/datapath/internal/bpf
 ebpf := $(wildcard bpf/*.[ch] bpf/*/*.[ch])
 scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
-# The core scenarios, which test-kernels runs on each older kernel.
-KERNEL_TESTS ?= Matrix/vxlan|Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload|QueuesNewFlows
+# The core scenarios, which CI runs on Linux 6.1, and with them all that test-kernels runs on each older kernel.
+matrix := Matrix/vxlan
+core_tests := Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon
+KERNEL_TESTS ?= $(matrix)|$(core_tests)|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload|QueuesNewFlows
 # What the netfilter packages' tests need on those kernels. iptables loads its extensions from the directory.
 netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6tables-nft \
 	iptables-legacy-restore iptables-nft-restore ip6tables-legacy-restore ip6tables-nft-restore \
@@ -17,7 +19,7 @@ netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6table
 SOAK ?= 20m
 FUZZ_SECONDS ?= 600
 
-.PHONY: help build demo setup generate test lint test-unit test-go test-boot test-kernels fuzz cluster-tools test-kubelet torture soak test-overload bench
+.PHONY: help build demo setup generate test lint test-unit test-go e2e-binary test-boot test-kernels fuzz cluster-tools test-kubelet torture soak test-overload bench
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -74,15 +76,25 @@ test-go: setup policy-engine ## Run the Go tests under the race detector (as roo
 	tools/gotest.sh -race ./cmd/... ./internal/... ./pkg/... ./userspace/... ./tools/...
 	tools/gotest.sh -race -p 1 -parallel 4 -timeout 15m ./test/...
 
-test-boot: setup build ## Load the programs and play the demo on Linux 6.1 and 6.12, under QEMU
-	for kernel in 6.1 6.12; do tools/kernels/boot.sh -k $$kernel bin/sluice demo & jobs+=($$!); done; for job in $${jobs[@]}; do wait $$job; done
+# $(call scenarios,KERNEL,PATTERN) runs those of test/e2e under QEMU.
+scenarios = tools/kernels/boot.sh -k $(1) -t 1800 -f bash -f ip -f nft -f tc -f wg -f $(CURDIR)/bin/sluice \
+	-e SLUICE_BINARY=$(CURDIR)/bin/sluice -e SLUICE_LAB_PATIENCE=3m bin/e2e.test -test.v -test.parallel 1 -test.run '$(2)'
 
-test-kernels: setup build ## Run the core scenarios on Linux 6.1 and 6.12, under QEMU
+e2e-binary:
+	CGO_ENABLED=0 go test -c -tags qemu -o bin/e2e.test ./test/e2e
+
+# A machine under emulation uses one CPU, so two run at a time.
+test-boot: setup build e2e-binary ## Play the demo on Linux 6.1 and 6.12, and the core scenarios on 6.1, under QEMU
+	tools/kernels/fetch.sh 6.1 >/dev/null
+	$(call scenarios,6.1,$(matrix)) >bin/matrix.log 2>&1 & matrix=$$!; trap 'wait; tail -n 200 bin/matrix.log' ERR; \
+		for kernel in 6.1 6.12; do tools/kernels/boot.sh -k $$kernel bin/sluice demo; done; \
+		$(call scenarios,6.1,$(core_tests)); wait $$matrix
+
+test-kernels: setup build e2e-binary ## Run more scenarios, and the netfilter packages, on Linux 6.1 and 6.12, under QEMU
 	for kernel in 6.1 6.12; do \
 		CGO_ENABLED=0 go test -p 1 ./pkg/internal/kernel/{conntrack,hostcheck,hostnet,nftables} -exec \
 			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 600 $(addprefix -f ,$(netfilter_tools))"; \
-		CGO_ENABLED=0 go test -v -tags qemu -parallel 1 -timeout 30m -run '$(KERNEL_TESTS)' ./test/e2e -exec \
-			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 1800 -f bash -f ip -f nft -f tc -f wg -f $(CURDIR)/bin/sluice -e SLUICE_BINARY=$(CURDIR)/bin/sluice -e SLUICE_LAB_PATIENCE=3m"; \
+		$(call scenarios,$$kernel,$(KERNEL_TESTS)); \
 	done
 
 # The nodes of a test cluster need only this machine's architecture.
