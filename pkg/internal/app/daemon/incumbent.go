@@ -53,9 +53,10 @@ func (d incumbent) Export(rollback bool) (*contract.Snapshot, error) {
 }
 
 func (d incumbent) Release() {
+	// Stop listening first, or a tool that asks about the node could be told that its daemon is stopping.
+	d.stopListening()
 	d.advance(onRelease)
 	d.data.Load().relay.Release()
-	d.stopListening()
 }
 
 func (d incumbent) Resume(cause error) {
