@@ -1,14 +1,16 @@
 //go:build qemu
 
-// This needs a kernel with SCTP sockets, so `make test-kernels` runs it.
+// This needs a kernel with SCTP sockets, so it runs under QEMU.
 
 package e2e
 
 import (
+	"errors"
 	"io"
 	"net/netip"
 	"os"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -53,7 +55,15 @@ func exchangeOverSCTP(t *testing.T, listener int, from *lab.Host, to netip.AddrP
 	dialled, remote := sctpSocket(t, from, to)
 	client := os.NewFile(uintptr(dialled), "client")
 	defer client.Close()
-	lab.Must(t, unix.Connect(dialled, remote))
+	// A signal of Go's runtime restarts the call, which then finds its own association under way or established.
+	err := unix.Connect(dialled, remote)
+	for deadline := time.Now().Add(lab.Patience); errors.Is(err, unix.EALREADY) && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+		err = unix.Connect(dialled, remote)
+	}
+	if !errors.Is(err, unix.EISCONN) {
+		lab.Must(t, err)
+	}
 	accepted, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC)
 	lab.Must(t, err)
 	server := os.NewFile(uintptr(accepted), "server")

@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -78,8 +79,15 @@ func TestManyClientsOfANodePort(t *testing.T) {
 	service := s.Service("one", s.servers[1]).WithNodePort()
 	s.Apply(t, service)
 	s.Node1.StartSluice(t)
+	// Under any masquerade, two CPUs can draw the same port at once, and conntrack then drops one of the packets. TCP
+	// sends it again and UDP does not, so UDP flows start one at a time.
+	var starting sync.Mutex
 	for _, protocol := range lab.Protocols {
 		inParallel(t, sized(33_000, 60_000), func(i int) error {
+			if protocol == lab.UDP {
+				starting.Lock()
+				defer starting.Unlock()
+			}
 			conn, err := s.Outside.DialFrom(protocol, s.Outside.At(lab.IPv4, 2000+i), service.NodePort(s.Node1.IPv4),
 				lab.Patience)
 			if err != nil {
