@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -55,56 +56,48 @@ func (s *site) awaitHeld(t *testing.T, count int) {
 }
 
 func TestAServiceScalesFromZero(t *testing.T) {
-	t.Parallel()
-	for _, lane := range []string{"relay", "direct"} {
-		t.Run(lane, func(t *testing.T) {
-			t.Parallel()
-			s := newSite(t, lab.Options{})
-			web := s.service("web", 0, notes{hold: "1m"}).WithNodePort().WithLane(lane)
-			s.Apply(t, web)
-			s.Node1.StartSluice(t)
-			ways := s.ways(web)
-			wait := probeAll(t, ways, lab.Answered)
-			s.awaitHeld(t, len(ways))
-			if got := s.Node1.CLI(t, "explain", web.ClusterIP(lab.IPv4).String()).Stdout; !strings.HasPrefix(got, "held:") {
-				t.Errorf("explain says:\n%s", got)
+	each.Lane(t, func(t *testing.T, lane, _ string) {
+		s := newSite(t, lab.Options{})
+		web := s.service("web", 0, notes{hold: "1m"}).WithNodePort().WithLane(lane)
+		s.Apply(t, web)
+		s.Node1.StartSluice(t)
+		ways := s.ways(web)
+		wait := probeAll(t, ways, lab.Answered)
+		s.awaitHeld(t, len(ways))
+		if got := s.Node1.CLI(t, "explain", web.ClusterIP(lab.IPv4).String()).Stdout; !strings.HasPrefix(got, "held:") {
+			t.Errorf("explain says:\n%s", got)
+		}
+		if _, err := s.client.Probe(lab.UDP, web.ClusterIP(lab.IPv4), lab.Patience); lab.OutcomeOf(err) != lab.Refused {
+			t.Errorf("a datagram was %s", lab.OutcomeOf(err))
+		}
+		// The clients send their SYNs again meanwhile. Linux would not do so once more for a second.
+		time.Sleep(1200 * time.Millisecond)
+		s.Apply(t, web.SetEndpoints(s.servers[1]))
+		wait()
+		s.Node1.AwaitMetric(t, float64(len(ways)), "sluice_holds_total", "result=served")
+		lab.Eventually(t, "the gauge to go", func() error {
+			if series := s.Node1.Metrics(t).Series("sluice_held_connections"); len(series) > 0 {
+				return fmt.Errorf("there is still %v", series)
 			}
-			if _, err := s.client.Probe(lab.UDP, web.ClusterIP(lab.IPv4), lab.Patience); lab.OutcomeOf(err) != lab.Refused {
-				t.Errorf("a datagram was %s", lab.OutcomeOf(err))
-			}
-			// The clients send their SYNs again meanwhile. Linux would not do so once more for a second.
-			time.Sleep(1200 * time.Millisecond)
-			s.Apply(t, web.SetEndpoints(s.servers[1]))
-			wait()
-			s.Node1.AwaitMetric(t, float64(len(ways)), "sluice_holds_total", "result=served")
-			lab.Eventually(t, "the gauge to go", func() error {
-				if series := s.Node1.Metrics(t).Series("sluice_held_connections"); len(series) > 0 {
-					return fmt.Errorf("there is still %v", series)
-				}
-				return nil
-			})
+			return nil
 		})
-	}
+	})
 }
 
 // The endpoint stays listed, as a pod does whose container restarts between two readiness probes.
 func TestASingleReplicaRestarts(t *testing.T) {
-	t.Parallel()
-	for _, lane := range []string{"relay", "direct"} {
-		t.Run(lane, func(t *testing.T) {
-			t.Parallel()
-			s := newSite(t, lab.Options{})
-			web := s.service("web", 1, notes{hold: "1m"}).WithNodePort().WithLane(lane)
-			s.Apply(t, web)
-			s.Node1.StartSluice(t)
-			s.servers[0].Close()
-			ways := s.ways(web)
-			wait := probeAll(t, ways, lab.Answered)
-			s.awaitHeld(t, len(ways))
-			s.servers[0].Host.Serve(t, 8080)
-			wait()
-		})
-	}
+	each.Lane(t, func(t *testing.T, lane, _ string) {
+		s := newSite(t, lab.Options{})
+		web := s.service("web", 1, notes{hold: "1m"}).WithNodePort().WithLane(lane)
+		s.Apply(t, web)
+		s.Node1.StartSluice(t)
+		s.servers[0].Close()
+		ways := s.ways(web)
+		wait := probeAll(t, ways, lab.Answered)
+		s.awaitHeld(t, len(ways))
+		s.servers[0].Host.Serve(t, 8080)
+		wait()
+	})
 }
 
 func TestAReplicaIsReplacedWithoutAWord(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -193,32 +194,28 @@ func TestAConnectionSpillsPastMoreDeadEndpointsThanItHasAttempts(t *testing.T) {
 }
 
 func TestAPinHoldsOnASpareOnlyIfItsClientSpilledThere(t *testing.T) {
-	t.Parallel()
-	for _, lane := range []string{"relay", "direct"} {
-		t.Run(lane, func(t *testing.T) {
-			t.Parallel()
-			s := newSite(t, lab.Options{})
-			web := s.service("web", 4, nil).WithAffinity(600)
-			to, livePort := web.ClusterIP(lab.IPv4), web.Endpoints[0].Port
-			s.Node1.StartSluice(t, "--default-lane="+lane)
-			serve := func(preferred int) map[string]int {
-				prefer(web, preferred)
-				s.Apply(t, web)
-				s.Settle(t)
-				return s.client.Tally(t, lab.TCP, to, 10)
-			}
-			serve(1)
-			if got := serve(3); got["web-3"] != 10 {
-				t.Errorf("once the hints preferred web-3, the client went to %v", got)
-			}
-			web.Endpoints[0].Port = deadPort
-			spilled := serve(0)
-			web.Endpoints[0].Port = livePort
-			if got := serve(0); len(spilled) != 1 || !maps.Equal(got, spilled) {
-				t.Errorf("the client spilled to %v, and went to %v once its preferred endpoint worked", spilled, got)
-			}
-		})
-	}
+	each.Lane(t, func(t *testing.T, _, flag string) {
+		s := newSite(t, lab.Options{})
+		web := s.service("web", 4, nil).WithAffinity(600)
+		to, livePort := web.ClusterIP(lab.IPv4), web.Endpoints[0].Port
+		s.Node1.StartSluice(t, flag)
+		serve := func(preferred int) map[string]int {
+			prefer(web, preferred)
+			s.Apply(t, web)
+			s.Settle(t)
+			return s.client.Tally(t, lab.TCP, to, 10)
+		}
+		serve(1)
+		if got := serve(3); got["web-3"] != 10 {
+			t.Errorf("once the hints preferred web-3, the client went to %v", got)
+		}
+		web.Endpoints[0].Port = deadPort
+		spilled := serve(0)
+		web.Endpoints[0].Port = livePort
+		if got := serve(0); len(spilled) != 1 || !maps.Equal(got, spilled) {
+			t.Errorf("the client spilled to %v, and went to %v once its preferred endpoint worked", spilled, got)
+		}
+	})
 }
 
 func TestALocalPolicyNeverSpills(t *testing.T) {
@@ -270,56 +267,52 @@ func TestNoWeightKeepsTheFlowsUnderWay(t *testing.T) {
 
 // With two endpoints least-connection compares both, so each new flow shows which has the lower count.
 func TestCountsFollowAFlowsWholeLife(t *testing.T) {
-	t.Parallel()
-	for _, lane := range []string{"relay", "direct"} {
-		t.Run(lane, func(t *testing.T) {
-			t.Parallel()
-			s := newSite(t, lab.Options{})
-			web := s.service("web", 2, nil)
-			s.Apply(t, weighted(web, "", "0")...)
-			flags := []string{"--default-lane=" + lane, "--udp-idle-timeout=2s"}
-			daemon, to := s.Node1.StartSluice(t, flags...), web.ClusterIP(lab.IPv4)
-			var old []*lab.Conn
-			for range 6 {
-				conn, _ := s.client.Open(t, lab.TCP, to)
-				s.Node1.AwaitCarrier(t, conn.Source(), map[string]string{"relay": "handoff", "direct": "direct"}[lane], nil)
-				old = append(old, conn)
-			}
-			// awaitLeader waits for a run of short connections that all go to one server.
-			awaitLeader := func(when, server string) {
-				t.Helper()
-				lab.Eventually(t, server+" to have the fewest connections "+when, func() error {
-					if got := s.client.Tally(t, lab.TCP, to, 16); got[server] != 16 {
-						return fmt.Errorf("short connections went to %v", got)
-					}
-					return nil
-				})
-			}
-
-			web.Annotations[algorithm] = "least-connection"
-			s.Apply(t, weighted(web)...)
-			awaitLeader("once those from before the annotation count", "web-1")
-			if got := openFlows(t, s.client.Host, lab.TCP, to, 3); got["web-1"] != 3 {
-				t.Fatalf("against six connections on web-0, three more went to %v", got)
-			}
-			successor := s.Node1.LaunchSluice(t, flags...)
-			successor.AwaitLog(t, "msg=serving")
-			daemon.Stop(t)
-			awaitLeader("after a takeover", "web-1")
-
-			successor.Kill()
-			for i, conn := range old[:5] {
-				if i%2 == 0 {
-					reset(t, conn)
+	each.Lane(t, func(t *testing.T, lane, flag string) {
+		s := newSite(t, lab.Options{})
+		web := s.service("web", 2, nil)
+		s.Apply(t, weighted(web, "", "0")...)
+		flags := []string{flag, "--udp-idle-timeout=2s"}
+		daemon, to := s.Node1.StartSluice(t, flags...), web.ClusterIP(lab.IPv4)
+		var old []*lab.Conn
+		for range 6 {
+			conn, _ := s.client.Open(t, lab.TCP, to)
+			s.Node1.AwaitCarrier(t, conn.Source(), map[string]string{"relay": "handoff", "direct": "direct"}[lane], nil)
+			old = append(old, conn)
+		}
+		// awaitLeader waits for a run of short connections that all go to one server.
+		awaitLeader := func(when, server string) {
+			t.Helper()
+			lab.Eventually(t, server+" to have the fewest connections "+when, func() error {
+				if got := s.client.Tally(t, lab.TCP, to, 16); got[server] != 16 {
+					return fmt.Errorf("short connections went to %v", got)
 				}
-				lab.Must(t, conn.Close())
+				return nil
+			})
+		}
+
+		web.Annotations[algorithm] = "least-connection"
+		s.Apply(t, weighted(web)...)
+		awaitLeader("once those from before the annotation count", "web-1")
+		if got := openFlows(t, s.client.Host, lab.TCP, to, 3); got["web-1"] != 3 {
+			t.Fatalf("against six connections on web-0, three more went to %v", got)
+		}
+		successor := s.Node1.LaunchSluice(t, flags...)
+		successor.AwaitLog(t, "msg=serving")
+		daemon.Stop(t)
+		awaitLeader("after a takeover", "web-1")
+
+		successor.Kill()
+		for i, conn := range old[:5] {
+			if i%2 == 0 {
+				reset(t, conn)
 			}
-			awaitLeader("after resets and closes with no daemon", "web-0")
-			if got := endpoints(t, s.Node1, web, lab.TCP, lab.IPv4); got[0].OpenFlows > 2 || got[1].OpenFlows != 3 {
-				t.Errorf("sluice services says %+v, want 1 and 3 open flows", got)
-			}
-		})
-	}
+			lab.Must(t, conn.Close())
+		}
+		awaitLeader("after resets and closes with no daemon", "web-0")
+		if got := endpoints(t, s.Node1, web, lab.TCP, lab.IPv4); got[0].OpenFlows > 2 || got[1].OpenFlows != 3 {
+			t.Errorf("sluice services says %+v, want 1 and 3 open flows", got)
+		}
+	})
 }
 
 func reset(t *testing.T, conn *lab.Conn) {

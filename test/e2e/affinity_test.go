@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -23,7 +24,7 @@ func soleServer(t *testing.T, client *lab.Host, protocol lab.Protocol, to netip.
 }
 
 func TestAffinity(t *testing.T) {
-	eachLane(t, func(t *testing.T, lane, flag string) {
+	each.Lane(t, func(t *testing.T, lane, flag string) {
 		l := lab.New(t, lab.Options{})
 		client := l.Node1.AddPod(t, "client").Host
 		web, servers := threeServers(t, l)
@@ -42,7 +43,7 @@ func TestAffinity(t *testing.T) {
 		expect("by another frontend", web.NodePort(l.Node1.IPv6))
 		daemon.Restart(t)
 		expect("after a restart", to)
-		l.Apply(t, web.WithLane(lanes[1-slices.Index(lanes, lane)]))
+		l.Apply(t, web.WithLane(each.Lanes[1-slices.Index(each.Lanes, lane)]))
 		l.Settle(t)
 		expect("on the other lane", to)
 		l.Apply(t, web.WithLane(lane))
@@ -69,7 +70,7 @@ func TestAffinity(t *testing.T) {
 
 // With many clients, some must move once their pins are gone.
 func TestPinsEnd(t *testing.T) {
-	eachLane(t, func(t *testing.T, _, flag string) {
+	each.Lane(t, func(t *testing.T, _, flag string) {
 		l := lab.New(t, lab.Options{})
 		var clients []*lab.Host
 		for i := range 8 {

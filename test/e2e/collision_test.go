@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -98,7 +99,7 @@ func TestOnePortToAServiceAndToItsEndpoint(t *testing.T) {
 }
 
 func TestHostListenersNeitherStealNorBlockPorts(t *testing.T) {
-	eachLane(t, func(t *testing.T, _, flag string) {
+	each.Lane(t, func(t *testing.T, _, flag string) {
 		l := lab.New(t, lab.Options{})
 		client := l.Node1.AddPod(t, "client")
 		web := l.Service("web", l.Node1.AddPod(t, "web").Serve(t, 8080))

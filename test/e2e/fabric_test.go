@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sluice-proxy/sluice/internal/netlab/echo"
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -73,7 +74,7 @@ type path struct {
 func (f *fabric) paths(t *testing.T) (paths []path) {
 	for _, pod := range []*lab.Pod{f.local, f.remote} {
 		server := pod.Serve(t, 8080)
-		for _, lane := range lanes {
+		for _, lane := range each.Lanes {
 			service := f.Service(pod.Name()+"-"+lane, server).WithNodePort().WithLane(lane)
 			f.Apply(t, service)
 			eachKind(func(protocol lab.Protocol, family lab.Family) {

@@ -15,20 +15,6 @@ func TestMain(m *testing.M) { lab.Main(m) }
 
 var shortConnections = flag.Int("short-connections", 3000, "how many connections the test of port reuse makes")
 
-var lanes = []string{"relay", "direct"}
-
-// eachLane runs a test once for each lane, in parallel. It passes the flag that selects the lane.
-func eachLane(t *testing.T, test func(t *testing.T, lane, flag string)) {
-	t.Helper()
-	t.Parallel()
-	for _, lane := range lanes {
-		t.Run(lane, func(t *testing.T) {
-			t.Parallel()
-			test(t, lane, "--default-lane="+lane)
-		})
-	}
-}
-
 // eachKind calls visit for each protocol in each family.
 func eachKind(visit func(protocol lab.Protocol, family lab.Family)) {
 	for _, protocol := range lab.Protocols {

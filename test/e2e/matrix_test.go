@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sluice-proxy/sluice/internal/netlab/echo"
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -34,7 +35,7 @@ func TestMatrix(t *testing.T) {
 		"vxlan":     {VXLAN: true, NoOffloads: true, NoBridgeNetfilter: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			eachLane(t, func(t *testing.T, lane, flag string) {
+			each.Lane(t, func(t *testing.T, lane, flag string) {
 				m := newMatrix(t, options)
 				if log := m.StartSluice(t, flag)[0].Log(); strings.Contains(log, "level=WARN") {
 					t.Errorf("the daemon started with warnings:\n%s", log)

@@ -10,6 +10,7 @@ import (
 	"github.com/florianl/go-nfqueue/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -62,7 +63,7 @@ func TestAnEngineThatQueuesNewFlows(t *testing.T) {
 	if accepted.Load() == 0 {
 		t.Error("no flow was queued")
 	}
-	for _, lane := range lanes {
+	for _, lane := range each.Lanes {
 		service := f.Service("forbidden-"+lane, forbidden).WithLane(lane)
 		f.Apply(t, service)
 		f.Settle(t)

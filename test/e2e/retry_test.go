@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -23,7 +24,7 @@ func TestADeadEndpointFailsNoConnection(t *testing.T) {
 		"silent": func(t *testing.T, s *lab.Server) { s.Host.Silence(t) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			eachLane(t, func(t *testing.T, _, flag string) {
+			each.Lane(t, func(t *testing.T, _, flag string) {
 				l := lab.New(t, lab.Options{})
 				client := l.Node1.AddPod(t, "client")
 				web, servers := threeServers(t, l)
@@ -95,7 +96,7 @@ func TestTheLastRefusalReachesADirectClient(t *testing.T) {
 }
 
 func TestAClosedUDPPortIsReported(t *testing.T) {
-	eachLane(t, func(t *testing.T, _, flag string) {
+	each.Lane(t, func(t *testing.T, _, flag string) {
 		l := lab.New(t, lab.Options{NoOffloads: true})
 		client := l.Node1.AddPod(t, "client")
 		web := l.Service("web", l.Node2.AddPod(t, "closed").Endpoint(8080)).WithNodePort()

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-proxy/sluice/internal/netlab/echo"
+	"github.com/sluice-proxy/sluice/test/internal/each"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -108,7 +109,7 @@ func TestAOneWaySenderLeavesADeletedService(t *testing.T) {
 }
 
 func TestALateReplyOutlivesItsEndpointsReadiness(t *testing.T) {
-	eachLane(t, func(t *testing.T, _, flag string) {
+	each.Lane(t, func(t *testing.T, _, flag string) {
 		l := lab.New(t, lab.Options{})
 		client, slow := l.Node1.AddPod(t, "client"), l.Node2.AddPod(t, "slow")
 		socket, err := slow.ListenUDP(slow.At(lab.IPv4, 8080))
@@ -224,7 +225,7 @@ func sendSegmented(conn *net.UDPConn, size, count int) error {
 }
 
 func TestAnIdleUDPFlowIsForgotten(t *testing.T) {
-	eachLane(t, func(t *testing.T, _, flag string) {
+	each.Lane(t, func(t *testing.T, _, flag string) {
 		l := lab.New(t, lab.Options{})
 		client := l.Node1.AddPod(t, "client")
 		web := l.Service("web", l.Node1.AddPod(t, "web").Serve(t, 8080))

@@ -12,8 +12,6 @@ import (
 	"testing"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/sluice-proxy/sluice/test/internal/expect"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -147,7 +145,7 @@ func TestAFailingEndpointShowsAtOneConnectionInTwoSeconds(t *testing.T) {
 	var services []*lab.Service
 	for _, lane := range lanes {
 		service := s.Service(lane, s.server, s.bad.Endpoint(8080)).WithLane(lane)
-		metav1.SetMetaDataAnnotation(&service.ObjectMeta, "sluice/lb-algorithm", "round-robin")
+		service.Annotations["sluice/lb-algorithm"] = "round-robin"
 		services = append(services, service)
 		s.Apply(t, service)
 	}

@@ -34,21 +34,18 @@ func measureScale(t lab.TB, r *results.Results) {
 	if tables.MatchString("api-scale") {
 		table := r.AddTable("api-scale", "10,000 Services with 2 endpoints each, from the API server", legacy,
 			scaleMeasures...)
-		for i, atLeast := range []float64{1.5, 10, 1.25} {
-			measure := scaleMeasures[i].Name
-			r.Targets = append(r.Targets, results.Target{
-				Title: "At 10,000 Services: " + measure, Table: table.Name, Measure: measure, Contender: sluice,
-				Against: legacy, AtLeast: atLeast,
-			})
+		// aim sets a target for each of the first measures, in their order.
+		aim := func(against string, atLeast ...float64) {
+			for i, measure := range scaleMeasures[:len(atLeast)] {
+				r.Targets = append(r.Targets, results.Target{
+					Title: "At 10,000 Services: " + measure.Name, Table: table.Name, Measure: measure.Name,
+					Contender: sluice, Against: against, AtLeast: atLeast[i],
+				})
+			}
 		}
+		aim(legacy, 1.5, 10, 1.25)
 		// A cold start may take 1.2 times as long as the rival's, and a change no longer.
-		for i, atLeast := range []float64{0.83, 1} {
-			measure := scaleMeasures[i].Name
-			r.Targets = append(r.Targets, results.Target{
-				Title: "At 10,000 Services: " + measure, Table: table.Name, Measure: measure, Contender: sluice,
-				Against: contender{name: sluice, rival: true}.title(), AtLeast: atLeast,
-			})
-		}
+		aim(contender{name: sluice, rival: true}.title(), 0.83, 1)
 		memory := addMemoryTable(r)
 		listing := r.AddTable("listing", "`sluice flows` with those 100,000 flows", "",
 			results.Measure{Name: "seconds", LowerIsBetter: true})

@@ -180,14 +180,22 @@ func (p *Port) considerEjecting(endpoint netip.AddrPort, now time.Time) {
 
 // mayEject reports whether one more skip would keep every client within the cap.
 func (p *Port) mayEject(h *health, now time.Time) bool {
+	// A client is often in many records, and maySkip reads them all, so each client is judged once. The zero address
+	// stands for those that are in none.
+	clients := map[netip.Addr]bool{{}: true}
 	for _, other := range p.failing {
-		for _, w := range other.clients {
-			if other.active(now) && !p.maySkip(h, w.client, now) {
-				return false
+		if other.active(now) {
+			for _, w := range other.clients {
+				clients[w.client] = true
 			}
 		}
 	}
-	return p.maySkip(h, netip.Addr{}, now)
+	for client := range clients {
+		if !p.maySkip(h, client, now) {
+			return false
+		}
+	}
+	return true
 }
 
 // Answered clears the endpoint's failures. It also notes that the client can reach the Service, which counts against

@@ -155,8 +155,8 @@ func (d *daemon) removeFormat1(ctx context.Context) {
 func (d *daemon) logFlows(ctx context.Context) {
 	follower := flowlog.Follower{
 		PinDir: d.pinDir, Filter: &d.config.FlowFilter, Node: d.config.Settings.NodeName,
-		Owners: func(ctx context.Context, subjects []admin.Subject) ([]report.Owner, error) {
-			return d.catalog.Owners(ctx, subjects), nil
+		Owners: func(_ context.Context, subjects []admin.Subject) ([]report.Owner, error) {
+			return d.catalog.Owners(subjects), nil
 		},
 		Resume: true, Lost: &d.lostEvents,
 	}

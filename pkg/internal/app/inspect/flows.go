@@ -23,7 +23,7 @@ func (n *Node) Flows(ctx context.Context, filter *report.Filter) (*report.Flows,
 		return !filter.Admits(f.Service, f.Protocol.String(), f.Client, f.Frontend, f.Source, f.Endpoint) ||
 			!filter.AdmitsCarrier(string(f.Carrier))
 	})
-	parties, namesErr := flowlog.NameParties(ctx, flowlog.Owners(n.owners).For(filter), flows, func(f *datapath.Flow) flowlog.Ends {
+	parties, namesErr := flowlog.NameParties(ctx, n.owners, filter, flows, func(f *datapath.Flow) flowlog.Ends {
 		return flowlog.Ends{
 			Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint,
 		}
@@ -90,7 +90,7 @@ func (n *Node) LostFlows(ctx context.Context, filter *report.Filter) (*report.Lo
 	defer cancel()
 	lost, err := admin.FetchLostFlows(ctx, n.stateDir)
 	found := &report.LostFlows{Total: n.daemon.Lost["flows"], Flows: []report.Parties{}}
-	named, namesErr := flowlog.NameParties(ctx, flowlog.Owners(n.owners).For(filter), lost, func(f *admin.LostFlow) flowlog.Ends {
+	named, namesErr := flowlog.NameParties(ctx, n.owners, filter, lost, func(f *admin.LostFlow) flowlog.Ends {
 		return flowlog.Ends{
 			Service: f.Service, Protocol: f.Protocol, Client: f.Client, Frontend: f.Frontend, Endpoint: f.Endpoint,
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/sluice-proxy/sluice/pkg/internal/kernel/internal/xtables"
 )
@@ -40,16 +41,7 @@ type Firewall struct {
 }
 
 // ReadFirewall reads every rule of nftables, iptables-nft and iptables-legacy.
-func ReadFirewall() (*Firewall, error) {
-	f := new(Firewall)
-	if err := f.addNftables(); err != nil {
-		return nil, fmt.Errorf("read nftables: %w", err)
-	}
-	if err := f.addLegacy(); err != nil {
-		return nil, fmt.Errorf("read iptables-legacy: %w", err)
-	}
-	return merge(f), nil
-}
+func ReadFirewall() (*Firewall, error) { return (&ruleWatch{now: time.Now}).firewall() }
 
 // merge returns all that the readings have found, in order and with each chain once.
 func merge(readings ...*Firewall) *Firewall {
@@ -64,18 +56,6 @@ func merge(readings ...*Firewall) *Firewall {
 
 func (f *Firewall) lists() []*[]Chain {
 	return []*[]Chain{&f.Sockets, &f.Meters, &f.Zones, &f.Priority, &f.DropForwarded}
-}
-
-func (f *Firewall) addNftables() error {
-	s, _, err := openNftables()
-	if errors.Is(err, errNoNftables) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	defer s.close()
-	return f.addNftChains(s)
 }
 
 func (f *Firewall) addNftChains(s *nftSocket) error {
@@ -106,19 +86,6 @@ func (f *Firewall) addNftChains(s *nftSocket) error {
 	meters, metersErr := s.keepReachable(withMeters, bases, baseChain.seesForwarded)
 	f.Priority, f.Meters = append(f.Priority, priority...), append(f.Meters, meters...)
 	return errors.Join(priorityErr, metersErr)
-}
-
-func (f *Firewall) addLegacy() error {
-	tables, err := xtables.Tables()
-	if err != nil {
-		return err
-	}
-	for _, table := range tables {
-		if _, err := f.addLegacyTable(table); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func (f *Firewall) addLegacyTable(table xtables.Table) (xtables.Summary, error) {

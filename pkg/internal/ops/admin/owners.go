@@ -2,7 +2,6 @@ package admin
 
 import (
 	"cmp"
-	"context"
 	"net/netip"
 	"slices"
 	"strings"
@@ -100,7 +99,7 @@ func findEndpoint(service *model.Service, addr netip.Addr) *model.Endpoint {
 }
 
 // Owners returns one owner for each subject. A client on another node has none.
-func (c *Catalog) Owners(_ context.Context, subjects []Subject) []report.Owner {
+func (c *Catalog) Owners(subjects []Subject) []report.Owner {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	owners := make([]report.Owner, len(subjects))

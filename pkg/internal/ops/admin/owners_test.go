@@ -17,7 +17,7 @@ func TestADepartedEndpointKeepsItsNameWhenItsAddressIsReused(t *testing.T) {
 	if err := c.SetNode(&model.Node{DNSClients: map[netip.Addr]model.DNSClient{addr: {Namespace: "bank", Name: "new"}}}); err != nil {
 		t.Fatal(err)
 	}
-	owners := c.Owners(t.Context(), []Subject{{Service: "shop/web:http", Addr: addr}, {Addr: addr}})
+	owners := c.Owners([]Subject{{Service: "shop/web:http", Addr: addr}, {Addr: addr}})
 	if owners[0].Pod != "shop/web-0" || owners[1].Pod != "bank/new" {
 		t.Errorf("the endpoint is %v, and the client %v", owners[0], owners[1])
 	}
@@ -37,7 +37,7 @@ func TestAClientIsNamedAsOfItsEvent(t *testing.T) {
 			subjects = append(subjects, Subject{Addr: addr, At: time.Now().Unix()})
 			time.Sleep(time.Minute)
 		}
-		if owners := c.Owners(t.Context(), subjects); owners[0].Pod != "" || owners[1].Pod != "ns/old" || owners[2].Pod != "ns/new" {
+		if owners := c.Owners(subjects); owners[0].Pod != "" || owners[1].Pod != "ns/old" || owners[2].Pod != "ns/new" {
 			t.Errorf("the clients are %v", owners)
 		}
 	})

@@ -87,7 +87,7 @@ func Serve(listener rootsock.Listener, sources Sources, log *slog.Logger) *Serve
 	routes.HandleFunc("POST "+ownersRoute, func(w http.ResponseWriter, r *http.Request) {
 		var subjects []Subject
 		err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxBodyBytes)).Decode(&subjects)
-		replyUnless(err, w, sources.Catalog.Owners(r.Context(), subjects))
+		replyUnless(err, w, sources.Catalog.Owners(subjects))
 	})
 	routes.HandleFunc("POST "+removalRoute, func(w http.ResponseWriter, r *http.Request) {
 		removed, err := sources.RemoveKubeProxyRules(r.Context())

@@ -15,17 +15,6 @@ import (
 // Owners returns one owner for each subject, and the zero value for any that it does not know. After an error it knows none.
 type Owners func(context.Context, []admin.Subject) ([]report.Owner, error)
 
-// For returns a lookup that fails only if the filter needs names. Otherwise a report can do without them.
-func (o Owners) For(filter *report.Filter) Owners {
-	return func(ctx context.Context, subjects []admin.Subject) ([]report.Owner, error) {
-		owners, err := o(ctx, subjects)
-		if filter.Pod == "" {
-			err = nil
-		}
-		return owners, err
-	}
-}
-
 // Ends are the addresses of a flow.
 type Ends struct {
 	Service                    string
@@ -35,8 +24,11 @@ type Ends struct {
 	At int64
 }
 
-// NameParties describes the ends of each flow. It looks up all pod and node names in a single call to owners.
-func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf func(*F) Ends) ([]report.Parties, error) {
+// NameParties describes the ends of each flow. It looks up all pod and node names in a single call to owners. It
+// fails only if the filter needs the names, since otherwise a report can do without them.
+func NameParties[F any](
+	ctx context.Context, owners Owners, filter *report.Filter, flows []F, endsOf func(*F) Ends,
+) ([]report.Parties, error) {
 	if len(flows) == 0 {
 		return nil, nil
 	}
@@ -62,6 +54,9 @@ func NameParties[F any](ctx context.Context, owners Owners, flows []F, endsOf fu
 		}
 	}
 	found, err := owners(ctx, subjects)
+	if filter.Pod == "" {
+		err = nil
+	}
 	for i := range parties {
 		client, endpoint := found[asked[i][0]], found[asked[i][1]]
 		parties[i].ClientPod, parties[i].ClientNode = client.Pod, client.Node
@@ -85,7 +80,7 @@ func Describe(ctx context.Context, owners Owners, filter *report.Filter, events 
 		return !filter.Admits(e.Service, e.Protocol.String(), e.Client, e.Frontend, e.Endpoint) ||
 			!filter.AdmitsCarrier(string(e.Carrier))
 	})
-	parties, err := NameParties(ctx, owners.For(filter), events, func(e *datapath.Event) Ends {
+	parties, err := NameParties(ctx, owners, filter, events, func(e *datapath.Event) Ends {
 		return Ends{e.Service, e.Protocol, e.Client, e.Frontend, e.Endpoint, e.Time.Add(-e.Duration).Unix()}
 	})
 	var lines []report.Event
