@@ -5,7 +5,6 @@ import (
 	"sync"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/btf"
 	"golang.org/x/sync/errgroup"
 )
 
@@ -18,7 +17,9 @@ func loadCollection(spec *ebpf.CollectionSpec, stored map[string]*ebpf.Map) (*eb
 	if err != nil {
 		return nil, fmt.Errorf("make the eBPF maps: %w", err)
 	}
-	options := ebpf.CollectionOptions{MapReplacements: loaded.Maps, Cache: btf.NewCache()}
+	// The loads must not share a btf.Cache. Decoding a module's types writes to the kernel's types without their lock,
+	// which can crash the process on any kernel whose conntrack is a module.
+	options := ebpf.CollectionOptions{MapReplacements: loaded.Maps}
 	var loading errgroup.Group
 	var mu sync.Mutex
 	for name := range spec.Programs {
