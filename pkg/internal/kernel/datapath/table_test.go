@@ -21,6 +21,10 @@ var native = binary.NativeEndian
 func (r *rig) readSet(name string) map[string][]byte {
 	table := &nft.Table{Family: nft.TableFamilyINet, Name: "sluice"}
 	elements, err := new(nft.Conn).GetSetElements(&nft.Set{Table: table, Name: name})
+	if err != nil {
+		// Every second rewrite of the table gives its sets other names.
+		elements, err = new(nft.Conn).GetSetElements(&nft.Set{Table: table, Name: name + "-b"})
+	}
 	must(r.t, err)
 	values := map[string][]byte{}
 	for _, element := range elements {

@@ -90,3 +90,20 @@ func (b *batch) deleteTable() {
 	b.begin(unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE)
 	b.begin(unix.NFT_MSG_DELTABLE, 0)
 }
+
+// wakeTable clears the flags of a table that exists, in case it was left dormant.
+func (b *batch) wakeTable() {
+	b.begin(unix.NFT_MSG_NEWTABLE, 0)
+	b.number(unix.NFTA_TABLE_FLAGS, 0)
+}
+
+// deleteRules empties all the table's chains.
+func (b *batch) deleteRules() { b.begin(unix.NFT_MSG_DELRULE, 0) }
+
+// deleteEach deletes sets or chains by name.
+func (b *batch) deleteEach(operation, nameAttribute uint16, names []string) {
+	for _, name := range names {
+		b.begin(operation, 0)
+		b.text(nameAttribute, name)
+	}
+}

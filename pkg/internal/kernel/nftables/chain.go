@@ -36,6 +36,7 @@ func (c *chain) declare(b *batch) {
 		return
 	}
 	b.text(unix.NFTA_CHAIN_TYPE, "nat")
+	b.number(unix.NFTA_CHAIN_POLICY, uint32(expr.VerdictAccept))
 	start := b.nest(unix.NFTA_CHAIN_HOOK)
 	b.number(unix.NFTA_HOOK_HOOKNUM, c.hook.number)
 	b.number(unix.NFTA_HOOK_PRIORITY, uint32(c.hook.priority))

@@ -4,8 +4,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sluice-proxy/sluice/internal/model"
 )
 
@@ -225,13 +223,10 @@ func (c *contents) changes() *batch {
 	return b
 }
 
-// replacement returns the transaction that replaces any table by the committed contents.
-func (c *contents) replacement() *batch {
-	b := newTransaction()
-	b.deleteTable()
-	b.begin(unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE)
+// write adds the committed contents to a table that has no rules, and no set whose name has this suffix.
+func (c *contents) write(b *batch, suffix string) {
 	for i, s := range c.sets {
-		s.declare(b, uint32(i))
+		s.declare(b, uint32(i), suffix)
 	}
 	chains := c.chains()
 	for _, chain := range chains {
@@ -244,5 +239,4 @@ func (c *contents) replacement() *batch {
 	for _, s := range c.sets {
 		s.writeElements(b)
 	}
-	return b
 }

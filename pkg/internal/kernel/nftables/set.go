@@ -13,8 +13,9 @@ const (
 
 // set mirrors one of the table's sets or maps, and remembers what has changed since the last commit.
 type set[K, V comparable] struct {
-	name string
-	key  datatype[K]
+	// name is what the kernel calls the set: baseName and the suffix of the last rewrite.
+	baseName, name string
+	key            datatype[K]
 	// value is the zero datatype unless the set is a map.
 	value    datatype[V]
 	elements map[K]V
@@ -36,7 +37,7 @@ type none = struct{}
 
 // anySet is a set of whichever types.
 type anySet interface {
-	declare(b *batch, id uint32)
+	declare(b *batch, id uint32, suffix string)
 	writeElements(b *batch)
 	writeChanges(b *batch)
 	writeProbe(b *batch)
@@ -45,7 +46,7 @@ type anySet interface {
 }
 
 func newMap[K, V comparable](name string, key datatype[K], value datatype[V]) *set[K, V] {
-	return &set[K, V]{name: name, key: key, value: value, elements: map[K]V{}}
+	return &set[K, V]{baseName: name, name: name, key: key, value: value, elements: map[K]V{}}
 }
 
 func newSet[K comparable](name string, key datatype[K]) *set[K, none] {
@@ -101,10 +102,11 @@ func (s *set[K, V]) committedElements(yield func(K, V) bool) {
 //
 // A set with a size gets a hash table that never grows. One without would be resized again and again while it is
 // filled, which takes most of a large transaction's time.
-func (s *set[K, V]) declare(b *batch, id uint32) {
+func (s *set[K, V]) declare(b *batch, id uint32, suffix string) {
 	// The set is filled as of the last commit, which may include elements removed since. Those are all in s.committed.
 	s.capacity = 2*(len(s.elements)+len(s.committed)) + spareCapacity
-	b.begin(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE)
+	s.name = s.baseName + suffix
+	b.begin(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE|unix.NLM_F_EXCL)
 	b.text(unix.NFTA_SET_NAME, s.name)
 	b.number(unix.NFTA_SET_ID, id)
 	b.number(unix.NFTA_SET_KEY_TYPE, s.key.id)

@@ -167,6 +167,20 @@ func (s *socket) count(operation, flags uint16) (int, error) {
 	return len(replies), err
 }
 
+// names lists the table's sets or chains.
+func (s *socket) names(operation, nameAttribute uint16) (names []string, err error) {
+	var b batch
+	b.begin(operation, unix.NLM_F_DUMP)
+	replies, err := s.exchange(&b)
+	for _, reply := range replies {
+		// A dump of chains has those of every table.
+		if unix.ByteSliceToString(findAttribute(reply, unix.NFTA_TABLE_NAME)) == tableName {
+			names = append(names, unix.ByteSliceToString(findAttribute(reply, nameAttribute)))
+		}
+	}
+	return names, err
+}
+
 // findAttribute returns the value of the first attribute of a kind, or nil.
 func findAttribute(attributes []byte, kind uint16) []byte {
 	for len(attributes) >= unix.SizeofNlAttr {

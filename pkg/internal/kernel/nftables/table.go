@@ -150,7 +150,7 @@ func (t *Table) Reset() {
 	t.inStep = false
 }
 
-// Commit sends what has changed as one transaction. It replaces the whole table, also in one transaction, the first
+// Commit sends what has changed as one transaction. It writes the whole table anew, also all at once, the first
 // time, after a failure or a Reset, when a set has more than doubled, and when the kernel refuses the changes.
 func (t *Table) Commit() error {
 	t.mu.Lock()
@@ -160,7 +160,7 @@ func (t *Table) Commit() error {
 	}
 	if !t.inStep || !t.contents.fits() {
 		t.contents.settle()
-		return t.replace()
+		return t.rewrite()
 	}
 	changes := t.contents.changes()
 	t.contents.settle()
@@ -173,23 +173,6 @@ func (t *Table) Commit() error {
 	}
 	return nil
 }
-
-func (t *Table) replace() error {
-	err := t.apply(t.contents.replacement())
-	t.inStep = err == nil
-	switch {
-	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EOPNOTSUPP):
-		t.tableErr = fmt.Errorf("write nftables table inet %s: %w (the kernel needs the modules %s)",
-			tableName, err, modules)
-	case err != nil:
-		t.tableErr = fmt.Errorf("write nftables table inet %s: %w", tableName, err)
-	default:
-		t.tableErr = nil
-	}
-	return t.tableErr
-}
-
-const modules = "nft_chain_nat, nft_ct, nft_fib_inet, nft_masq, nft_nat, nft_numgen and nft_reject_inet"
 
 // SetActive adds or removes the marker routes. Without them the table does nothing to new flows, but its base chains
 // keep conntrack translating those that exist.

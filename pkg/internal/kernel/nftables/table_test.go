@@ -28,13 +28,19 @@ func read(t testing.TB, ns *netlab.Namespace) map[string][]string {
 	must(t, err)
 	defer func() { must(t, conn.CloseLasting()) }()
 	table := &library.Table{Family: library.TableFamilyINet, Name: tableName}
-	elements := func(name string) []library.SetElement {
-		all, err := conn.GetSetElements(&library.Set{Table: table, Name: name})
+	sets, err := conn.GetSets(table)
+	must(t, err)
+	elements := map[string][]library.SetElement{}
+	for _, s := range sets {
+		name := strings.TrimSuffix(s.Name, otherSuffix)
+		if _, twice := elements[name]; twice {
+			t.Errorf("the table has two sets %s", name)
+		}
+		elements[name], err = conn.GetSetElements(s)
 		must(t, err)
-		return all
 	}
 	found, pools := map[string][]string{}, map[string][]string{}
-	for _, e := range elements("choices") {
+	for _, e := range elements["choices"] {
 		entry := fmt.Sprintf("%d=%x", binary.NativeEndian.Uint32(e.Key[4:]), e.Val)
 		pools[string(e.Key[:4])] = append(pools[string(e.Key[:4])], entry)
 	}
@@ -42,18 +48,16 @@ func read(t testing.TB, ns *netlab.Namespace) map[string][]string {
 		slices.Sort(pool)
 		found["choices"] = append(found["choices"], fmt.Sprint(pool))
 	}
-	sets, err := conn.GetSets(table)
-	must(t, err)
-	for _, s := range sets {
-		for _, e := range elements(s.Name) {
+	for name, all := range elements {
+		for _, e := range all {
 			switch {
-			case strings.Contains(s.Name, "pools"):
-				found[s.Name] = append(found[s.Name], fmt.Sprintf("%x %v", e.Key, pools[string(e.Val)]))
-			case s.Name != "choices":
-				found[s.Name] = append(found[s.Name], fmt.Sprintf("%x %x", e.Key, e.Val))
+			case strings.Contains(name, "pools"):
+				found[name] = append(found[name], fmt.Sprintf("%x %v", e.Key, pools[string(e.Val)]))
+			case name != "choices":
+				found[name] = append(found[name], fmt.Sprintf("%x %x", e.Key, e.Val))
 			}
 		}
-		slices.Sort(found[s.Name])
+		slices.Sort(found[name])
 	}
 	rules, err := conn.GetRules(table, &library.Chain{Name: chainClusterSource})
 	must(t, err)

@@ -57,8 +57,12 @@ func (t *Table) repair(ctx context.Context, damaged bool) (repaired bool) {
 		return false
 	}
 	failing := t.tableErr != nil || t.markerErr != nil
-	if !t.inStep && t.contents.committed {
+	switch {
+	case t.inStep || !t.contents.committed:
+	case damaged:
 		repaired = t.replace() == nil
+	default:
+		repaired = t.rewrite() == nil
 	}
 	if t.active {
 		var added bool

@@ -139,10 +139,9 @@ func TestWatchLeavesTheTableAloneAfterAReset(t *testing.T) {
 }
 
 func TestFlushIsNoticedWithoutEvents(t *testing.T) {
-	ns := namespace(t, "node")
-	table := openIn(t, ns)
 	for _, damage := range []string{"flush ruleset", "flush chain inet sluice draw", "flush map inet sluice choices"} {
-		table.Reset()
+		ns := namespace(t, "node")
+		table := openIn(t, ns)
 		fill(table, 10, 2)
 		must(t, table.Commit())
 		must(t, table.checkNotFlushed())
