@@ -65,7 +65,7 @@ INLINE enum action swallow(void)
 // The daemon sets these when it loads the programs.
 volatile const __u32 flow_slots, recent_rings;
 volatile const __u64 udp_idle;
-volatile const bool bypass_enabled, meters_always;
+volatile const bool handoff_enabled, bypass_enabled, meters_always;
 volatile const __u16 first_note;
 
 // after compares sequence numbers and timestamps, which wrap.

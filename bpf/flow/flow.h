@@ -44,12 +44,21 @@ struct stream {
 	// The sender's latest TCP timestamp. A DNS flow over UDP reuses the endpoint's field for the time, by now_ms,
 	// at which a reply last left by the client pod's own link, or zero.
 	__u32 timestamp;
-	__u16 window, mss;
+	__u16 window;
+	union {
+		__u16 mss;
+		// For a relay's socket: the widest window, unscaled, of the peer in whose name the socket speaks.
+		__u16 widest;
+	};
 	__u8 scale, flags;
 	// The window above came from a segment after the SYN, so the window scale applies to it.
 	bool past_syn;
-	// The latest segment was one that its receiver could not accept.
-	bool astray;
+	union {
+		// The latest segment was one that its receiver could not accept.
+		bool astray;
+		// For a relay's socket: it has advertised a window wider than widest.
+		bool shown_wider;
+	};
 };
 
 // What changes with each packet from one side. It fills a cache line, so that the

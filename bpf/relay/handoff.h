@@ -24,6 +24,8 @@ INLINE void splice_side(struct flow *flow, bool side)
 	peer->acked = flow->sides[!side].peer.end;
 	flow->sides[!side].relay = *peer;
 	flow->sides[!side].relay.flags |= STREAM_ACKS;
+	flow->sides[!side].relay.widest = peer->window;
+	flow->sides[!side].relay.shown_wider = false;
 }
 
 // splice_flow starts the records of both sides. A PROXY header counts as bytes of the client's
@@ -50,15 +52,28 @@ INLINE enum outcome obstacle(const struct flow *flow)
 	return flags & STREAM_RESET || both_finished(flow) ? OUTCOME_CLOSING : OUTCOME_WAITING;
 }
 
-// may_overshoot reports whether a hand-off could make conntrack reject a peer's segments. Until it hears from the other
-// peer, each goes by the window of the relay's socket. conntrack may have seen only the other peer's, and forgives an
-// excess of at most one such window. A segment beyond that gets no NAT, and the node answers it with a reset.
+// limit_window returns the window that the relay may advertise in a peer's name. After a hand-off, the other peer goes
+// by that window until it hears from this one. A conntrack on the way, such as that of the endpoint's node, has seen
+// only this peer's own windows. If more than the widest of them is in flight, it ignores this peer's segments, finds
+// their acknowledgements invalid, and may stall the connection for good.
+INLINE __u32 limit_window(struct stream *socket, const struct stream *peer, __u32 window)
+{
+	if (peer->window > socket->widest)
+		socket->widest = peer->window;
+	if (window <= socket->widest)
+		return window;
+	if (handoff_enabled)
+		return socket->widest;
+	// A connection that stays in Go keeps its wide window, which a distant sender needs.
+	socket->shown_wider = true;
+	return window;
+}
+
+// may_overshoot reports whether a hand-off could make this node's conntrack reject a peer's segments, which would then
+// get no NAT and be answered with a reset. It can if the connection began under a daemon with hand-off turned off.
 INLINE bool may_overshoot(const struct flow *flow)
 {
-	const struct half *client = &flow->sides[CLIENT], *endpoint = &flow->sides[ENDPOINT];
-
-	return !flow->loosened &&
-	       (client->relay.window >= 2 * endpoint->peer.window || endpoint->relay.window >= 2 * client->peer.window);
+	return !flow->loosened && (flow->sides[CLIENT].relay.shown_wider || flow->sides[ENDPOINT].relay.shown_wider);
 }
 
 // try_switch hands the connection off if it has been offered and the relay is empty.
@@ -183,6 +198,7 @@ INLINE bool relay_speaks_to(struct __sk_buff *skb, const struct packet *p, struc
 	} else if (relayed) {
 		note_ack(socket, p);
 		note_data(socket, p);
+		window = limit_window(socket, sender, window);
 		if (is_throttled(flow, side)) {
 			// The peer may send again what it has sent before, and nothing new.
 			window = MIN(window, (receiver->end - p->ack) >> scale_of(flow, !side));

@@ -183,7 +183,8 @@ func (d *daemon) load() error {
 	}
 	c := d.config
 	kernel, err := datapath.Open(datapath.Options{
-		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle, Bypass: c.Bypass, Meters: c.MetricsPerService,
+		PinDir: d.pinDir, MaxFlows: c.MaxFlows, UDPIdle: c.UDPIdle,
+		Handoff: c.Handoff, Bypass: c.Bypass, Meters: c.MetricsPerService,
 		Log: d.log,
 	})
 	if err != nil {

@@ -34,6 +34,8 @@ type Options struct {
 	PinDir   string
 	MaxFlows int
 	UDPIdle  time.Duration
+	// Handoff says that the relay will offer its connections to the kernel.
+	Handoff bool
 	// Bypass lets lasting flows skip netfilter, where that changes nothing.
 	Bypass bool
 	// Meters keeps the figures of each Service port, also while no Tail is open.
@@ -119,6 +121,7 @@ func loadSpec(options Options) (*ebpf.CollectionSpec, error) {
 		spec.Variables[bpf.CVarRecentRings].Set(rings),
 		spec.Variables[bpf.CVarFlowSlots].Set(slots),
 		spec.Variables[bpf.CVarUdpIdle].Set(uint64(cmp.Or(options.UDPIdle, contract.DefaultUDPIdle))),
+		spec.Variables[bpf.CVarHandoffEnabled].Set(options.Handoff),
 		spec.Variables[bpf.CVarBypassEnabled].Set(options.Bypass),
 		spec.Variables[bpf.CVarMetersAlways].Set(options.Meters),
 		spec.Variables[bpf.CVarFirstNote].Set(firstNote(options.PinDir)),

@@ -25,7 +25,9 @@ type segment struct {
 // so that the relay could drain for a hand-off.
 func windowUpdate(flow *bpf.CFlow, side bpf.CSide) segment {
 	socket, peer, other := &flow.Sides[side].Relay, &flow.Sides[side].Peer, &flow.Sides[endpointSide-side].Peer
-	s := segment{to: side, seq: socket.End, ack: socket.Acked, flags: flagAck, window: socket.Window}
+	s := segment{to: side, seq: socket.End, ack: socket.Acked, flags: flagAck}
+	// The hand-off may come at any moment, so the window is no wider than the other peer's.
+	s.window = min(socket.Window, max(other.Window, 1))
 	// After the hand-off, what the peer sends must fit the other peer's window.
 	if bpf.CCarrier(flow.Carrier) != bpf.CCarrierCARRIER_RELAY {
 		s.window = other.Window

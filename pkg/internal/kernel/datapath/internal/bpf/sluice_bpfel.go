@@ -914,6 +914,7 @@ const (
 	CVarBypassEnabled      = "bypass_enabled"
 	CVarFirstNote          = "first_note"
 	CVarFlowSlots          = "flow_slots"
+	CVarHandoffEnabled     = "handoff_enabled"
 	CVarMetersAlways       = "meters_always"
 	CVarRecentRings        = "recent_rings"
 	CVarSharedTypes        = "shared_types"
@@ -1030,13 +1031,14 @@ type CMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type CVariableSpecs struct {
-	BypassEnabled *ebpf.VariableSpec `ebpf:"bypass_enabled"`
-	FirstNote     *ebpf.VariableSpec `ebpf:"first_note"`
-	FlowSlots     *ebpf.VariableSpec `ebpf:"flow_slots"`
-	MetersAlways  *ebpf.VariableSpec `ebpf:"meters_always"`
-	RecentRings   *ebpf.VariableSpec `ebpf:"recent_rings"`
-	SharedTypes   *ebpf.VariableSpec `ebpf:"shared_types"`
-	UdpIdle       *ebpf.VariableSpec `ebpf:"udp_idle"`
+	BypassEnabled  *ebpf.VariableSpec `ebpf:"bypass_enabled"`
+	FirstNote      *ebpf.VariableSpec `ebpf:"first_note"`
+	FlowSlots      *ebpf.VariableSpec `ebpf:"flow_slots"`
+	HandoffEnabled *ebpf.VariableSpec `ebpf:"handoff_enabled"`
+	MetersAlways   *ebpf.VariableSpec `ebpf:"meters_always"`
+	RecentRings    *ebpf.VariableSpec `ebpf:"recent_rings"`
+	SharedTypes    *ebpf.VariableSpec `ebpf:"shared_types"`
+	UdpIdle        *ebpf.VariableSpec `ebpf:"udp_idle"`
 }
 
 // CObjects contains all objects after they have been loaded into the kernel.
@@ -1170,13 +1172,14 @@ func (m *CMaps) Close() error {
 //
 // It can be passed to LoadCObjects or ebpf.CollectionSpec.LoadAndAssign.
 type CVariables struct {
-	BypassEnabled *ebpf.Variable `ebpf:"bypass_enabled"`
-	FirstNote     *ebpf.Variable `ebpf:"first_note"`
-	FlowSlots     *ebpf.Variable `ebpf:"flow_slots"`
-	MetersAlways  *ebpf.Variable `ebpf:"meters_always"`
-	RecentRings   *ebpf.Variable `ebpf:"recent_rings"`
-	SharedTypes   *ebpf.Variable `ebpf:"shared_types"`
-	UdpIdle       *ebpf.Variable `ebpf:"udp_idle"`
+	BypassEnabled  *ebpf.Variable `ebpf:"bypass_enabled"`
+	FirstNote      *ebpf.Variable `ebpf:"first_note"`
+	FlowSlots      *ebpf.Variable `ebpf:"flow_slots"`
+	HandoffEnabled *ebpf.Variable `ebpf:"handoff_enabled"`
+	MetersAlways   *ebpf.Variable `ebpf:"meters_always"`
+	RecentRings    *ebpf.Variable `ebpf:"recent_rings"`
+	SharedTypes    *ebpf.Variable `ebpf:"shared_types"`
+	UdpIdle        *ebpf.Variable `ebpf:"udp_idle"`
 }
 
 // CPrograms contains all programs after they have been loaded into the kernel.
