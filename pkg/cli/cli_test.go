@@ -1,18 +1,16 @@
 package cli
 
 import (
-	"flag"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
+	"github.com/sluice-proxy/sluice/internal/golden"
 	"github.com/sluice-proxy/sluice/internal/netlab"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/command"
 )
-
-var update = flag.Bool("update", false, "rewrite the flag reference")
 
 // A daemon that started by mistake must not find the machine's own network.
 func TestMain(m *testing.M) { netlab.Main(m) }
@@ -44,16 +42,8 @@ func TestTheFlagReferenceIsTheHelpText(t *testing.T) {
 	if err != nil || !found {
 		t.Fatalf("the help text is %q, %v", help, err)
 	}
-	have := read(t, page)
-	want := regexp.MustCompile(`(?s)<!-- begin flags -->.*<!-- end flags -->`).ReplaceAllLiteralString(have,
-		"<!-- begin flags -->\n```\n"+flags+"```\n<!-- end flags -->")
-	if *update {
-		if err := os.WriteFile(page, []byte(want), 0o644); err != nil {
-			t.Fatal(err)
-		}
-	} else if have != want {
-		t.Errorf("%s is stale: run go test ./pkg/cli -update", page)
-	}
+	golden.Compare(t, page, regexp.MustCompile(`(?s)<!-- begin flags -->.*<!-- end flags -->`).ReplaceAllLiteralString(
+		read(t, page), "<!-- begin flags -->\n```\n"+flags+"```\n<!-- end flags -->"))
 }
 
 func TestTheManualNamesOnlyTestsAndPagesThatExist(t *testing.T) {

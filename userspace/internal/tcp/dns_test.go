@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"testing"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/sluice-proxy/sluice/internal/contract"
 	"github.com/sluice-proxy/sluice/internal/contract/fake"
+	"github.com/sluice-proxy/sluice/userspace/internal/sock"
 )
 
 // branchless fails each Branch with its error.
@@ -41,6 +43,25 @@ func TestADNSEndpointIsNotBlamedForTheNodesShortages(t *testing.T) {
 		if skipped := r.port().IsSkipped(endpoint(0), greedy, r.dialer.loop.Now()); skipped != blamed {
 			t.Errorf("after %v, skipped is %t", cause, skipped)
 		}
+	}
+}
+
+func TestADNSConnectionThatCannotStartClosesTheEndpointsSocket(t *testing.T) {
+	// A pipe cannot become a connection, and its other end shows whether it was closed.
+	var client, endpoint [2]int
+	if err := errors.Join(unix.Pipe2(client[:], unix.O_NONBLOCK), unix.Pipe2(endpoint[:], unix.O_NONBLOCK)); err != nil {
+		t.Fatal(err)
+	}
+	c := &conn{worker: newDialRig(t, newFakeKernel(), 1).workers[0]}
+	c.client.fd, c.endpoint.fd = sock.FD(client[1]), sock.FD(endpoint[1])
+	if c.serveDNS() == nil {
+		t.Fatal("a pipe was served")
+	}
+	for side, fd := range map[string]int{"client": client[0], "endpoint": endpoint[0]} {
+		if _, err := unix.Read(fd, make([]byte, 1)); err != nil {
+			t.Errorf("the %s's descriptor stays open: %v", side, err)
+		}
+		_ = unix.Close(fd)
 	}
 }
 

@@ -3,7 +3,6 @@ package plugin
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
 	"net/url"
@@ -12,16 +11,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/sluice-proxy/sluice/internal/golden"
 	"github.com/sluice-proxy/sluice/pkg/internal/app/command"
 )
-
-var update = flag.Bool("update", false, "rewrite the golden files")
 
 // fakeCluster has five nodes. Three answer from files, one has a pod that keeps crashing, and one has no pod.
 type fakeCluster struct {
@@ -107,13 +104,6 @@ func TestOutput(t *testing.T) {
 		if forwarded := strings.Join(<-fake.commandLines, " "); forwarded != "sluice "+c.forwarded {
 			t.Errorf("%s ran %q", c.given, forwarded)
 		}
-		golden := filepath.Join(fake.dir, "output.txt")
-		if *update {
-			_ = os.WriteFile(golden, []byte(got), 0o644) // the comparison shows a failure
-		}
-		want, _ := os.ReadFile(golden)
-		if diff := cmp.Diff(string(want), got); diff != "" {
-			t.Errorf("%s (-want +got):\n%s", c.given, diff)
-		}
+		golden.Compare(t, filepath.Join(fake.dir, "output.txt"), got)
 	}
 }
