@@ -16,6 +16,7 @@ KERNEL_TESTS ?= $(matrix)|$(core_tests)|NeighbourToBeResolved|Fragments|Tunnel|U
 netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6tables-nft \
 	iptables-legacy-restore iptables-nft-restore ip6tables-legacy-restore ip6tables-nft-restore \
 	/usr/lib/x86_64-linux-gnu/xtables /etc/protocols
+KERNELS ?= 6.1 6.12
 SOAK ?= 20m
 FUZZ_SECONDS ?= 600
 
@@ -91,7 +92,7 @@ test-boot: setup build e2e-binary ## Play the demo on Linux 6.1 and 6.12, and th
 		$(call scenarios,6.1,$(core_tests)); wait $$matrix
 
 test-kernels: setup build e2e-binary ## Run more scenarios, and the netfilter packages, on Linux 6.1 and 6.12, under QEMU
-	for kernel in 6.1 6.12; do \
+	for kernel in $(KERNELS); do \
 		CGO_ENABLED=0 go test -p 1 ./pkg/internal/kernel/{conntrack,hostcheck,hostnet,nftables} -exec \
 			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 600 $(addprefix -f ,$(netfilter_tools))"; \
 		$(call scenarios,$$kernel,$(KERNEL_TESTS)); \
