@@ -6,7 +6,7 @@ set -euo pipefail
 declare -A packages=([6.1]=linux-image-cloud-amd64 [6.12]=linux-image-6.12-cloud-amd64)
 
 # Paths under the kernel's module tree. What they depend on comes along.
-modules='^kernel/(net/(sched|netfilter|ipv4|ipv6|bridge|8021q|sctp|netlink|packet|unix|xfrm)/|crypto/|'
+modules='^kernel/(net/(sched|netfilter|ipv4|ipv6|bridge|8021q|sctp|netlink|packet|unix|xfrm)/|crypto/|lib/ts_|'
 modules+='drivers/(virtio/virtio_pci|char/virtio_console|net/(veth|tun|dummy|vxlan|geneve|bonding|wireguard|netkit)))'
 
 series=${1:-}
