@@ -87,7 +87,7 @@ func policyRules(client, server *lab.Pod) string {
 	}
 	return fmt.Sprintf(`table inet engine {
 		set allowed { type ipv4_addr; elements = { %s, %s }; }
-		chain policy {
+		chain allowing {
 			%s
 			ip saddr @allowed ip daddr @allowed counter meta mark set mark | 0x10000
 		}
@@ -95,7 +95,7 @@ func policyRules(client, server *lab.Pod) string {
 			ct state established,related counter accept
 			ct state invalid counter drop
 			meta mark set mark & 0xfffeffff
-			jump policy
+			jump allowing
 			meta mark & 0x10000 == 0 counter drop
 		}
 		chain from_pods {
