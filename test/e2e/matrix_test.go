@@ -174,12 +174,15 @@ func (m *matrix) checkLane(t *testing.T, lane string) {
 	expectMetric(t, m.Node1, 0, "sluice_relay_failures_total")
 }
 
+// slowHandshakes is how many of a client's handshakes may take a second although nothing was lost.
+var slowHandshakes = 0
+
 // checkHandshakes finds a lost first packet, which TCP turns into a second's delay.
 func (m *matrix) checkHandshakes(t *testing.T) {
 	// A flow leaves a stalled relay with its next SYN.
 	stalled := int(divertedByStalls(t, m.Node1, len(m.cells)))
 	for _, client := range m.clients {
-		if repeated := client.TCPCounter(t, "TCPSynRetrans"); repeated > stalled {
+		if repeated := client.TCPCounter(t, "TCPSynRetrans"); repeated > stalled+slowHandshakes {
 			t.Errorf("%s had to send %d SYNs again", client.Name(), repeated)
 		}
 	}
