@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"runtime"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -33,16 +34,21 @@ var (
 	versionNumber = regexp.MustCompile(`\d+\.\d+(\.\d+)?`)
 )
 
+// checkout names the commit once, since publishing one suite's figures would make the next suite's checkout dirty.
+var checkout = sync.OnceValue(func() string {
+	commit, _ := exec.CommandContext(context.Background(), "git", "describe", "--always", "--dirty", "--abbrev=12").Output()
+	return cmp.Or(strings.TrimSpace(string(commit)), unknown)
+})
+
 // ThisMachine describes the machine and the checkout.
 func ThisMachine(flags []string) Machine {
 	read := func(path string) string {
 		text, _ := os.ReadFile(path) // What is missing shows as unknown.
 		return string(text)
 	}
-	commit, _ := exec.CommandContext(context.Background(), "git", "describe", "--always", "--dirty", "--abbrev=12").Output()
 	m := Machine{
 		Date:     time.Now().UTC().Truncate(time.Second),
-		Commit:   cmp.Or(strings.TrimSpace(string(commit)), unknown),
+		Commit:   checkout(),
 		Versions: map[string]string{},
 		Flags:    flags,
 	}
