@@ -33,6 +33,13 @@ func sized[T any](usual, full T) T {
 	return usual
 }
 
+// spareDescriptors is how many connections a process of the tests can hold.
+func spareDescriptors(t *testing.T) int {
+	var limit unix.Rlimit
+	lab.Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	return int(min(limit.Cur, 1<<20)) - 1000
+}
+
 // inParallel does the work so many times, a few at once.
 func inParallel(t *testing.T, times int, work func(i int) error) {
 	t.Helper()
@@ -82,8 +89,10 @@ func TestManyClientsOfANodePort(t *testing.T) {
 	// Under any masquerade, two CPUs can draw the same port at once, and conntrack then drops one of the packets. TCP
 	// sends it again and UDP does not, so UDP flows start one at a time.
 	var starting sync.Mutex
-	for _, protocol := range lab.Protocols {
-		inParallel(t, sized(33_000, 60_000), func(i int) error {
+	// The kernel's search for a free port gives up when most are taken. It then evicts a closed TCP connection, but no
+	// UDP flow, so those take only half the ports.
+	for protocol, flows := range map[lab.Protocol]int{lab.TCP: sized(33_000, 60_000), lab.UDP: 33_000} {
+		inParallel(t, flows, func(i int) error {
 			if protocol == lab.UDP {
 				starting.Lock()
 				defer starting.Unlock()
@@ -123,7 +132,9 @@ func TestACrowdOfHandedOffConnectionsLeavesNothingInConntrack(t *testing.T) {
 	s := newSite(t, lab.Options{})
 	s.Node1.StartSluice(t, "--default-lane=relay")
 	lab.Must(t, s.client.SetSysctls("net.ipv4.ip_local_port_range=2000 65000"))
-	conns := make([]*lab.Conn, sized(2000, 42_000))
+	// This process holds both ends of each connection.
+	conns := make([]*lab.Conn, min(sized(2000, 42_000), spareDescriptors(t)/2))
+	t.Logf("%d connections", len(conns))
 	inParallel(t, len(conns), func(i int) (err error) {
 		if conns[i], err = s.client.Dial(lab.TCP, s.web.ClusterIP(lab.IPv4), lab.Patience); err == nil {
 			_, err = conns[i].Ask()

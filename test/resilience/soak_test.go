@@ -11,8 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sluice-proxy/sluice/test/lab"
 )
 
@@ -179,9 +177,7 @@ func (s *soak) describeStall(t *testing.T, client *lab.Host, conn *lab.Conn) str
 // hold opens connections in further processes, since one may have only so many
 // descriptors. Each function that it returns checks some of them and ends them.
 func (s *soak) hold(t *testing.T, connections int) (holders []func()) {
-	var limit unix.Rlimit
-	lab.Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
-	share := int(min(limit.Cur-1000, 20_000))
+	share := min(spareDescriptors(t), 20_000)
 	self, err := os.Executable()
 	lab.Must(t, err)
 	spawn := func(host *lab.Host, role string) (*lab.Process, func()) {
