@@ -114,6 +114,8 @@ func TestARelayShortOfCPUShedsItsLoadAndBlamesNoOne(t *testing.T) {
 	s := newSite(t, lab.Options{})
 	nameServer := s.addNameServers(t)
 	daemon := s.Node1.StartSluice(t, "--default-lane=relay", "--relay-max-delay=25ms")
+	// Once half of a client's ports are in TIME_WAIT, each connect() searches them all, and starves the test itself.
+	lab.Must(t, s.client.SetSysctls("net.ipv4.ip_local_port_range=2000 65000"))
 	duration, timeout := sized(5*time.Second, 30*time.Second), sized(lab.Patience, time.Second)
 
 	var all sync.WaitGroup
