@@ -121,6 +121,29 @@ func TestTheSwitchWaitsUntilTheRelayIsEmpty(t *testing.T) {
 	}
 }
 
+func TestTheRelayAdvertisesNoWiderAWindowThanThePeerHas(t *testing.T) {
+	r := newRig(t)
+	r.openRelay()
+	c := r.splice(newGenerator())
+	withWindow := func(window uint16) []byte {
+		p := c.endpoint.say(0, 0, "")
+		p.window = window
+		return p.frame()
+	}
+	for _, step := range []struct{ peer, socket, want uint16 }{
+		{peer: 100, socket: 5000, want: 100},
+		{peer: 300, socket: 5000, want: 300},
+		{peer: 0, socket: 5000, want: 300},
+		{peer: 300, socket: 20, want: 20},
+	} {
+		r.expectVerdict("the endpoint's ACK", forwarded, withWindow(step.peer), redirect)
+		got := r.expectVerdict("the relay's ACK", fromRelay, withWindow(step.socket), redirect).frame
+		if want := withWindow(step.want); !bytes.Equal(got[12:], want[12:]) {
+			t.Errorf("%+v:\n got % x\nwant % x", step, got, want)
+		}
+	}
+}
+
 func TestAForgedResetDoesNotStopAHandOff(t *testing.T) {
 	r, g := newRig(t), newGenerator()
 	r.openRelay()

@@ -56,7 +56,7 @@ func newPinDir(t testing.TB) string {
 func newRig(t testing.TB) *rig { return openRig(t, Options{PinDir: newPinDir(t)}) }
 
 func openRig(t testing.TB, options Options) *rig {
-	options.Log = slog.New(slog.DiscardHandler)
+	options.Log, options.Handoff = slog.New(slog.DiscardHandler), true
 	d, err := Open(options)
 	must(t, err)
 	t.Cleanup(func() { _ = d.Close() })
