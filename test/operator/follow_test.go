@@ -174,7 +174,11 @@ func TestTheFlowLogHasEachFlowOnceAcrossATakeover(t *testing.T) {
 		return nil
 	})
 	s.client.Ask(t, lab.TCP, other.ClusterIP(lab.IPv4))
-	s.Node1.LaunchSluice(t, flags...)
+	second := s.Node1.LaunchSluice(t, flags...)
+	// A busy node may take this long to load the programs, and eBPF logs ends for only 5 s after a reader last asked it to.
+	first.AwaitLog(t, "Handing the node")
+	second.Freeze(t)
+	defer time.AfterFunc(6*time.Second, second.Thaw).Stop()
 	var sources []string
 	lab.Eventually(t, "the takeover", func() error {
 		over := strings.Contains(first.Log(), "a later daemon serves")

@@ -56,8 +56,9 @@ type daemon struct {
 	admin      *admin.Server
 	tasks      tasks
 	// flowLog is nil without --flow-log.
-	flowLog    *flowlog.Sink
-	lostEvents atomic.Uint64
+	flowLog     *flowlog.Sink
+	flowLogTask tasks
+	lostEvents  atomic.Uint64
 	// removals carries the requests to remove kube-proxy's rules.
 	removals chan chan<- removal
 

@@ -57,6 +57,7 @@ func (d incumbent) Release() {
 	d.stopListening()
 	d.advance(onRelease)
 	d.data.Load().relay.Release()
+	d.flowLogTask.stop()
 }
 
 func (d incumbent) Resume(cause error) {

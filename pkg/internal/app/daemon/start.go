@@ -87,6 +87,7 @@ func (d *daemon) start(ctx context.Context, node *takeover.Node) error {
 		return err
 	}
 	d.startTasks()
+	d.startFlowLog()
 	d.recorder.Note("Starting", "sluice "+version.Get().Version+" serves this node")
 	d.log.Info("serving", "node", d.config.Settings.NodeName, "version", version.Get().Version, "hook",
 		d.host.Status().Hook)
@@ -267,6 +268,7 @@ func (d *daemon) stop() {
 		data.relay.Shutdown(grace)
 	}
 	d.tasks.stop()
+	d.flowLogTask.stop()
 	d.controller.Hold()
 	d.stopListening()
 	d.host.Close()

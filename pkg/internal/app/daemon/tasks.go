@@ -14,7 +14,7 @@ import (
 	"github.com/sluice-proxy/sluice/pkg/internal/ops/report"
 )
 
-// tasks are the goroutines that write the node's state, besides the controller.
+// tasks are goroutines that are stopped together.
 type tasks struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
@@ -27,6 +27,7 @@ func (c *tasks) stop() {
 	c.running.Wait()
 }
 
+// startTasks starts the goroutines that write the node's state, besides the controller.
 func (d *daemon) startTasks() {
 	ctx, cancel := context.WithCancel(context.Background())
 	d.tasks.cancel = cancel
@@ -40,9 +41,17 @@ func (d *daemon) startTasks() {
 	d.tasks.running.Go(func() { d.watchDomain(ctx) })
 	d.tasks.running.Go(func() { d.localhost.run(ctx) })
 	d.tasks.running.Go(func() { d.watchForKubeProxy(ctx) })
-	if d.flowLog != nil {
-		d.tasks.running.Go(func() { d.logFlows(ctx) })
+}
+
+// startFlowLog starts a task that runs until a successor has the node. It does not stop with the others when the
+// takeover begins, since the successor may take longer to load its programs than eBPF keeps logging without a reader.
+func (d *daemon) startFlowLog() {
+	if d.flowLog == nil {
+		return
 	}
+	ctx, cancel := context.WithCancel(context.Background())
+	d.flowLogTask.cancel = cancel
+	d.flowLogTask.running.Go(func() { d.logFlows(ctx) })
 }
 
 // every calls step at once and then at each interval, until it reports that it is done or ctx ends.

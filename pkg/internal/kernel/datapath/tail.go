@@ -14,8 +14,8 @@ import (
 const (
 	// TailInterval is how often to call a Tail's Next.
 	TailInterval = 25 * time.Millisecond
-	// watchLease is how long eBPF keeps logging after a Tail last renewed its lease. It outlasts a takeover, so that
-	// --flow-log has no gap.
+	// watchLease is how long eBPF keeps logging after a Tail last renewed its lease. It covers the moment in a
+	// takeover when neither daemon writes --flow-log.
 	watchLease = 5 * time.Second
 	// renewal is how often a Tail renews the lease and reopens the maps, which an upgrade may have replaced.
 	renewal = time.Second
