@@ -81,7 +81,8 @@ func exceedBound(t *testing.T, w *world, clients []*impatientClient, to netip.Ad
 	}
 	before := diverted()
 	send(each)
-	lab.Eventually(t, fmt.Sprintf("the relay to hold %d SYNs and divert the rest", want), func() error {
+	// A busy machine needs many seconds to list so many flows.
+	lab.Within(t, 2*lab.Patience, fmt.Sprintf("the relay to hold %d SYNs and divert the rest", want), func() error {
 		held := len(w.node.Flows(t, "--carrier=relay"))
 		excess := diverted() - before
 		if held == want && excess > 0 {
@@ -89,7 +90,7 @@ func exceedBound(t *testing.T, w *world, clients []*impatientClient, to netip.Ad
 		}
 		// On a busy machine some SYNs are lost, or go direct because the relay is late.
 		if held <= want {
-			send(100)
+			send(100 + (want-held)/len(clients))
 		}
 		return fmt.Errorf("it holds %d, and has diverted %v", held, excess)
 	})
