@@ -40,11 +40,11 @@ var focuses = map[string]string{
 //go:embed skips.txt
 var skipList string
 
-func skips() (patterns []string) {
+func skips(family string) (patterns []string) {
 	for line := range strings.Lines(skipList) {
-		line = strings.TrimSpace(line)
-		if line != "" && !strings.HasPrefix(line, "#") {
-			patterns = append(patterns, line)
+		pattern, onlyIPv6 := strings.CutPrefix(strings.TrimSpace(line), "IPv6: ")
+		if pattern != "" && !strings.HasPrefix(pattern, "#") && (!onlyIPv6 || family == "IPv6") {
+			patterns = append(patterns, pattern)
 		}
 	}
 	if *enforcer == "" {
@@ -74,7 +74,7 @@ func TestConformance(t *testing.T) {
 				if *enforcer != "" {
 					startKubeRouter(t, c)
 				}
-				runSpecs(t, c, fmt.Sprintf("%s-%s-%s", name, network, family))
+				runSpecs(t, c, fmt.Sprintf("%s-%s-%s", name, network, family), skips(family))
 			})
 		}
 	}
@@ -94,7 +94,7 @@ func startKubeRouter(t *testing.T, c *cluster.Cluster) {
 }
 
 // runSpecs shows Ginkgo's progress, and leaves its JUnit report in dist/conformance/NAME.
-func runSpecs(t *testing.T, c *cluster.Cluster, name string) {
+func runSpecs(t *testing.T, c *cluster.Cluster, name string, skipped []string) {
 	pattern, named := focuses[*focus]
 	if !named {
 		pattern = *focus
@@ -102,8 +102,7 @@ func runSpecs(t *testing.T, c *cluster.Cluster, name string) {
 	reports := cluster.Repository("dist/conformance/" + name)
 	lab.Must(t, os.RemoveAll(reports))
 	cmd := c.Command(t.Context(), filepath.Join(tools, "ginkgo"), fmt.Sprint("--procs=", *procs), "--timeout=3h",
-		"--no-color",
-		"--silence-skips", "--fail-on-empty", "--focus="+pattern, "--skip="+strings.Join(skips(), "|"),
+		"--no-color", "--silence-skips", "--fail-on-empty", "--focus="+pattern, "--skip="+strings.Join(skipped, "|"),
 		filepath.Join(tools, "suite.test"), "--",
 		"--kubeconfig="+c.Kubeconfig, "--provider=skeleton", "--disable-log-dump", "--report-dir="+reports)
 	// Ginkgo asks the go command for its own version, which would wait for the network.

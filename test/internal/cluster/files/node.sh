@@ -55,6 +55,8 @@ private_files() {
 	mount --bind "$dir/var/lib" /var/lib
 	mount --bind "$dir/var/log" /var/log
 	mount -t tmpfs tmpfs /run
+	# An image may be pulled through a localhost NodePort of either family, and not every host knows both addresses.
+	printf '%s localhost\n' 127.0.0.1 ::1 >"$dir/etc/hosts"
 	mount -t overlay overlay -o "lowerdir=/etc,upperdir=$dir/etc,workdir=$dir/etc-work" /etc
 	mount -o remount,bind,ro /
 	export TMPDIR=$dir/tmp
