@@ -11,7 +11,7 @@ scripts := .ci/run tools/setup $(shell find deploy test tools -name '*.sh')
 # The core scenarios, which CI runs on Linux 6.1, and with them all that test-kernels runs on each older kernel.
 matrix := Matrix/vxlan
 core_tests := Refusals|LargeDatagrams|SCTPSockets|HandedOffFlowsOutliveTheDaemon
-KERNEL_TESTS ?= $(matrix)|$(core_tests)|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload|QueuesNewFlows
+KERNEL_TESTS ?= $(matrix)|$(core_tests)|NeighbourToBeResolved|Fragments|Tunnel|Uplink|IPsec|FlowOffload|KubeNetworkPolicies
 # What the netfilter packages' tests need on those kernels. iptables loads its extensions from the directory.
 netfilter_tools := ip nft iptables-legacy iptables-nft ip6tables-legacy ip6tables-nft \
 	iptables-legacy-restore iptables-nft-restore ip6tables-legacy-restore ip6tables-nft-restore \
@@ -73,12 +73,12 @@ fuzz: ## Share FUZZ_SECONDS among all the fuzzers (as root)
 	tools/fuzz.sh $(FUZZ_SECONDS)
 
 # The labs are bound by the CPU, so one package runs at a time.
-test-go: setup policy-engine ## Run the Go tests under the race detector (as root)
+test-go: setup kube-router ## Run the Go tests under the race detector (as root)
 	tools/gotest.sh -race ./cmd/... ./internal/... ./pkg/... ./userspace/... ./tools/...
 	tools/gotest.sh -race -p 1 -parallel 4 -timeout 15m ./test/...
 
-# $(call scenarios,KERNEL,PATTERN) runs those of test/e2e under QEMU.
-scenarios = tools/kernels/boot.sh -k $(1) -t 1800 -f bash -f ip -f nft -f tc -f wg -f $(CURDIR)/bin/sluice \
+# $(call scenarios,KERNEL,PATTERN,PROGRAMS) runs those of test/e2e under QEMU, in a machine with those programs too.
+scenarios = tools/kernels/boot.sh -k $(1) -t 1800 $(addprefix -f ,bash ip nft tc wg $(CURDIR)/bin/sluice $(3)) \
 	-e SLUICE_BINARY=$(CURDIR)/bin/sluice -e SLUICE_LAB_PATIENCE=3m bin/e2e.test -test.v -test.parallel 1 -test.run '$(2)'
 
 e2e-binary:
@@ -91,11 +91,11 @@ test-boot: setup build e2e-binary ## Play the demo on Linux 6.1 and 6.12, and th
 		for kernel in 6.1 6.12; do tools/kernels/boot.sh -k $$kernel bin/sluice demo; done; \
 		$(call scenarios,6.1,$(core_tests)); wait $$matrix
 
-test-kernels: setup build e2e-binary ## Run more scenarios, and the netfilter packages, on Linux 6.1 and 6.12, under QEMU
+test-kernels: setup build e2e-binary kube-network-policies ## Run more scenarios, and the netfilter packages, on Linux 6.1 and 6.12, under QEMU
 	for kernel in $(KERNELS); do \
 		CGO_ENABLED=0 go test -p 1 ./pkg/internal/kernel/{conntrack,hostcheck,hostnet,nftables} -exec \
 			"$(CURDIR)/tools/kernels/boot.sh -k $$kernel -t 600 $(addprefix -f ,$(netfilter_tools))"; \
-		$(call scenarios,$$kernel,$(KERNEL_TESTS)); \
+		$(call scenarios,$$kernel,$(KERNEL_TESTS),etcd kube-apiserver kube-network-policies); \
 	done
 
 # The nodes of a test cluster need only this machine's architecture.

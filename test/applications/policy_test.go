@@ -3,9 +3,6 @@ package applications
 import (
 	"testing"
 
-	networkingv1 "k8s.io/api/networking/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/sluice-proxy/sluice/test/internal/engine"
 	"github.com/sluice-proxy/sluice/test/lab"
 )
@@ -18,10 +15,6 @@ func addPolicedPod(t *testing.T, l *lab.Lab, node *lab.Node, name, app string) *
 	return pod
 }
 
-func podsOf(app string) []networkingv1.NetworkPolicyPeer {
-	return []networkingv1.NetworkPolicyPeer{{PodSelector: &metav1.LabelSelector{MatchLabels: map[string]string{"app": app}}}}
-}
-
 // kube-router judges a flow in FORWARD, by IP sets and marks, and rejects what no policy allows.
 func TestKubeRouterJudgesServiceFlows(t *testing.T) {
 	t.Parallel()
@@ -30,10 +23,7 @@ func TestKubeRouterJudgesServiceFlows(t *testing.T) {
 	guarded, dead := addPolicedPod(t, l, l.Node2, "guarded", "guarded"), addPolicedPod(t, l, l.Node2, "dead", "guarded")
 	allowed, forbidden := guarded.Serve(t, 8080), addPolicedPod(t, l, l.Node2, "forbidden", "forbidden").Serve(t, 8080)
 
-	egress, ingress := confined.Policy(networkingv1.PolicyTypeEgress), guarded.Policy(networkingv1.PolicyTypeIngress)
-	egress.Spec.Egress = []networkingv1.NetworkPolicyEgressRule{{To: podsOf("guarded")}}
-	ingress.Spec.Ingress = []networkingv1.NetworkPolicyIngressRule{{From: podsOf("confined")}}
-	l.Apply(t, egress, ingress)
+	l.Apply(t, engine.OnlyTo(confined, guarded), engine.OnlyFrom(guarded, confined))
 	for _, node := range l.Nodes {
 		node.Spawn(t, "kube-router", engine.KubeRouterFlags(l.API.Kubeconfig(lab.AdminUser), node.Name())...)
 	}

@@ -1,4 +1,4 @@
-# Kubernetes' own networking specs. The suite and the policy engine are Go modules of their own.
+# Kubernetes' own networking specs. The suite and the policy engines are Go modules of their own.
 
 FOCUS ?= conformance
 PROXY ?= sluice
@@ -8,18 +8,19 @@ FAMILIES ?= $(if $(filter all,$(FOCUS)),IPv4$(comma)IPv6,IPv4)
 ENGINE ?= $(if $(filter policy,$(FOCUS)),kube-router)
 
 comma := ,
+engines := kube-router kube-network-policies
 conformance_tools := $(CURDIR)/.tools/conformance
 # Nothing here is ever debugged, and the debugging information takes a quarter of the time to build.
 lean_build := -gcflags=all=-dwarf=false -ldflags='-s -w'
 
-.PHONY: conformance conformance-tools policy-engine
+.PHONY: conformance conformance-tools $(engines)
 
-policy-engine: export CGO_ENABLED = 0
-policy-engine:
-	go -C test/conformance/engine build -ldflags='-s -w' -o $(CURDIR)/.tools/bin/ tool
+$(engines): export CGO_ENABLED = 0
+$(engines):
+	go -C test/conformance/engines/$@ build -ldflags='-s -w' -o $(CURDIR)/.tools/bin/$@ tool
 
 conformance-tools: export CGO_ENABLED = 0
-conformance-tools: policy-engine
+conformance-tools: kube-router
 	mkdir -p $(conformance_tools)
 	go -C test/conformance/suite test -c -vet=off $(lean_build) -o $(conformance_tools)/suite.test .
 	go -C test/conformance/suite build $(lean_build) -o $(conformance_tools)/ tool

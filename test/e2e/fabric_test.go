@@ -17,6 +17,8 @@ import (
 type fabric struct {
 	*lab.Lab
 	local, remote *lab.Pod
+	// matchesSockets says that a firewall rule of Node1 does, so that the node's own TCP must go direct.
+	matchesSockets bool
 }
 
 func newFabric(t *testing.T, options lab.Options) *fabric {
@@ -141,12 +143,15 @@ func (f *fabric) expectEveryPathWorks(t *testing.T) {
 	eachKind(func(protocol lab.Protocol, family lab.Family) {
 		expectOutcome(t, f.remote.Host, protocol, empty.NodePort(f.Node1.Pods.Nth(1).IP(family)), lab.Refused)
 	})
-	half, stalled := float64(len(paths)/2), divertedByStalls(t, f.Node1, len(paths))
-	if !t.Failed() {
-		expectMetric(t, f.Node1, stalled, "sluice_diverted_flows_total")
-		expectMetric(t, f.Node1, half+stalled, "sluice_flows_total", "lane=direct")
+	half, diverted := float64(len(paths)/2), divertedByStalls(t, f.Node1, len(paths))
+	if f.matchesSockets {
+		diverted += 4 // the node's own TCP, to two relayed Services in two families
 	}
 	if !t.Failed() {
-		f.Node1.AwaitMetric(t, half-stalled, "sluice_handoffs_total")
+		expectMetric(t, f.Node1, diverted, "sluice_diverted_flows_total")
+		expectMetric(t, f.Node1, half+diverted, "sluice_flows_total", "lane=direct")
+	}
+	if !t.Failed() {
+		f.Node1.AwaitMetric(t, half-diverted, "sluice_handoffs_total")
 	}
 }

@@ -67,7 +67,7 @@ done
 program=$(add "$1")
 shift
 job=(env "${variables[@]}" "$program" "$@")
-echo "cd ${PWD@Q} && exec ${job[*]@Q}" >"$work/root/job"
+echo "cd ${PWD@Q} && PATH=\$PATH:${PATH@Q} exec ${job[*]@Q}" >"$work/root/job"
 install "$here/init.sh" "$work/root/init"
 {
 	cat "$kernel/base.cpio"

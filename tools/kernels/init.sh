@@ -11,6 +11,7 @@ mount -t bpf bpf /sys/fs/bpf
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t tmpfs tmpfs /run
 ip link set lo up
+echo '127.0.0.1 localhost' >/etc/hosts
 
 # Nothing loads br_netfilter or tun on demand; a node's setup does it.
 modprobe -a virtio_pci virtio_console br_netfilter tun

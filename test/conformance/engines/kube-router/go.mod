@@ -1,4 +1,4 @@
-module github.com/sluice-proxy/sluice/test/conformance/engine
+module github.com/sluice-proxy/sluice/test/conformance/engines/kube-router
 
 go 1.26.0
 
